@@ -1,0 +1,29 @@
+"""Finds the op that makes an ONNX model differ between two backends."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = ["Backend", "Finding", "Job", "Report", "UsageError", "bisect"]
+
+if TYPE_CHECKING:
+    from bisect_nn.api import bisect
+    from bisect_nn.backends.protocol import Backend, Job
+    from bisect_nn.errors import UsageError
+    from bisect_nn.results import Finding, Report
+
+# Resolved on first use: `--help` and the workers import this package and need none of them.
+_HOMES = {
+    "bisect": "api",
+    "Backend": "backends.protocol",
+    "Job": "backends.protocol",
+    "UsageError": "errors",
+    "Finding": "results",
+    "Report": "results",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bisect_nn' has no attribute {name!r}")
+    return getattr(import_module(f"bisect_nn.{_HOMES[name]}"), name)

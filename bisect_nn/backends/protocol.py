@@ -1,0 +1,100 @@
+"""What a backend is. This module and each backend's own import nothing heavy at the top."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from bisect_nn.errors import UsageError, listing
+
+if TYPE_CHECKING:
+    import onnx
+
+# Takes the inputs by name, in graph order. Returns the outputs in graph order.
+Run = Callable[[dict[str, Any]], Sequence[Any]]
+Options = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model to compile."""
+
+    skeleton: onnx.ModelProto  # its large weights are external data in `folder`
+    folder: Path
+    shapes: dict[str, tuple[int, ...]]  # of the tensor inputs, in graph order
+    stage: Callable[[str], None]  # call with "import" or "compile" as each begins
+
+    def model(self) -> onnx.ModelProto:
+        """The model with all its weights in memory."""
+        from bisect_nn.graph import weights
+
+        return weights.with_weights(self.skeleton, self.folder)
+
+    def save(self, path: Path) -> None:
+        """Write the model with its weights, at any size."""
+        from bisect_nn.graph import weights
+
+        weights.save(self.skeleton, self.folder, path)
+
+
+@dataclass(frozen=True)
+class Script:
+    """A backend's part of `repro.py`."""
+
+    imports: str  # an ImportError here means that the script cannot run
+    body: str  # of a function of `model` and `feeds` that returns the outputs as a list
+    setup: str = ""  # runs before any import of a backend
+    stdlib: tuple[str, ...] = ()  # standard modules that the other parts use
+
+
+class Backend:
+    """Subclasses implement `load`, `version` and `compile`, which run in worker processes."""
+
+    name: ClassVar[str]
+    title: ClassVar[str] = ""
+    options_help: ClassVar[Options] = {}  # a key that ends in "." stands for any key with that prefix
+    install: ClassVar[str] = ""
+    slow: ClassVar[bool] = False  # compiles take seconds, so the search scans it and spares it
+
+    def __init__(self, options: Options) -> None:
+        """Check the options, and raise UsageError for a bad one. This runs in the main process too."""
+        self.options = options
+
+    @classmethod
+    def load(cls) -> None:
+        """Import the runtime and do no more: workers are forked from the process that calls this."""
+
+    def version(self) -> str:
+        """The runtime's version. Raise UsageError if it cannot serve these options."""
+        raise NotImplementedError
+
+    def compile(self, job: Job) -> Run:
+        raise NotImplementedError
+
+    def is_unsupported(self, error: BaseException) -> bool:
+        """Whether the error says that an op is not implemented."""
+        return isinstance(error, NotImplementedError)
+
+    def script(self, model: onnx.ModelProto) -> Script:
+        """Source that runs `model` through the runtime's own API, with these options."""
+        raise NotImplementedError
+
+    def levels(self) -> list[tuple[Options, str]]:
+        """Options for less optimisation, from none upwards, each with how a user of the runtime asks for it."""
+        return []
+
+    def passes(self, job: Job) -> list[str]:
+        """The optimiser passes that can be switched off, likeliest first. Runs in a worker."""
+        return []
+
+    def without(self, passes: Sequence[str]) -> tuple[Options, str]:
+        """Options that switch these passes off, and how a user of the runtime does that."""
+        raise NotImplementedError
+
+    def choice(self, key: str, valid: Sequence[str], default: str) -> str:
+        value = self.options.get(key, default)
+        if value not in valid:
+            raise UsageError(f"{self.name} has no {key}={value}. The valid values are {listing(valid)}.")
+        return value

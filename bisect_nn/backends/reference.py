@@ -1,0 +1,34 @@
+"""ONNX's reference evaluator."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from bisect_nn.backends.protocol import Backend, Job, Run, Script
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class Reference(Backend):
+    name = "reference"
+    title = "ONNX's reference evaluator"
+    install = "pip install onnx"
+
+    @classmethod
+    def load(cls) -> None:
+        import onnx.reference.ops  # noqa: F401
+
+    def version(self) -> str:
+        import onnx
+
+        return onnx.__version__
+
+    def compile(self, job: Job) -> Run:
+        from onnx.reference import ReferenceEvaluator
+
+        evaluator = ReferenceEvaluator(job.model())
+        return lambda feeds: evaluator.run(None, feeds)  # type: ignore[return-value]
+
+    def script(self, model: onnx.ModelProto) -> Script:
+        return Script("from onnx.reference import ReferenceEvaluator", "return ReferenceEvaluator(model).run(None, feeds)")

@@ -1,0 +1,232 @@
+"""Runs cases on backends. A crash, a hang or running out of memory is a result like any other."""
+
+import copy
+import itertools
+import re
+import select
+import signal
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bisect_nn.backends import wire
+from bisect_nn.backends.pool import Pool, Worker
+from bisect_nn.backends.spec import TRUSTED, Spec
+from bisect_nn.errors import Stopped, UsageError
+from bisect_nn.graph import weights
+from bisect_nn.graph.case import Case
+from bisect_nn.results import Failure
+from bisect_nn.tensors import store
+
+T = TypeVar("T")
+_TICK = 0.02  # how soon a wait notices that it should stop
+_STARTUP_SECONDS = 300
+_LARGE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Result:
+    failure: Failure | None = None
+    runs: list[dict[str, store.Held]] = field(default_factory=list)  # one for each repeat
+
+    @property
+    def outputs(self) -> dict[str, store.Held]:
+        return self.runs[0]
+
+
+def in_background(function: Callable[..., T], *arguments: Any) -> "Future[T]":
+    """A thread of its own for each call: callers wait on each other, which would starve a bounded pool."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+class Runner:
+    """One run's view of a pool: its limits, its log, its count of compiles and its memory of results."""
+
+    def __init__(self, pool: Pool, timeout: float, deadline: float | None = None) -> None:
+        """`deadline` is on the clock of `time.monotonic`."""
+        self.pool, self.timeout, self.deadline = pool, timeout, deadline
+        self.scratch = Path(tempfile.mkdtemp(dir=pool.scratch))
+        self.log = self.scratch / "backends.log"
+        self.compiles: Counter[Spec] = Counter()
+        self._stops: list[list[str]] = [[]]  # the reasons to stop: its parents' and, last, its own
+        self._results: dict[object, Future[Result]] = {}
+        self._serial = itertools.count()
+        self._lock = threading.Lock()
+
+    def child(self) -> "Runner":
+        """A view that can be stopped alone, for work that may turn out not to be needed."""
+        view = copy.copy(self)
+        view._stops = [*self._stops, []]
+        return view
+
+    def overtime(self, seconds: float) -> "Runner":
+        """A view that goes on for a while after this one has stopped, to finish what was found."""
+        view = copy.copy(self)
+        view._stops, view.deadline = [[]], time.monotonic() + seconds
+        return view
+
+    def stop(self, reason: str) -> None:
+        self._stops[-1].append(reason)
+
+    @property
+    def stop_reason(self) -> str | None:
+        late = self.deadline is not None and time.monotonic() > self.deadline
+        return next((reasons[0] for reasons in self._stops if reasons), "the budget ran out" if late else None)
+
+    def check(self) -> None:
+        if reason := self.stop_reason:
+            raise Stopped(reason)
+
+    def version(self, spec: Spec) -> str:
+        """Raises UsageError when the backend is missing or cannot serve its options."""
+        if spec not in self.pool.versions:
+            reply = self._exchange(spec, {"do": "version"}, _STARTUP_SECONDS)
+            if "version" not in reply:
+                raise UsageError(self._why_unavailable(spec, reply))
+            self.pool.versions[spec] = reply["version"]
+        return self.pool.versions[spec]
+
+    def _why_unavailable(self, spec: Spec, reply: dict[str, Any]) -> str:
+        if reply.get("usage"):
+            return reply["error"]
+        printed = self.pool.startup_log.read_text(errors="replace").strip().splitlines()
+        cause = printed[-1] if "ended" in reply and printed else _failure(reply, self.timeout).message
+        fix = f" Install it with: {spec.backend.install}" if spec.backend.install else ""
+        return f"The backend {spec} cannot be loaded ({cause}).{fix}"
+
+    def run(self, spec: Spec, case: Case, until: str = "run", repeats: int = 1, reuse: bool = True) -> Result:
+        """Compile and run, or stop after the stage `until`. The same question is never asked twice.
+
+        `reuse=False` starts from a new compile, so that seeded random ops start from their seeds.
+        """
+        key = (spec, case.key, until, repeats)
+        while True:
+            with self._lock:
+                future = self._results.get(key)
+                if future is None:
+                    future = self._results[key] = Future()
+                    break
+            self._wait(future)
+            with suppress(Stopped):  # whoever asked first gave up, so ask again
+                return future.result()
+        try:
+            future.set_result(self._run(spec, case, {"until": until, "repeats": repeats, "reuse": reuse}))
+        except BaseException as error:
+            del self._results[key]
+            future.set_exception(error if isinstance(error, Exception) else Stopped("interrupted"))
+            raise
+        if not reuse:
+            del self._results[key]  # many runs of one model take room, and are not asked for again
+        return future.result()
+
+    def _wait(self, future: "Future[Result]") -> None:
+        while not future.done():
+            self.check()
+            with suppress(Exception):
+                future.exception(_TICK)
+
+    def _run(self, spec: Spec, case: Case, how: dict[str, Any]) -> Result:
+        outputs = self._new_pack()
+        is_large = weights.external_bytes(case.model, case.folder) + case.model.ByteSize() > _LARGE_BYTES
+        key = f"{spec} {case.compile_key}{' large' * is_large}"
+        with self._request(case) as request:
+            reply = self._exchange(spec, {"do": "run", **request, **how, "key": key, "out": outputs.path}, self.timeout)
+        if "runs" not in reply:
+            return Result(_failure(reply, self.timeout))
+        return Result(None, [store.read(entries, outputs) for entries in reply["runs"]])
+
+    def passes(self, spec: Spec, case: Case) -> list[str]:
+        with self._request(case) as request:
+            return self._exchange(spec, {"do": "passes", **request}, self.timeout).get("passes", [])
+
+    def script(self, path: Path, timeout: float) -> tuple[int | None, str]:
+        """Run a script in a new process. Returns its exit status, None after `timeout`, and what it printed."""
+        log = self._new_pack()
+        Path(log.path).touch()
+        reply = self._exchange(TRUSTED, {"do": "script", "path": str(path), "log": log.path}, timeout, fresh=True)
+        return (reply.get("ended") or {}).get("status"), Path(log.path).read_text(errors="replace")
+
+    def _new_pack(self) -> store.Pack:
+        return store.Pack(str(self.scratch / str(next(self._serial))))
+
+    @contextmanager
+    def _request(self, case: Case) -> Iterator[dict[str, Any]]:
+        model, feeds = self._new_pack(), self._new_pack()
+        Path(model.path).write_bytes(case.model.SerializeToString())
+        yield {"model": model.path, "folder": str(case.folder), "feeds": store.write(case.feeds, feeds.path)}
+
+    def _exchange(self, spec: Spec, request: dict[str, Any], timeout: float, fresh: bool = False) -> dict[str, Any]:
+        request = {"target": spec.target, "options": spec.options, "log": str(self.log), **request}
+        slot = self.pool.slots[spec.backend.slow]
+        self.check()
+        while not slot.acquire(timeout=_TICK):
+            self.check()
+        try:
+            worker = self.pool.borrow(spec, request.get("key", ""), fresh)
+            was_used = worker.used
+            reply = self._converse(spec, worker, request, timeout)
+            if "ended" in reply and was_used:  # an earlier model may have damaged this process
+                reply = self._converse(spec, self.pool.borrow(spec, fresh=True), request, timeout)
+            return reply
+        finally:
+            slot.release()
+
+    def _converse(self, spec: Spec, worker: Worker, request: dict[str, Any], timeout: float) -> dict[str, Any]:
+        stage, limit = "compile", time.monotonic() + timeout
+        try:
+            with suppress(ConnectionError):
+                wire.send(worker.channel, request)
+            poller = select.poll()
+            poller.register(worker.channel, select.POLLIN)
+            while time.monotonic() < limit:
+                self.check()
+                if not poller.poll(1000 * _TICK):
+                    continue
+                message = wire.receive(worker.channel)
+                if message is None:
+                    return {"stage": stage, "ended": self.pool.discard(worker)}
+                if "stage" not in message:
+                    worker.compiled = message["compiled"]
+                    self.pool.give_back(spec, worker)
+                    return {"stage": stage, **message}
+                stage = message["stage"]
+                with self._lock:
+                    self.compiles[spec] += "compiling" in message
+        except BaseException:
+            worker.kill()
+            self.pool.discard(worker, wait=1)
+            raise
+        worker.kill()
+        self.pool.discard(worker)
+        return {"stage": stage}
+
+
+def _failure(reply: dict[str, Any], timeout: float) -> Failure:
+    stage = reply["stage"]
+    if "error" in reply:
+        message = re.sub(r"\s+", " ", reply["error"]).strip()[:2000]
+        return Failure("unsupported" if reply["unsupported"] else "error", stage, message)
+    if "ended" not in reply:
+        return Failure("timeout", stage, f"no answer in {timeout:g} s")
+    ended = reply["ended"] or {"status": 0, "out_of_memory": False}
+    if ended["status"] >= 0:
+        return Failure("crash", stage, f"the process exited with status {ended['status']}")
+    number = -ended["status"]
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    return Failure("crash", stage, "ran out of memory" if ended["out_of_memory"] else f"killed by {name}", number)

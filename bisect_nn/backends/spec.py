@@ -1,0 +1,70 @@
+"""A backend with its options, as written on the command line: NAME[:key=value,...]."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+
+from bisect_nn.backends.protocol import Backend, Options
+from bisect_nn.errors import UsageError, listing
+
+BUILT_IN = {
+    "ort": "bisect_nn.backends.ort:OnnxRuntime",
+    "tvm": "bisect_nn.backends.tvm:Tvm",
+    "reference": "bisect_nn.backends.reference:Reference",
+}
+# These are known to live together in one process, which saves importing onnx for each.
+SHARE_IMPORTS = {"ort", "tvm", "reference"}
+
+
+def backend_class(target: str) -> type[Backend]:
+    module, _, name = target.partition(":")
+    return getattr(import_module(module), name)
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    target: str  # MODULE:CLASS
+    items: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def options(self) -> dict[str, str]:
+        return dict(self.items)
+
+    @cached_property
+    def backend(self) -> Backend:
+        return backend_class(self.target)(self.options)
+
+    def with_options(self, options: Options) -> "Spec":
+        return Spec(self.name, self.target, tuple(sorted(options.items())))
+
+    @property
+    def unoptimised(self) -> "Spec":
+        """The same backend without its optimiser; itself when there is none to switch off."""
+        levels = self.backend.levels()
+        return self.with_options(levels[0][0]) if levels else self
+
+    def __str__(self) -> str:
+        return self.name + ":" * bool(self.items) + ",".join(f"{key}={value}" for key, value in self.items)
+
+
+def parse_spec(text: str) -> Spec:
+    name, _, rest = text.strip().partition(":")
+    if name not in BUILT_IN:
+        raise UsageError(f"There is no backend {name!r}. The backends are {listing(BUILT_IN)}.")
+    valid = backend_class(BUILT_IN[name]).options_help
+    options: dict[str, str] = {}
+    for item in filter(None, rest.split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not any(key.startswith(known) if known.endswith(".") else key == known for known in valid):
+            raise UsageError(f"{name} has no option {key!r}. Its options are {listing(valid, most=20)}.")
+        if not equals or not value or key in options:
+            raise UsageError(f"The option {key!r} of {name} needs exactly one value. Write {name}:{key}=VALUE.")
+        options[key] = value
+    spec = Spec(name, BUILT_IN[name]).with_options(options)
+    _ = spec.backend  # checks the values
+    return spec
+
+
+TRUSTED = Spec("ort", BUILT_IN["ort"], (("opt", "off"),))
+REFERENCE = Spec("reference", BUILT_IN["reference"])

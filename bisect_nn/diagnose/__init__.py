@@ -1,0 +1,1 @@
+"""Cause, blame, passes and fingerprint."""

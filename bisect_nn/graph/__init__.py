@@ -1,0 +1,1 @@
+"""Loads, indexes and slices models."""

@@ -1,0 +1,49 @@
+"""A model with its input values: the unit that backends run."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+
+from bisect_nn.graph import walk, weights
+from bisect_nn.tensors.store import Held, fetch, identity, tensors_in
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    model: onnx.ModelProto  # never changed once it is here
+    feeds: Mapping[str, Held]
+    folder: Path  # holds the model's external weights
+
+    @property
+    def outputs(self) -> list[str]:
+        return [entry.name for entry in self.model.graph.output]
+
+    @property
+    def operators(self) -> list[onnx.NodeProto]:
+        nodes = list(self.model.graph.node)
+        return [node for node in nodes if node.op_type != "Constant"] or nodes
+
+    @property
+    def elements(self) -> int:
+        """The size of the inputs and constants together."""
+        fed = sum(tensor.size for value in self.feeds.values() for tensor in tensors_in(value))
+        return fed + sum(math.prod(tensor.dims) for tensor in walk.tensors(self.model))
+
+    @cached_property
+    def compile_key(self) -> str:
+        """Equal for cases that one compile serves: the same model and input shapes."""
+        shapes = [[tensor.shape for tensor in tensors_in(value)] for value in self.feeds.values()]
+        return hashlib.sha1(self.model.SerializeToString() + f"{shapes}{self.folder}".encode()).hexdigest()
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha1((self.compile_key + identity(list(self.feeds.values()))).encode()).hexdigest()
+
+    def in_memory(self) -> "Case":
+        feeds: dict[str, Held] = {name: fetch(value) for name, value in self.feeds.items()}  # type: ignore[misc]
+        return Case(weights.with_weights(self.model, self.folder), feeds, self.folder)

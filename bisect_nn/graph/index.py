@@ -1,0 +1,164 @@
+"""A model's top-level graph, indexed. Nodes are known by their position in a topological order."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+from onnx import numpy_helper
+
+from bisect_nn.errors import UsageError, listing
+from bisect_nn.graph import ops, walk
+from bisect_nn.results import Node
+
+Nodes = tuple[int, ...]  # ascending
+
+
+class Graph:
+    def __init__(self, model: onnx.ModelProto, folder: Path, inside: tuple[str, ...] = ()) -> None:
+        self.model, self.folder, self.inside = model, folder, inside
+        graph = model.graph
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self.sparse = {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+        self.declared = {entry.name: entry for entry in (*graph.value_info, *graph.output, *graph.input)}
+        weights = self.initializers.keys() | self.sparse.keys()
+        self.inputs = {entry.name: entry for entry in graph.input if entry.name not in weights}
+        self.listed_weights = {entry.name for entry in graph.input} & weights
+        self.outputs = list(dict.fromkeys(entry.name for entry in graph.output))
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+
+        nodes = list(graph.node)
+        reads = [walk.reads(node) for node in nodes]
+        order = _sort(nodes, reads, weights | self.inputs.keys(), self.outputs)
+        self.was_sorted = order == sorted(order)
+        self.nodes = [nodes[i] for i in order]
+        self.reads = [reads[i] for i in order]
+        self.writes = [tuple(name for name in node.output if name) for node in self.nodes]
+        self.producer = {name: i for i, names in enumerate(self.writes) for name in names}
+        self.consumers: dict[str, list[int]] = {}
+        for i, names in enumerate(self.reads):
+            for name in names:
+                self.consumers.setdefault(name, []).append(i)
+        self.output_names = frozenset(self.outputs)
+        self.literals = {i for i, node in enumerate(self.nodes) if node.op_type == "Constant" and not node.input}
+
+    @cached_property
+    def operators(self) -> Nodes:
+        """The nodes to search. A Constant travels with its readers, unless nothing reads it."""
+        carried = {i for i in self.literals if self.children(i) and self.output_names.isdisjoint(self.writes[i])}
+        return tuple(i for i in range(len(self.nodes)) if i not in carried)
+
+    @cached_property
+    def random(self) -> frozenset[int]:
+        """Nodes that are meant to give other values on each run."""
+        return frozenset(i for i, node in enumerate(self.nodes) if any(map(self._is_random, self.unfolded([node]))))
+
+    @cached_property
+    def constant(self) -> set[str]:
+        """Tensors that follow from the weights alone."""
+        return self._derived(through=set())
+
+    @cached_property
+    def static(self) -> set[str]:
+        """Tensors that follow from the weights and from shapes."""
+        return self._derived(through=ops.READS_SHAPE_ONLY)
+
+    def _derived(self, through: set[str]) -> set[str]:
+        known = self.initializers.keys() | self.sparse.keys()
+        for i, node in enumerate(self.nodes):
+            if i not in self.random and (node.op_type in through or known.issuperset(self.reads[i])):
+                known.update(self.writes[i])
+        return known
+
+    def _is_random(self, node: onnx.NodeProto) -> bool:
+        if node.op_type != "Dropout":
+            return node.op_type in ops.RANDOM
+        if len(node.input) < 3 or not node.input[2]:
+            return False
+        training = self.literal(node.input[2])
+        return training is None or bool(numpy_helper.to_array(training).any())
+
+    def literal(self, name: str) -> onnx.TensorProto | None:
+        """The initializer or Constant tensor of this name."""
+        if self.producer.get(name) in self.literals:
+            return next((a.t for a in self.nodes[self.producer[name]].attribute if a.name == "value"), None)
+        return self.initializers.get(name)
+
+    def function_of(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self.functions.get((node.domain, node.op_type, node.overload)) if self.functions else None
+
+    def unfolded(self, nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+        """These nodes, those in their bodies, and those in the local functions that they call."""
+        pending, seen = [nodes], set()
+        while pending:
+            for node in walk.nested_nodes(pending.pop()):
+                yield node
+                function = self.function_of(node)
+                if function is not None and id(function) not in seen:
+                    seen.add(id(function))
+                    pending.append(function.node)
+
+    def used_writes(self, node: int) -> tuple[str, ...]:
+        """The outputs that something reads. A node that nothing reads still shows its first."""
+        used = tuple(name for name in self.writes[node] if name in self.consumers or name in self.output_names)
+        return used or self.writes[node][:1]
+
+    def parents(self, node: int) -> list[int]:
+        found = (self.producer[name] for name in self.reads[node] if name in self.producer)
+        return [i for i in found if i not in self.literals]
+
+    def children(self, node: int) -> list[int]:
+        return [i for name in self.writes[node] for i in self.consumers.get(name, ())]
+
+    def ancestors(self, node: int, among: Iterable[int]) -> list[int]:
+        """Nearest first, without the node itself."""
+        return _reach([node], self.parents, set(among))
+
+    def descendants(self, nodes: Iterable[int], among: Iterable[int]) -> list[int]:
+        return _reach(list(nodes), self.children, set(among))
+
+    def describe(self, nodes: Iterable[int]) -> tuple[Node, ...]:
+        protos = (self.nodes[i] for i in nodes)
+        return tuple(Node(n.name, n.op_type, tuple(n.output), n.domain, self.inside) for n in protos)
+
+
+def _reach(start: list[int], neighbours: Callable[[int], list[int]], among: set[int]) -> list[int]:
+    queue, seen = list(start), set(start)
+    for node in queue:
+        for neighbour in neighbours(node):
+            if neighbour in among and neighbour not in seen:
+                seen.add(neighbour)
+                queue.append(neighbour)
+    return queue[len(start) :]
+
+
+def _sort(nodes: list[onnx.NodeProto], reads: list[tuple[str, ...]], given: set[str], outputs: list[str]) -> list[int]:
+    """A topological order that leaves a sorted graph as it is."""
+    producer: dict[str, int] = {}
+    for i, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in producer or name in given:
+                raise UsageError(f"The model defines the tensor {name!r} twice. Give each tensor its own name.")
+            producer[name] = i
+    used = dict.fromkeys([*(name for names in reads for name in names), *outputs])
+    if missing := [name for name in used if name not in producer and name not in given]:
+        raise UsageError(f"The model uses {listing(missing)}, which nothing in it defines. Export it again.")
+    waiting, readers = [0] * len(nodes), defaultdict(list)
+    for i, names in enumerate(reads):
+        for name in names:
+            if name in producer:
+                waiting[i] += 1
+                readers[producer[name]].append(i)
+    ready, order = [i for i, count in enumerate(waiting) if not count], []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for reader in readers[order[-1]]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, reader)
+    if len(order) < len(nodes):
+        stuck = listing((node.name or node.op_type for node, n in zip(nodes, waiting, strict=True) if n), most=4)
+        raise UsageError(f"The model's graph has a cycle, which holds up {stuck}. Write loops with the Loop op.")
+    return order

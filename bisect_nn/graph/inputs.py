@@ -1,0 +1,201 @@
+"""Binds the user's input files to a model's inputs, and generates what is missing."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bisect_nn.errors import UsageError, listing
+from bisect_nn.graph.generate import choose_shapes, dims_of, dtype_of, generate, show_dims
+from bisect_nn.graph.index import Graph
+from bisect_nn.tensors import files
+from bisect_nn.tensors.compare import is_float
+from bisect_nn.tensors.shapes import Shapes, ShapesArgument, parse_shapes
+from bisect_nn.tensors.store import Held
+
+InputSource = str | os.PathLike[str] | Mapping[str, Any] | np.ndarray
+InputsArgument = InputSource | Sequence[InputSource] | None
+
+
+@dataclass(frozen=True)
+class Sample:
+    feeds: dict[str, Held]
+    source: str  # for people; holds no folder
+    notes: tuple[str, ...]
+
+
+def input_files(inputs: InputsArgument) -> list[Path]:
+    """The paths that `inputs` may refer to."""
+    texts = [os.fspath(source) for source in _as_list(inputs) if isinstance(source, str | os.PathLike)]
+    return [Path(path) for text in texts for path in (text, text.rpartition("=")[2])]
+
+
+def resolve_inputs(graph: Graph, inputs: InputsArgument, shapes: ShapesArgument, seed: int) -> list[Sample]:
+    if seed < 0:
+        raise UsageError(f"--seed is {seed}. Give a whole number that is 0 or more.")
+    asked = parse_shapes(shapes)
+    for name, shape in asked.items():
+        _require_input(graph, name, "--shapes")
+        _require_shape(graph, name, shape, "--shapes")
+    samples: list[tuple[str, dict[str, Any]]] = []
+    named: dict[str, Any] = {}
+    labels = []
+    for source in _as_list(inputs):
+        if isinstance(source, Mapping):
+            samples.append(("given arrays", dict(source)))
+        elif isinstance(source, np.ndarray):
+            samples.append(("a given array", {_lone_input(graph, "The array"): source}))
+        elif (pair := _split_name(graph, os.fspath(source))) is not None:
+            if pair[0] in named:
+                raise UsageError(f"--inputs names {pair[0]!r} twice. Give each input once.")
+            named[pair[0]] = _read_one(graph, pair[0], pair[1], asked)
+            labels.append(pair[1].name)
+        else:
+            samples += _read_samples(graph, Path(source), asked)
+    samples = samples or [(", ".join(labels) or f"generated with seed {seed}", {})]
+    return [
+        _bind(graph, {**values, **named}, label, f"sample {k + 1} of {len(samples)}, " * (len(samples) > 1), asked, seed)
+        for k, (label, values) in enumerate(samples)
+    ]
+
+
+def _as_list(inputs: InputsArgument) -> list[InputSource]:
+    if inputs is None:
+        return []
+    return [inputs] if isinstance(inputs, str | os.PathLike | Mapping | np.ndarray) else list(inputs)
+
+
+def _split_name(graph: Graph, text: str) -> tuple[str, Path] | None:
+    if "=" not in text or os.path.exists(text):
+        return None
+    name = max((n for n in graph.inputs if text.startswith(n + "=")), key=len, default=text.partition("=")[0])
+    _require_input(graph, name, "--inputs")
+    return name, Path(text[len(name) + 1 :]).expanduser()
+
+
+def _read_samples(graph: Graph, path: Path, asked: Shapes) -> list[tuple[str, dict[str, Any]]]:
+    if path.is_dir():
+        folders = files.numbered(path, r"test_data_set_(\d+)") or [path]
+        return [(folder.resolve().name, _read_test_data(graph, folder)) for folder in folders]
+    files.require_content(path, "input file")
+    if path.suffix.lower() == ".json":
+        return [(path.name, sample) for sample in files.read_polygraphy_inputs(path)]
+    if path.suffix.lower() == ".npz" and isinstance(arrays := files.read_numpy(path), dict):
+        if list(arrays) == ["arr_0"] and "arr_0" not in graph.inputs:
+            arrays = {_lone_input(graph, f"The array in {path}"): arrays["arr_0"]}
+        return [(path.name, arrays)]
+    name = _lone_input(graph, str(path))
+    return [(path.name, {name: _read_one(graph, name, path, asked)})]
+
+
+def _read_test_data(graph: Graph, folder: Path) -> dict[str, Any]:
+    paths = files.numbered(folder, r"input_(\d+)\.pb")
+    if len(paths) != len(graph.inputs):
+        raise UsageError(
+            f"{folder} has {len(paths)} input_K.pb files, and the model has {len(graph.inputs)} inputs. "
+            "Give a test_data_set_N folder made for this model."
+        )
+    entries = zip(graph.inputs.values(), paths, strict=True)
+    return {entry.name: files.read_proto_value(path, entry.type) for entry, path in entries}
+
+
+def _read_one(graph: Graph, name: str, path: Path, asked: Shapes) -> Any:
+    files.require_content(path, "input file")
+    suffix = path.suffix.lower()
+    if suffix == ".pb":
+        return files.read_proto_value(path, graph.inputs[name].type)
+    if suffix in (".bin", ".raw"):
+        return _read_raw(graph, name, path, asked)
+    if suffix not in (".npy", ".npz"):
+        raise UsageError(f"Cannot tell the format of {path}. Use .npz, .npy, .bin, .pb, .json or a test data folder.")
+    arrays = files.read_numpy(path)
+    if isinstance(arrays, np.ndarray):
+        return arrays
+    if name not in arrays and len(arrays) != 1:
+        raise UsageError(f"{path} has no array named {name!r}. It has {listing(arrays)}.")
+    return arrays[name] if name in arrays else next(iter(arrays.values()))
+
+
+def _read_raw(graph: Graph, name: str, path: Path, asked: Shapes) -> np.ndarray:
+    dtype, size = dtype_of(graph.inputs[name]), path.stat().st_size
+    dims: list[int | str] | None = [*asked[name]] if name in asked else dims_of(graph.inputs[name])
+    if dims is None or sum(isinstance(d, str) for d in dims) > 1 or dtype.kind == "O":
+        raise UsageError(f"{path} holds raw bytes, and {name!r} has {show_dims(dims)}. Give its shape with --shapes.")
+    unit = math.prod(d for d in dims if isinstance(d, int)) * dtype.itemsize
+    is_dynamic = any(isinstance(d, str) for d in dims)
+    if not unit or (size % unit if is_dynamic else size != unit):
+        raise UsageError(
+            f"{path} has {size} bytes, and {name!r} as {dtype} {show_dims(dims)} needs "
+            f"{'a multiple of ' * is_dynamic}{unit}. Check the file's dtype and shape."
+        )
+    return np.fromfile(path, dtype).reshape([d if isinstance(d, int) else -1 for d in dims])
+
+
+def _lone_input(graph: Graph, what: str) -> str:
+    if len(graph.inputs) != 1:
+        raise UsageError(f"{what} has no name, and the model's inputs are {listing(graph.inputs)}. Write NAME=FILE.")
+    return next(iter(graph.inputs))
+
+
+def _require_input(graph: Graph, name: str, where: str) -> None:
+    if name not in graph.inputs:
+        what = "a weight, which cannot be fed" if name in graph.initializers else "no input of the model"
+        raise UsageError(f"{where} names {name!r}, which is {what}. The inputs are {listing(graph.inputs)}.")
+
+
+def _require_shape(graph: Graph, name: str, shape: tuple[int, ...], where: str) -> None:
+    dims = dims_of(graph.inputs[name])
+    if dims is None:
+        return
+    if len(dims) != len(shape) or any(isinstance(d, int) and d != n for d, n in zip(dims, shape, strict=True)):
+        raise UsageError(f"{where} gives {name!r} the shape {list(shape)}, and the model needs {show_dims(dims)}.")
+
+
+def _bind(graph: Graph, values: dict[str, Any], label: str, count: str, asked: Shapes, seed: int) -> Sample:
+    notes: list[str] = []
+    feeds: dict[str, Any] = {}
+    known = dict(asked)
+    for name, value in values.items():
+        _require_input(graph, name, label)
+        declared = graph.inputs[name].type
+        if not declared.HasField("tensor_type") and (value is None or isinstance(value, list)):
+            feeds[name], known[name] = value, ()
+            continue
+        feeds[name] = _converted(np.asarray(value), dtype_of(graph.inputs[name]), name, notes)
+        known[name] = feeds[name].shape
+        _require_shape(graph, name, known[name], label)
+        if asked.get(name, known[name]) != known[name]:
+            raise UsageError(f"{label} and --shapes give {name!r} different shapes. Leave it out of --shapes.")
+    missing = [name for name in graph.inputs if name not in feeds]
+    shapes, defaulted = choose_shapes(graph, known)
+    feeds |= generate(graph, shapes, missing, seed)
+    if values and missing:
+        notes.append(f"No value was given for {listing(missing)}: generated with seed {seed}.")
+    if defaulted:
+        chosen = ",".join(f"{name}:{'x'.join(map(str, shapes[name]))}" for name in defaulted)
+        notes.append(f"Dynamic dims were set by default, as with --shapes {chosen}")
+    return Sample({name: feeds[name] for name in graph.inputs}, count + label, tuple(notes))
+
+
+def _converted(value: np.ndarray, dtype: np.dtype, name: str, notes: list[str]) -> np.ndarray:
+    if value.dtype == dtype:
+        return value
+    if dtype.kind == "O" and value.dtype.kind in "US":
+        return value.astype(str).astype(object)
+    if re.fullmatch(r"void\d+", value.dtype.name) and dtype.kind == "V" and value.itemsize == dtype.itemsize:
+        return value.view(dtype)  # NumPy's files keep bfloat16 as bare bytes
+    both_float = is_float(value.dtype) and is_float(dtype)
+    if both_float or (value.dtype.kind in "iub" and dtype.kind in "iub"):
+        with np.errstate(all="ignore"):
+            converted = value.astype(dtype)
+        fits = np.array_equal(np.isfinite(converted), np.isfinite(value)) if both_float else np.all(converted == value)
+        if not fits:
+            raise UsageError(f"The values for {name!r} are {value.dtype} and do not fit the model's {dtype}.")
+        notes.append(f"The input {name!r} was converted from {value.dtype} to {dtype}.")
+        return converted
+    raise UsageError(f"The values for {name!r} are {value.dtype}, and the model needs {dtype}. Convert them first.")

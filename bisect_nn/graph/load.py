@@ -1,0 +1,83 @@
+"""Reads a model file, and refuses a bad one with a message that names the fix."""
+
+import tempfile
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from bisect_nn.errors import UsageError
+from bisect_nn.graph import walk, weights
+from bisect_nn.graph.index import Graph
+from bisect_nn.tensors.files import require_content
+
+# Protobuf stops decoding at about 32 nested bodies.
+MAX_NESTING = 24
+_TOO_DEEP = f"nests If, Loop, Scan or function bodies more than {MAX_NESTING} deep, which is the limit. Flatten it."
+
+
+def load_graph(source: str | Path | onnx.ModelProto, scratch: Path) -> Graph:
+    """Large weights stay in the model's own weight files, or move to a file under `scratch`."""
+    if isinstance(source, onnx.ModelProto):
+        model, folder, label = walk.copy_of(source), Path.cwd(), "The model"
+    else:
+        path = Path(source)
+        model, folder, label = _parse(path), path.absolute().parent, f"The model {path}"
+    if not model.graph.output or not model.opset_import or not model.ir_version:
+        raise UsageError(f"{label} has no outputs or no opset: it is truncated or not ONNX. Export it again.")
+    if _nesting(model) > MAX_NESTING:
+        raise UsageError(f"{label} {_TOO_DEEP}")
+    _require_text_names(model, label)
+    weights.check_and_inline_small(model, folder)
+    if not weights.external_tensors(model):
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        model = weights.spill(model, folder / "weights.bin")
+    return Graph(model, folder)
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Give one .onnx or .onnxtxt file, or use `bisect-nn triage`.")
+    require_content(path, "model")
+    if path.suffix.lower() in (".onnxtxt", ".onnxtext"):
+        return _parse_text(path)
+    try:
+        return onnx.ModelProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise UsageError(f"The model {path} {_TOO_DEEP}") from None
+        raise UsageError(f"The model {path} is truncated or not ONNX. Export or download it again.") from None
+
+
+def _parse_text(path: Path) -> onnx.ModelProto:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        depth = 0
+        for character in text:  # ONNX's parser recurses without a limit
+            depth += (character in "{(") - (character in "})")
+            if depth > MAX_NESTING + 8:
+                raise UsageError(f"The model {path} {_TOO_DEEP}")
+        return onnx.parser.parse_model(text)
+    except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
+        detail = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        raise UsageError(f"The model {path} is not valid ONNX text: {' '.join(detail.split())[:300]}") from None
+
+
+def _nesting(model: onnx.ModelProto) -> int:
+    """Counts one level past the limit at most, so a function that calls itself ends too."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    level, depth = list(model.graph.node), -1
+    while level and depth <= MAX_NESTING:
+        called = {(n.domain, n.op_type, n.overload) for n in level} & functions.keys()
+        level = [inner for node in level for body in walk.subgraphs(node) for inner in body.node]
+        level += [inner for key in called for inner in functions[key].node]
+        depth += 1
+    return depth
+
+
+def _require_text_names(model: onnx.ModelProto, label: str) -> None:
+    """Protobuf hands back bytes for a name that is not UTF-8."""
+    names = [x for n in walk.nested_nodes(model.graph.node) for x in (n.name, n.op_type, *n.input, *n.output)]
+    names += [entry.name for entry in (*model.graph.input, *model.graph.output)]
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"{label} has a name that is not UTF-8, so the file is damaged. Export it again.")

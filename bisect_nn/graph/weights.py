@@ -1,0 +1,122 @@
+"""Keeps large weights in files, so that a slice is small until a backend needs them."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from bisect_nn.errors import UsageError
+from bisect_nn.graph import walk
+
+# Smaller tensors stay inline: shape inference has to read operands such as shapes and pads.
+INLINE_BYTES = 16 * 1024
+ALIGNMENT = 4096
+_EXTERNAL = onnx.TensorProto.EXTERNAL
+
+
+def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    return [tensor for tensor in walk.tensors(model) if tensor.data_location == _EXTERNAL]
+
+
+def _extent(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, int, int]:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    path, offset = folder / fields.get("location", ""), int(fields.get("offset", 0))
+    return path, offset, int(fields["length"]) if "length" in fields else _natural_length(tensor)
+
+
+def _natural_length(tensor: onnx.TensorProto) -> int:
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+    bits = next((n for n in (2, 4) if f"t{n}" in dtype.name), 8 * dtype.itemsize)  # int4, float4_e2m1fn, ...
+    return math.ceil(math.prod(tensor.dims) * bits / 8)
+
+
+def external_bytes(model: onnx.ModelProto, folder: Path) -> int:
+    return sum(_extent(tensor, folder)[2] for tensor in external_tensors(model))
+
+
+def weight_files(model: onnx.ModelProto, folder: Path) -> list[Path]:
+    return sorted({_extent(tensor, folder)[0] for tensor in external_tensors(model)})
+
+
+def _read(tensor: onnx.TensorProto, folder: Path) -> bytes:
+    path, offset, length = _extent(tensor, folder)
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
+
+
+def inline(tensor: onnx.TensorProto, folder: Path) -> None:
+    tensor.raw_data = _read(tensor, folder)
+    tensor.ClearField("data_location")
+    del tensor.external_data[:]
+
+
+def with_weights(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+    """A copy with every weight in memory."""
+    whole = walk.copy_of(model)
+    for tensor in external_tensors(whole):
+        inline(tensor, folder)
+    return whole
+
+
+def _append(tensor: onnx.TensorProto, content: bytes, path: Path) -> None:
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % ALIGNMENT))
+        fields = {"location": path.name, "offset": file.tell(), "length": len(content)}
+        file.write(content)
+    tensor.ClearField("raw_data")
+    del tensor.external_data[:]
+    tensor.data_location = _EXTERNAL
+    for key, value in fields.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def spill(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+    """Move the large initializers of `model` to `path`. Returns a copy, which frees their memory."""
+    for tensor in model.graph.initializer:
+        content = tensor.raw_data
+        if len(content) > INLINE_BYTES:
+            _append(tensor, content, path)
+    return walk.copy_of(model)
+
+
+def save(model: onnx.ModelProto, folder: Path, path: Path) -> None:
+    """Write a model that stands alone. Weights are copied, since a link would spoil the original."""
+    if external_bytes(model, folder) + model.ByteSize() < 1 << 30:
+        model = with_weights(model, folder)
+    else:
+        model = walk.copy_of(model)
+        for tensor in external_tensors(model):
+            _append(tensor, _read(tensor, folder), path.with_name(path.name + ".data"))
+    path.write_bytes(model.SerializeToString())
+
+
+def check_and_inline_small(model: onnx.ModelProto, folder: Path) -> None:
+    """Refuse weight files that are missing, short or outside the model's folder."""
+    sizes: dict[Path, int] = {}
+    for tensor in external_tensors(model):
+        try:
+            path, offset, length = _extent(tensor, folder)
+        except (ValueError, KeyError):
+            raise UsageError(f"The weight {tensor.name!r} has a broken file entry. Export the model again.") from None
+        if path not in sizes:
+            sizes[path] = _size_of_weight_file(path, folder)
+        if offset < 0 or length < 0 or offset + length > sizes[path]:
+            raise UsageError(
+                f"The weight file {path} has {sizes[path]} bytes, and {tensor.name!r} ends at byte {offset + length}. "
+                "It is truncated or a Git LFS pointer: download it again, or run `git lfs pull`."
+            )
+        if length <= INLINE_BYTES:
+            inline(tensor, folder)
+
+
+def _size_of_weight_file(path: Path, folder: Path) -> int:
+    if "\0" in str(path) or not path.resolve().is_relative_to(folder.resolve()):
+        raise UsageError(
+            f"The weight file {path} is outside the model's folder, or links out of it. "
+            "Copy the model and its weights into one folder as real files."
+        )
+    if not path.is_file():
+        raise UsageError(f"The weight file {path} is missing. Put it beside the model.")
+    return path.stat().st_size

@@ -1,0 +1,1 @@
+"""Results to terminal, JSON, HTML and repro folder. It decides nothing."""

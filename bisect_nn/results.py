@@ -1,0 +1,193 @@
+"""What a run found. `report.json` is a `Report`, field for field."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+SCHEMA_VERSION = 1
+
+Side = Literal["a", "b"]
+Blame = Literal["a", "b", "both", "undecided"]
+Verdict = Literal["agree", "noise", "diverges", "unresolved"]
+Kind = Literal["values", "nonfinite", "shape", "dtype", "error", "crash", "timeout", "unsupported", "nondeterministic"]
+
+SIDES: tuple[Side, Side] = ("a", "b")
+
+
+def other(side: Side) -> Side:
+    return "b" if side == "a" else "a"
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node under the names it has in the user's model."""
+
+    name: str
+    op_type: str
+    outputs: tuple[str, ...]
+    domain: str = ""
+    inside: tuple[str, ...] = ()  # the If, Loop, Scan or function bodies around it, outermost first
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How one tensor differs. `a` and `b` describe the worst element, or the shape or dtype."""
+
+    tensor: str
+    kind: Kind
+    a: str
+    b: str
+    error: float | None = None  # the largest |a - b| over the tensor's scale
+    max_abs: float | None = None
+    index: tuple[int, ...] = ()
+    count: int = 0  # elements over tolerance
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A backend gave no outputs."""
+
+    kind: Kind
+    stage: str  # import, compile or run
+    message: str
+    signal: int | None = None
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """How two sides disagree on one model: by a difference, or because `side` failed or is unsteady."""
+
+    kind: Kind
+    side: Side | None = None
+    difference: Difference | None = None
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a local difference does to the model's outputs."""
+
+    is_cause: bool
+    summary: str
+    difference: Difference | None = None
+
+
+@dataclass(frozen=True)
+class Vote:
+    voter: str
+    wrong: Blame  # "undecided" is an abstention
+    reason: str
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Each side's error against a float64 evaluation, over the tensor's scale."""
+
+    a: float
+    b: float
+
+
+@dataclass(frozen=True)
+class Retained:
+    """What a repro still holds of the user's model, under the repro's names."""
+
+    weights: tuple[str, ...]
+    inputs: tuple[str, ...]
+    settings: tuple[str, ...]  # small operands that act as attributes: shapes, axes, scales
+    names: bool
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One bug that causes the mismatch."""
+
+    kind: Kind
+    title: str
+    nodes: tuple[Node, ...]
+    places: tuple[tuple[Node, ...], ...]  # every place with this bug, `nodes` included
+    mismatch: Mismatch  # at `nodes`, on identical inputs
+    effect: Effect
+    blame: Blame
+    votes: tuple[Vote, ...]
+    origin: Literal["optimiser", "importer or kernel", "unknown"]
+    passes: tuple[str, ...]
+    workaround: str | None
+    precision_loss: Precision | None
+    rounding_sized: bool
+    fingerprint: str
+    repro: str  # a folder beside report.json
+    repro_elements: int
+    shrunk: bool
+    retained: Retained
+
+
+@dataclass(frozen=True)
+class Harmless:
+    """A difference on identical inputs that does not move the outputs past the tolerance."""
+
+    kind: Kind
+    nodes: tuple[Node, ...]
+    mismatch: Mismatch
+    effect: Effect
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The evidence that rounding explains the mismatch."""
+
+    first: Node  # where the sides part
+    amplifier: Node | None  # None for slow drift
+    observed: float  # the sides' difference at the outputs, over their scale
+    self_difference: float  # the trusted runner against itself under rounding-sized changes
+    summary: str
+
+
+@dataclass(frozen=True)
+class Unresolved:
+    reason: str
+    nodes: tuple[Node, ...] = ()  # the smallest failing slice so far
+    slice: str | None = None  # its folder beside report.json
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    spec: str
+    version: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """One probe of the search."""
+
+    stage: str
+    nodes: int
+    first: int  # positions in graph order
+    last: int
+    answer: Literal["agrees", "fails", "fails another way", "cannot be tested"]
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    exit_code: int
+    model: str
+    nodes: int
+    backends: dict[Side, BackendInfo]
+    inputs: str  # where the values came from
+    tolerance: str
+    strategy: str
+    symptom: Mismatch | None  # on the untouched model
+    findings: tuple[Finding, ...]
+    harmless: tuple[Harmless, ...]
+    noise: Noise | None
+    unresolved: Unresolved | None  # also set beside findings when the rest was not shown to agree
+    rest_agrees: bool
+    notes: tuple[str, ...]
+    compiles: dict[str, int]  # "a", "b", and "other" for the trusted runner and the voters
+    seconds: float
+    steps: tuple[Step, ...]
+    environment: dict[str, str]
+    out: Path = field(metadata={"json": False})
+    schema_version: int = SCHEMA_VERSION

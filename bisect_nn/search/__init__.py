@@ -1,0 +1,1 @@
+"""Probes, the scan, bisection and shrinking."""

@@ -1,0 +1,1 @@
+"""Shrinks a repro in small passes."""

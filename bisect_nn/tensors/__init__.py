@@ -1,0 +1,1 @@
+"""Reads, makes, stores and compares arrays."""

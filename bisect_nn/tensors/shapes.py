@@ -1,0 +1,29 @@
+"""Reads `--shapes`, in trtexec's spelling (a:1x3,b:4) and Polygraphy's (a:[1,3] b:[4])."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from bisect_nn.errors import UsageError
+
+Shapes = dict[str, tuple[int, ...]]
+ShapesArgument = str | Sequence[str] | Mapping[str, Sequence[int]] | None
+
+# The name is as short as lets the rest parse, so it may hold colons.
+_ENTRY = re.compile(r"\s*(.+?):\s*(\[[\d\s,]*\]|\d+(?:[xX]\d+)*|scalar)(?:\s*,|\s+|$)")
+
+
+def parse_shapes(given: ShapesArgument) -> Shapes:
+    if isinstance(given, Mapping):
+        if not all(isinstance(d, int) and d >= 0 for dims in given.values() for d in dims):
+            raise UsageError(f"The shapes {dict(given)} hold a dim that is not a whole number of 0 or more.")
+        return {name: tuple(dims) for name, dims in given.items()}
+    shapes: Shapes = {}
+    for text in [given] if isinstance(given, str) else given or []:
+        position = 0
+        while position < len(text.rstrip()):
+            entry = _ENTRY.match(text, position)
+            if entry is None:
+                raise UsageError(f"Cannot read the shape {text[position:]!r}. Write NAME:1x3x8x8 or NAME:[1,3,8,8].")
+            shapes[entry[1].strip("'\"")] = tuple(map(int, re.findall(r"\d+", entry[2])))
+            position = entry.end()
+    return shapes

@@ -1,0 +1,120 @@
+"""Values on disk. Workers and the main process pass tensors as files, never as pickles."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+
+# A tensor, a sequence, or an empty optional.
+Value: TypeAlias = "np.ndarray | list[Value] | None"
+# A value whose tensors may still be on disk.
+Held: TypeAlias = "np.ndarray | Stored | list[Held] | None"
+
+
+class Pack:
+    """A scratch file of tensors. It is deleted when nothing refers to it."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        weakref.finalize(self, _remove, path)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    path: str
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    pack: Pack | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def load(self) -> np.ndarray:
+        raw = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
+        return raw.view(self.dtype).reshape(self.shape)
+
+
+TENSOR = (np.ndarray, Stored)
+
+
+def fetch(held: Held) -> Value:
+    if isinstance(held, list):
+        return [fetch(item) for item in held]
+    return held.load() if isinstance(held, Stored) else held
+
+
+def fetch_tensor(held: Held) -> np.ndarray:
+    value = fetch(held)
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"expected a tensor, not {type(value).__name__}")
+    return value
+
+
+def tensors_in(held: Held) -> list[np.ndarray | Stored]:
+    if isinstance(held, list):
+        return [tensor for item in held for tensor in tensors_in(item)]
+    return [] if held is None else [held]
+
+
+def identity(held: Held) -> str:
+    """Equal for the same stored tensor, and for arrays with the same contents."""
+    if isinstance(held, Stored):
+        return f"{held.path}@{held.offset}{held.shape}{held.dtype}"
+    if isinstance(held, np.ndarray):
+        content = repr(held.tolist()).encode() if held.dtype.kind in "OUS" else held.tobytes()
+        return f"{held.dtype}{held.shape}{hashlib.sha1(content).hexdigest()}"
+    return "none" if held is None else f"[{','.join(map(identity, held))}]"
+
+
+def write(values: Mapping[str, Held], path: str) -> dict[str, Any]:
+    """Append the arrays to `path`. Returns JSON that `read` turns back into the values."""
+    with open(path, "ab") as file:
+        return {name: _write(value, file, path) for name, value in values.items()}
+
+
+def _write(held: Held, file: BinaryIO, path: str) -> Any:
+    if held is None:
+        return None
+    if isinstance(held, list):
+        return [_write(item, file, path) for item in held]
+    if isinstance(held, Stored):
+        return {"path": held.path, "offset": held.offset, "dtype": held.dtype.name, "shape": held.shape}
+    if held.dtype.kind in "OUS":
+        texts = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in held.flat]
+        return {"texts": texts, "shape": held.shape}
+    offset = file.tell()
+    file.write(np.ascontiguousarray(held).reshape(-1).view(np.uint8).data)
+    return {"path": path, "offset": offset, "dtype": held.dtype.name, "shape": held.shape}
+
+
+def read(entries: Mapping[str, Any], pack: Pack | None = None) -> dict[str, Held]:
+    return {name: _read(entry, pack) for name, entry in entries.items()}
+
+
+def _read(entry: Any, pack: Pack | None) -> Held:
+    if entry is None:
+        return None
+    if isinstance(entry, list):
+        return [_read(item, pack) for item in entry]
+    if "texts" in entry:
+        return np.array(entry["texts"], dtype=object).reshape(entry["shape"])
+    return Stored(entry["path"], entry["offset"], np.dtype(entry["dtype"]), tuple(entry["shape"]), pack)
