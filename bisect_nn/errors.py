@@ -1,5 +1,7 @@
 """The errors that users see, and the ones that end a search early."""
 
+import os
+import re
 from collections.abc import Iterable
 
 
@@ -20,3 +22,12 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     quoted = [repr(str(name)) for name in names]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest or "none"
+
+
+def without_local_paths(message: str) -> str:
+    """Cut paths of this machine down to their last part. Tensor names such as /layer/Add look alike, and stay."""
+
+    def shorten(match: re.Match[str]) -> str:
+        return match[0].rpartition("/")[2] if os.path.exists(match[1]) else match[0]
+
+    return re.sub(r"(?<![\w./])(/[\w.@+~-]+/[\w.@+~-]+)[\w.@+~/-]*", shorten, message)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -47,6 +47,8 @@ class Script:
     body: str  # of a function of `model` and `feeds` that returns the outputs as a list
     setup: str = ""  # runs before any import of a backend
     stdlib: tuple[str, ...] = ()  # standard modules that the other parts use
+    paths: Mapping[str, str] = field(default_factory=dict)  # variables of the body that hold local paths
+    attached: tuple[str, ...] = ()  # those of `paths` that are copied into the repro
 
 
 class Backend:
@@ -61,6 +63,11 @@ class Backend:
     def __init__(self, options: Options) -> None:
         """Check the options, and raise UsageError for a bad one. This runs in the main process too."""
         self.options = options
+
+    @property
+    def needs_exact_shapes(self) -> bool:
+        """True when a fault goes with the shapes, as with tuning records, so that shrinking leaves them."""
+        return False
 
     @classmethod
     def load(cls) -> None:

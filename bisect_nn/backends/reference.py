@@ -31,4 +31,6 @@ class Reference(Backend):
         return lambda feeds: evaluator.run(None, feeds)  # type: ignore[return-value]
 
     def script(self, model: onnx.ModelProto) -> Script:
-        return Script("from onnx.reference import ReferenceEvaluator", "return ReferenceEvaluator(model).run(None, feeds)")
+        return Script(
+            "from onnx.reference import ReferenceEvaluator", "return ReferenceEvaluator(model).run(None, feeds)"
+        )

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import re
 import select
 import signal
 import tempfile
@@ -19,7 +18,7 @@ from typing import Any, TypeVar
 from bisect_nn.backends import wire
 from bisect_nn.backends.pool import Pool, Worker
 from bisect_nn.backends.spec import TRUSTED, Spec
-from bisect_nn.errors import Stopped, UsageError
+from bisect_nn.errors import Stopped, UsageError, without_local_paths
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
 from bisect_nn.results import Failure
@@ -64,7 +63,8 @@ class Runner:
         self.scratch = Path(tempfile.mkdtemp(dir=pool.scratch))
         self.log = self.scratch / "backends.log"
         self.compiles: Counter[Spec] = Counter()
-        self._stops: list[list[str]] = [[]]  # the reasons to stop: its parents' and, last, its own
+        self._stops: list[list[tuple[float, str]]] = [[]]  # when and why: its parents' and, last, its own
+        self._grace = 0.0
         self._results: dict[object, Future[Result]] = {}
         self._serial = itertools.count()
         self._lock = threading.Lock()
@@ -78,16 +78,18 @@ class Runner:
     def overtime(self, seconds: float) -> "Runner":
         """A view that goes on for a while after this one has stopped, to finish what was found."""
         view = copy.copy(self)
-        view._stops, view.deadline = [[]], time.monotonic() + seconds
+        view._grace = seconds
         return view
 
     def stop(self, reason: str) -> None:
-        self._stops[-1].append(reason)
+        self._stops[-1].append((time.monotonic(), reason))
 
     @property
     def stop_reason(self) -> str | None:
-        late = self.deadline is not None and time.monotonic() > self.deadline
-        return next((reasons[0] for reasons in self._stops if reasons), "the budget ran out" if late else None)
+        stops = [own[0] for own in self._stops if own]
+        if self.deadline is not None:
+            stops.append((self.deadline, "the budget ran out"))
+        return next((reason for moment, reason in stops if time.monotonic() >= moment + self._grace), None)
 
     def check(self) -> None:
         if reason := self.stop_reason:
@@ -220,7 +222,7 @@ class Runner:
 def _failure(reply: dict[str, Any], timeout: float) -> Failure:
     stage = reply["stage"]
     if "error" in reply:
-        message = re.sub(r"\s+", " ", reply["error"]).strip()[:2000]
+        message = without_local_paths(" ".join(reply["error"].split())[:2000])
         return Failure("unsupported" if reply["unsupported"] else "error", stage, message)
     if "ended" not in reply:
         return Failure("timeout", stage, f"no answer in {timeout:g} s")

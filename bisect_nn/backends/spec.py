@@ -44,6 +44,20 @@ class Spec:
         levels = self.backend.levels()
         return self.with_options(levels[0][0]) if levels else self
 
+    @property
+    def trusted(self) -> "Spec":
+        """For ONNX Runtime: the trusted runner with this side's custom ops."""
+        return self.with_options({**TRUSTED.options, **{k: v for k, v in self.items if k == "custom_ops"}})
+
+    @property
+    def public(self) -> str:
+        """The spec without the folders of this machine, for files that get passed on."""
+        return str(self.with_options({key: value.rstrip("/").rpartition("/")[2] for key, value in self.items}))
+
+    @property
+    def title(self) -> str:
+        return self.backend.title or self.name
+
     def __str__(self) -> str:
         return self.name + ":" * bool(self.items) + ",".join(f"{key}={value}" for key, value in self.items)
 

@@ -29,15 +29,13 @@ class Sample:
     notes: tuple[str, ...]
 
 
-def input_files(inputs: InputsArgument) -> list[Path]:
-    """The paths that `inputs` may refer to."""
-    texts = [os.fspath(source) for source in _as_list(inputs) if isinstance(source, str | os.PathLike)]
+def input_files(models: Sequence[object], inputs: InputsArgument) -> list[Path]:
+    """The paths that a run's arguments may refer to."""
+    texts = [os.fspath(source) for source in (*models, *_as_list(inputs)) if isinstance(source, str | os.PathLike)]
     return [Path(path) for text in texts for path in (text, text.rpartition("=")[2])]
 
 
 def resolve_inputs(graph: Graph, inputs: InputsArgument, shapes: ShapesArgument, seed: int) -> list[Sample]:
-    if seed < 0:
-        raise UsageError(f"--seed is {seed}. Give a whole number that is 0 or more.")
     asked = parse_shapes(shapes)
     for name, shape in asked.items():
         _require_input(graph, name, "--shapes")
@@ -59,7 +57,9 @@ def resolve_inputs(graph: Graph, inputs: InputsArgument, shapes: ShapesArgument,
             samples += _read_samples(graph, Path(source), asked)
     samples = samples or [(", ".join(labels) or f"generated with seed {seed}", {})]
     return [
-        _bind(graph, {**values, **named}, label, f"sample {k + 1} of {len(samples)}, " * (len(samples) > 1), asked, seed)
+        _bind(
+            graph, {**values, **named}, label, f"sample {k + 1} of {len(samples)}, " * (len(samples) > 1), asked, seed
+        )
         for k, (label, values) in enumerate(samples)
     ]
 

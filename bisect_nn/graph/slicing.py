@@ -25,7 +25,9 @@ def declare(name: str, value: Held, declared: onnx.ValueInfoProto | None = None)
     items = tensors_in(value)
     element = helper.np_dtype_to_tensor_dtype(items[0].dtype) if items else onnx.TensorProto.FLOAT
     if value is None:
-        return helper.make_value_info(name, helper.make_optional_type_proto(helper.make_tensor_type_proto(element, None)))
+        return helper.make_value_info(
+            name, helper.make_optional_type_proto(helper.make_tensor_type_proto(element, None))
+        )
     return helper.make_tensor_sequence_value_info(name, element, None)
 
 

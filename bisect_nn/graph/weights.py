@@ -22,10 +22,11 @@ def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
 def _extent(tensor: onnx.TensorProto, folder: Path) -> tuple[Path, int, int]:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     path, offset = folder / fields.get("location", ""), int(fields.get("offset", 0))
-    return path, offset, int(fields["length"]) if "length" in fields else _natural_length(tensor)
+    return path, offset, int(fields["length"]) if "length" in fields else length(tensor)
 
 
-def _natural_length(tensor: onnx.TensorProto) -> int:
+def length(tensor: onnx.TensorProto) -> int:
+    """The bytes that a tensor's values take in a file."""
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
     bits = next((n for n in (2, 4) if f"t{n}" in dtype.name), 8 * dtype.itemsize)  # int4, float4_e2m1fn, ...
     return math.ceil(math.prod(tensor.dims) * bits / 8)
@@ -40,16 +41,22 @@ def weight_files(model: onnx.ModelProto, folder: Path) -> list[Path]:
 
 
 def _read(tensor: onnx.TensorProto, folder: Path) -> bytes:
-    path, offset, length = _extent(tensor, folder)
+    path, offset, size = _extent(tensor, folder)
     with path.open("rb") as file:
         file.seek(offset)
-        return file.read(length)
+        return file.read(size)
 
 
 def inline(tensor: onnx.TensorProto, folder: Path) -> None:
     tensor.raw_data = _read(tensor, folder)
     tensor.ClearField("data_location")
     del tensor.external_data[:]
+
+
+def to_array(tensor: onnx.TensorProto, folder: Path) -> np.ndarray:
+    if tensor.data_location == _EXTERNAL:
+        tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=_read(tensor, folder))
+    return onnx.numpy_helper.to_array(tensor)
 
 
 def with_weights(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
@@ -97,17 +104,17 @@ def check_and_inline_small(model: onnx.ModelProto, folder: Path) -> None:
     sizes: dict[Path, int] = {}
     for tensor in external_tensors(model):
         try:
-            path, offset, length = _extent(tensor, folder)
+            path, offset, size = _extent(tensor, folder)
         except (ValueError, KeyError):
             raise UsageError(f"The weight {tensor.name!r} has a broken file entry. Export the model again.") from None
         if path not in sizes:
             sizes[path] = _size_of_weight_file(path, folder)
-        if offset < 0 or length < 0 or offset + length > sizes[path]:
+        if offset < 0 or size < 0 or offset + size > sizes[path]:
             raise UsageError(
-                f"The weight file {path} has {sizes[path]} bytes, and {tensor.name!r} ends at byte {offset + length}. "
+                f"The weight file {path} has {sizes[path]} bytes, and {tensor.name!r} ends at byte {offset + size}. "
                 "It is truncated or a Git LFS pointer: download it again, or run `git lfs pull`."
             )
-        if length <= INLINE_BYTES:
+        if size <= INLINE_BYTES:
             inline(tensor, folder)
 
 

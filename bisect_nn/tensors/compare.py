@@ -1,12 +1,10 @@
 """Decides whether two values agree. docs/verdicts.md explains the rule."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 
-from bisect_nn.errors import UsageError
 from bisect_nn.results import Difference
 from bisect_nn.tensors.store import Held, fetch
 
@@ -84,11 +82,6 @@ class Tolerance:
     atol: float | None = None
     factor: float = 1.0  # widens the rule, to ask for a margin; 0 asks for equality
 
-    def __post_init__(self) -> None:
-        for name, value in ("rtol", self.rtol), ("atol", self.atol):
-            if value is not None and not 0 <= value < float("inf"):
-                raise UsageError(f"--{name} is {value}. Give a number that is 0 or more, such as 1e-3.")
-
     @property
     def is_users(self) -> bool:
         return self.rtol is not None or self.atol is not None
@@ -107,6 +100,11 @@ class Tolerance:
         rtol, atol = self.allclose
         return self.factor * (atol + rtol * np.nan_to_num(np.abs(widened(b.reshape(-1)))))
 
+    def surely_allows(self, error: float, dtypes: Iterable[np.dtype]) -> bool:
+        """Whether an error over the scale is known to agree without a look at the values."""
+        limit = min((DEFAULT_LIMITS.get(dtype.name, 0.0) for dtype in dtypes), default=0.0)
+        return not self.is_users and error < self.factor * limit
+
     def __str__(self) -> str:
         if self.is_users:
             return "allclose with rtol={:g}, atol={:g}".format(*self.allclose)
@@ -114,10 +112,6 @@ class Tolerance:
 
 
 EXACT = Tolerance(factor=0.0)
-
-
-def epsilon(dtype: np.dtype) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
 
 
 def compare(name: str, held_a: Held, held_b: Held, tolerance: Tolerance) -> Difference | None:
@@ -170,3 +164,15 @@ def magnitude(difference: Difference | None) -> float:
     if difference is None:
         return 0.0
     return float("inf") if difference.error is None else difference.error
+
+
+def error_of(held_a: Held, held_b: Held) -> float:
+    """`magnitude` of the exact difference, in fewer passes over ordinary float32 tensors."""
+    a, b = fetch(held_a), fetch(held_b)
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape and a.size:
+        if a.dtype == b.dtype == np.float32:
+            scale = float(np.abs([a.max(), a.min(), b.max(), b.min()]).max())
+            if 0 < scale < HUGE:
+                gap = a - b
+                return float(max(gap.max(), -gap.min())) / scale
+    return magnitude(compare("", a, b, EXACT))

@@ -1,0 +1,81 @@
+"""The method's steps."""
+
+import os
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from bisect_nn.backends.pool import Pool
+from bisect_nn.errors import Stopped, Stuck
+from bisect_nn.graph.inputs import InputsArgument, input_files
+from bisect_nn.report.folder import OutFolder
+from bisect_nn.results import Report
+from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
+from bisect_nn.steps.conclusion import Conclusion
+from bisect_nn.steps.investigation import Investigation
+from bisect_nn.steps.session import INTERRUPTED, ModelArgument, Session
+from bisect_nn.steps.shortcut import start_exposing
+from bisect_nn.tensors.shapes import ShapesArgument
+
+
+def bisect(
+    model: ModelArgument,
+    a: str = "ort",
+    b: str = "tvm",
+    inputs: InputsArgument = None,
+    *,
+    shapes: ShapesArgument = None,
+    seed: int = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+    strategy: str = "auto",
+    timeout: float = DEFAULT_TIMEOUT,
+    budget: float | None = None,
+    jobs: int | None = None,
+    shrink: bool = True,
+    out: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Find why `model` differs between the backends `a` and `b`. The arguments are the command's flags.
+
+    The report and repros go to `out`, or to a new temporary folder; see `Report.out`. Raises
+    UsageError for bad input. After Ctrl-C the results so far are saved before KeyboardInterrupt goes on.
+    """
+    settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink)
+    with Pool(jobs) as pool, Session(pool, settings, model, inputs, shapes) as session:
+        report = run(session, Path(out or tempfile.mkdtemp(prefix="bisect-nn-out-")), input_files([model], inputs))
+        if session.runner.stop_reason == INTERRUPTED:
+            raise KeyboardInterrupt
+    return report
+
+
+def run(session: Session, out: Path, protected: Collection[Path] = (), known: Collection[str] = ()) -> Report:
+    """`protected` files are never replaced, and bugs with a `known` fingerprint are not shrunk."""
+    with OutFolder(out, protected) as folder, session.interruptible():
+        conclusion = Conclusion(session, Path(tempfile.mkdtemp(dir=session.runner.scratch)))
+        try:
+            _search(session, conclusion)
+        except (Stopped, Stuck) as reason:
+            conclusion.leave_open(reason)
+        conclusion.make_findings(known)
+        report = conclusion.write(out)
+        folder.publish(conclusion.staging)
+    return report
+
+
+def _search(session: Session, conclusion: Conclusion) -> None:
+    graph, strategy = session.graph, session.settings.strategy
+    session.start_backends()
+    for sample in session.samples:
+        # With a core to spare, the scan's compile runs beside the plain one, in case it is needed.
+        spare = session.runner.child()
+        is_ahead = strategy == "auto" and spare.pool.jobs > 1 and sample is session.samples[0] and not graph.random
+        exposures = start_exposing(graph, graph.operators, sample.feeds, session.pair.on(spare)) if is_ahead else None
+        symptom = session.confirm(sample)
+        if not symptom.differs:
+            spare.stop("not needed")
+        if not symptom.agrees:
+            conclusion.symptom = symptom
+            conclusion.investigation = Investigation(graph, sample.feeds, session.pair, strategy, session.trail)
+            conclusion.investigation.run(symptom, exposures)
+            if conclusion.investigation.culprits or conclusion.investigation.noise:
+                return

@@ -1,0 +1,126 @@
+"""Collects votes on which side is wrong. No voter is always right, so a conflict is `undecided`."""
+
+from collections.abc import Iterator, Sequence
+
+from onnx import helper
+
+from bisect_nn.backends.spec import REFERENCE, TRUSTED
+from bisect_nn.diagnose import reference
+from bisect_nn.graph import edit
+from bisect_nn.results import SIDES, Blame, Side, Vote, other
+from bisect_nn.search.pair import Outcome, Outputs, Pair
+from bisect_nn.tensors.compare import EXACT, compare_all, magnitude
+from bisect_nn.tensors.store import TENSOR
+
+_EVALUATOR = "reference evaluator"
+# A voter that matches neither side still counts when it is this many times nearer to one.
+NEARER = 20
+
+
+def tally(votes: Sequence[Vote]) -> Blame:
+    accused = {vote.wrong for vote in votes} - {"undecided"}
+    return accused.pop() if len(accused) == 1 else "undecided"
+
+
+def cast_votes(outcome: Outcome, pair: Pair) -> list[Vote]:
+    """For an outcome whose case is in memory."""
+    mismatch = outcome.mismatch
+    assert mismatch is not None
+    if mismatch.side is not None and mismatch.failure is None:
+        return [Vote("repeated runs", mismatch.side, "it gives different outputs for the same inputs")]
+    if mismatch.side is not None:
+        if problem := reference.validity_problem(outcome.case):
+            return [Vote("ONNX checker", "undecided", f"the model is not valid, so a backend may refuse it: {problem}")]
+        return [Vote("ONNX checker", mismatch.side, "the model is valid, and the other side runs it")]
+    return [*_evaluator_votes(outcome, pair), *_inference_votes(outcome), *_optimiser_votes(outcome, pair)]
+
+
+def _judged_by(voter: str, truth: Outputs, outcome: Outcome, pair: Pair) -> Vote:
+    assert outcome.mismatch is not None and outcome.mismatch.difference is not None
+    name = outcome.mismatch.difference.tensor
+    expected = {name: truth[name]}
+    matching = [s for s in SIDES if not compare_all(expected, outcome.results[s].outputs, pair.tolerance)]
+    errors = {s: magnitude(compare_all(expected, outcome.results[s].outputs, EXACT)) for s in SIDES}
+    if len(matching) == 1:
+        return Vote(voter, other(matching[0]), f"it matches {pair.spec(matching[0]).public}")
+    nearer = min(SIDES, key=lambda side: errors[side])
+    if not matching and errors[nearer] < min(errors[other(nearer)], 1.0) / NEARER:
+        return Vote(voter, other(nearer), f"it is within {errors[nearer]:.2g} of {pair.spec(nearer).public}")
+    return Vote(voter, "undecided", "it matches both sides" if matching else "it matches neither side")
+
+
+def _evaluator_votes(outcome: Outcome, pair: Pair) -> Iterator[Vote]:
+    case = outcome.case
+    if wide := reference.evaluate_in_float64(case, pair.runner):
+        vote = _judged_by(f"{_EVALUATOR} in float64", reference.as_declared(wide, case), outcome, pair)
+    else:
+        vote = Vote(_EVALUATOR, "undecided", "it cannot run this")
+    if vote.wrong == "undecided" and (native := reference.evaluate(case, pair.runner)):
+        vote = _judged_by(_EVALUATOR, native, outcome, pair)
+    if REFERENCE.name in (pair.a.name, pair.b.name):  # it cannot vouch for itself
+        trusted = pair.runner.run(TRUSTED, case)
+        if TRUSTED.name not in (pair.a.name, pair.b.name) and not trusted.failure:
+            yield _judged_by(str(TRUSTED), trusted.outputs, outcome, pair)
+        if vote.wrong in SIDES and pair.spec(vote.wrong).name != REFERENCE.name:
+            vote = Vote(vote.voter, "undecided", "it is one of the sides")
+    yield vote
+    recent = reference.upgraded(case)
+    outputs = recent and (reference.evaluate_in_float64(recent, pair.runner) or reference.evaluate(recent, pair.runner))
+    if outputs and REFERENCE.name not in (pair.a.name, pair.b.name):
+        voter = f"{_EVALUATOR} at opset {reference.RECENT_OPSET}"
+        yield _judged_by(voter, reference.as_declared(outputs, case), outcome, pair)
+
+
+def _inference_votes(outcome: Outcome) -> Iterator[Vote]:
+    assert outcome.mismatch is not None and outcome.mismatch.difference is not None
+    name, kind = outcome.mismatch.difference.tensor, outcome.mismatch.kind
+    inferred = reference.inferred_type(outcome.case, name) if kind in ("shape", "dtype") else None
+    if inferred is None or not inferred.elem_type or (kind == "shape" and not inferred.HasField("shape")):
+        return
+    dtype = helper.tensor_dtype_to_np_dtype(inferred.elem_type)
+    dims = [d.dim_value if d.HasField("dim_value") else None for d in inferred.shape.dim]
+
+    def fits(side: Side) -> bool:
+        value = outcome.results[side].outputs[name]
+        if not isinstance(value, TENSOR):
+            return False
+        if kind == "dtype":
+            return value.dtype == dtype
+        return len(dims) == len(value.shape) and all(d in (None, n) for d, n in zip(dims, value.shape, strict=True))
+
+    wrong = [side for side in SIDES if not fits(side)]
+    accused: Blame = "both" if len(wrong) == 2 else wrong[0] if wrong else "undecided"
+    yield Vote("ONNX shape and type inference", accused, f"it gives {dtype if kind == 'dtype' else dims}")
+
+
+def _optimiser_votes(outcome: Outcome, pair: Pair) -> Iterator[Vote]:
+    for side in SIDES:
+        plain = pair.spec(side).unoptimised
+        if plain != pair.spec(side):
+            result = pair.runner.run(plain, outcome.case)
+            voter = f"{pair.spec(side).public} without its optimiser"
+            if not result.failure and not compare_all(
+                result.outputs, outcome.results[other(side)].outputs, pair.tolerance
+            ):
+                yield Vote(voter, side, f"it then agrees with {pair.spec(other(side)).public}")
+
+
+def cross_examine(votes: Sequence[Vote], outcome: Outcome, pair: Pair) -> Iterator[Vote]:
+    """Before the evaluator alone overrules the trusted runner: do it and its side just ignore an attribute?"""
+    accused = tally(votes)
+    if accused not in SIDES or any(v.wrong == accused and not v.voter.startswith(_EVALUATOR) for v in votes):
+        return
+    trusted = pair.runner.run(TRUSTED, outcome.case)
+    if trusted.failure or compare_all(trusted.outputs, outcome.results[accused].outputs, pair.tolerance):
+        return
+    for attribute in edit.optional_attributes(outcome.case):
+        case = edit.without_attributes(outcome.case, [attribute])
+        if case is None or ((without := pair.judge(case)).mismatch and without.mismatch.failure):
+            continue
+        changes = {s: compare_all(outcome.results[s].outputs, without.results[s].outputs, EXACT) for s in SIDES}
+        if changes[accused] and not changes[other(accused)]:
+            reason = (
+                f"{pair.spec(other(accused)).public} gives the same outputs without {attribute[1]}, so it ignores it"
+            )
+            yield Vote("leaving out an attribute", other(accused), reason)
+            return

@@ -1,0 +1,116 @@
+"""The output folder. It never mixes two runs, and only files that bisect-nn wrote are ever removed."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from bisect_nn.errors import UsageError, listing
+from bisect_nn.report.files import write_json
+
+MANIFEST = ".bisect-nn.json"
+BISECT_NAMES = ("report.json", "report.html", "backends.log")
+
+
+class OutFolder:
+    """A manifest lists what was written, with a hash of each file, so that a user's edit is noticed."""
+
+    def __init__(self, path: Path, protected: Collection[Path] = (), names: Iterable[str] = BISECT_NAMES) -> None:
+        """`protected` are the run's own inputs, and `names` the files that it is sure to write."""
+        self.path, self._protected, self._names = path, protected, list(names)
+
+    def __enter__(self) -> "OutFolder":
+        self._is_new = not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise UsageError(f"Cannot use {self.path} as a folder: {error.strerror}. Give another --out.") from None
+        try:
+            self._claim()
+        except BaseException:
+            os.close(self._lock)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._lock)
+        if self._is_new:
+            with suppress(OSError):  # only when the run failed and left it empty
+                self.path.rmdir()
+
+    def _claim(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another run is writing to {self.path}. Wait for it, or give another --out.") from None
+        except OSError:  # a file system without locks
+            pass
+        if not os.access(self.path, os.W_OK):
+            raise UsageError(f"Cannot write to {self.path}. Give another --out.")
+        written = [(self.path / name).resolve() for name in self._written()]
+        for path in self._protected:
+            if (
+                path.exists()
+                and path.name
+                and any(own.is_relative_to(path.resolve()) for own in written if _feeds(path, own))
+            ):
+                raise UsageError(
+                    f"{path} is from the last run in {self.path}, and would be replaced. Give another --out."
+                )
+        self._refuse_to_overwrite(self._names)
+
+    def _written(self) -> dict[str, str]:
+        """The files of the last run that are still there, with their hashes then."""
+        try:
+            files = dict(json.loads((self.path / MANIFEST).read_bytes())["files"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+        inside = (name for name in files if (self.path / name).resolve().is_relative_to(self.path.resolve()))
+        return {name: files[name] for name in inside if (self.path / name).is_file()}
+
+    def _refuse_to_overwrite(self, names: Iterable[str]) -> None:
+        written = self._written()
+        if edited := [name for name, digest in written.items() if digest_of(self.path / name) != digest]:
+            raise UsageError(
+                f"{listing(edited)} in {self.path} changed since the last run. Move it, or give another --out."
+            )
+        if foreign := [name for name in names if name not in written and os.path.lexists(self.path / name)]:
+            raise UsageError(
+                f"{self.path} holds {listing(foreign)}, which bisect-nn did not write. Give another --out."
+            )
+
+    def publish(self, staging: Path) -> None:
+        """Replace the last run's files with those under `staging`."""
+        new = {str(path.relative_to(staging)): digest_of(path) for path in sorted(staging.rglob("*")) if path.is_file()}
+        self._refuse_to_overwrite(new)
+        try:
+            for name in self._written():
+                self._remove(name)
+            write_json(self.path / MANIFEST, {"schema_version": 1, "files": new})
+            for name in sorted(new, key=lambda name: name.endswith(".json")):  # a report comes after its repros
+                target = self.path / name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                Path(shutil.move(staging / name, target.with_name(f".{target.name}.partial"))).replace(target)
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from None
+
+    def _remove(self, name: str) -> None:
+        (self.path / name).unlink()
+        with suppress(OSError):  # a folder with a user's file in it stays
+            for parent in Path(name).parents[:-1]:
+                (self.path / parent).rmdir()
+
+
+def _feeds(given: Path, own: Path) -> bool:
+    """A folder given as input is read only for its test data."""
+    return given.is_file() or own.suffix in (".pb", ".npy", ".bin")
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,69 @@
+"""Writes a repro folder: the model, its test data, and a script."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from bisect_nn.graph import weights
+from bisect_nn.graph.case import Case
+from bisect_nn.report.files import write_json, write_text
+from bisect_nn.report.script import LOCAL_PATHS, ScriptWriter
+from bisect_nn.results import SIDES, Blame, Side, other
+from bisect_nn.search.pair import Outcome, Outputs, Pair
+from bisect_nn.tensors.files import write_proto_value
+from bisect_nn.tensors.store import fetch
+
+REPRO_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Repro:
+    outcome: Outcome
+    blame: Blame
+    title: str
+    pair: Pair
+
+    @property
+    def suspect(self) -> Side:
+        """The side whose outputs are `actual`. Without a verdict on blame, that is b."""
+        mismatch = self.outcome.mismatch
+        return (mismatch and mismatch.side) or (self.blame if self.blame in SIDES else "b")
+
+    @property
+    def expected(self) -> Outputs:
+        return self.outcome.results[other(self.suspect)].outputs
+
+
+def write_case(folder: Path, case: Case, outputs: Outputs | None) -> None:
+    """In the layout of ONNX's own test cases."""
+    data = folder / "test_data_set_0"
+    data.mkdir(parents=True)
+    weights.save(case.model, case.folder, folder / "model.onnx")
+    for k, entry in enumerate(entry for entry in case.model.graph.input if entry.name in case.feeds):
+        write_proto_value(data / f"input_{k}.pb", fetch(case.feeds[entry.name]), entry)
+    for k, entry in enumerate(case.model.graph.output if outputs else ()):
+        write_proto_value(data / f"output_{k}.pb", fetch((outputs or {})[entry.name]), entry)
+
+
+def write_repro(folder: Path, repro: Repro) -> None:
+    pair = repro.pair
+    write_case(folder, repro.outcome.case, repro.expected)
+    writer = ScriptWriter(repro.outcome, repro.suspect, repro.blame in SIDES, repro.title, pair)
+    write_text(folder / "repro.py", writer.source())
+    tolerance = {"rtol": pair.tolerance.rtol, "atol": pair.tolerance.atol}
+    mismatch = repro.outcome.mismatch
+    about = {"a": pair.a.public, "b": pair.b.public, **tolerance, "kind": mismatch and mismatch.kind}
+    write_json(folder / "repro.json", {"schema_version": REPRO_VERSION, **about, "mismatch": mismatch})
+    local = {}
+    for path in writer.paths:
+        if not path.attached:
+            local[path.setting] = os.path.abspath(shutil.which(path.path) or path.path)
+        elif os.path.isdir(path.path):
+            shutil.copytree(
+                path.path, folder / path.fallback, ignore=lambda _, names: [n for n in names if ".json" not in n]
+            )
+        else:
+            shutil.copyfile(path.path, folder / path.fallback)
+    if local:
+        write_json(folder / LOCAL_PATHS, local)

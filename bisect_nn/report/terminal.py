@@ -1,0 +1,125 @@
+"""Progress and summaries for the terminal. Everything goes through `Text`, so a name is never markup."""
+
+import time
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from bisect_nn.report import text
+from bisect_nn.results import Finding, Report
+from bisect_nn.search.trail import Progress
+
+COLOURS = {"agree": "green", "noise": "yellow", "diverges": "red", "unresolved": "magenta"}
+MOST_PLACES, MOST_HARMLESS = 3, 5
+PLAIN_LINE_SECONDS = 5
+
+
+class ProgressLine:
+    """A live line on a terminal. Elsewhere, a plain line for each stage and every few seconds."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._spinner = Spinner("dots")
+        self._live = Live(self._spinner, console=self._console, transient=True, refresh_per_second=8)
+        self._last = ("", 0.0)
+
+    def __call__(self, progress: Progress) -> None:
+        line = f"{progress.stage}: {text.count(progress.nodes_left, 'node')} left, {text.count(progress.compiles, 'compile')}"
+        if self._console.is_terminal:
+            self._spinner.update(text=Text(line))
+        elif progress.nodes_left and (
+            progress.stage != self._last[0] or time.monotonic() > self._last[1] + PLAIN_LINE_SECONDS
+        ):
+            self._last = progress.stage, time.monotonic()
+            self._console.print(Text(line), soft_wrap=True)
+
+    def __enter__(self) -> "ProgressLine":
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+
+def say(line: str = "", style: str = "") -> None:
+    Console().print(Text(line, style), soft_wrap=True)
+
+
+def rows(entries: Iterable[tuple[str, str]]) -> None:
+    """Labelled lines. They wrap only on a terminal, so that a log can be searched."""
+    console, shown = Console(), [(label, value) for label, value in entries if value]
+    if not console.is_terminal:
+        for label, value in shown:
+            say(f"  {label:<11}{value}")
+        return
+    table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+    table.add_column(style="dim", width=9)
+    table.add_column(overflow="fold")
+    for label, value in shown:
+        table.add_row(Text(label), Text(value))
+    console.print(table)
+
+
+def print_report(report: Report) -> None:
+    say(text.headline(report), f"bold {COLOURS[report.verdict]}")
+    rows(
+        [
+            (
+                "model",
+                f"{text.plain(report.model)}, {text.count(report.nodes, 'node')}; inputs: {text.plain(report.inputs)}",
+            ),
+            ("symptom", text.mismatch_sentence(report.symptom, report.backends) if report.symptom else ""),
+            ("tolerance", report.tolerance if report.verdict in ("agree", "noise") else ""),
+            *(("note", text.plain(note)) for note in report.notes),
+        ]
+    )
+    for number, finding in enumerate(report.findings, 1):
+        say()
+        say(f"{number}. {text.plain(finding.title)}", "bold")
+        rows(_finding_rows(finding, report))
+    say()
+    if report.noise:
+        say(f"{text.noise_sentence(report.noise)} {text.plain(report.noise.summary)}")
+    for harmless in report.harmless[:MOST_HARMLESS]:
+        say(
+            f"Not a cause: {text.nodes_label(harmless.nodes)} differs on identical inputs. {text.plain(harmless.effect.summary)}"
+        )
+    if len(report.harmless) > MOST_HARMLESS:
+        say(f"The report lists {len(report.harmless) - MOST_HARMLESS} more that are no cause.")
+    if rest := text.rest_sentence(report):
+        say(rest)
+    if report.unresolved and report.unresolved.slice:
+        size = text.count(len(report.unresolved.nodes), "node")
+        say(f"The smallest failing slice so far has {size}: {text.plain(report.out / report.unresolved.slice)}")
+    compiles = ", ".join(f"{report.compiles[side]} on {backend.spec}" for side, backend in report.backends.items())
+    say(f"{text.plain(report.out / 'report.html')} ({report.seconds:.1f} s; compiles: {text.plain(compiles)})", "dim")
+
+
+def _finding_rows(finding: Finding, report: Report) -> list[tuple[str, str]]:
+    others = [place for place in finding.places if place != finding.nodes]
+    also = "; ".join(text.nodes_label(place[-1:]) for place in others[:MOST_PLACES]) + "; …" * (
+        len(others) > MOST_PLACES
+    )
+    return [
+        ("where", text.nodes_label(finding.nodes)),
+        ("also", f"{text.count(len(others), 'more place')}: {also}" if others else ""),
+        ("what", text.mismatch_sentence(finding.mismatch, report.backends)),
+        ("", text.size_sentence(finding, report.backends)),
+        ("effect", text.plain(finding.effect.summary)),
+        (
+            "blame",
+            text.plain(f"{text.blame_sentence(finding, report.backends)} {text.origin_sentence(finding)}".strip()),
+        ),
+        *(("", f"- {vote}") for vote in text.vote_sentences(finding, report.backends)),
+        ("avoid it", text.plain(finding.workaround or "")),
+        (
+            "repro",
+            f"{text.plain(report.out / finding.repro / 'repro.py')} (verified, {text.count(finding.repro_elements, 'element')})",
+        ),
+        ("", text.retained_sentence(finding)),
+    ]

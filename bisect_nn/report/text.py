@@ -1,0 +1,144 @@
+"""The sentences that the terminal, the page and the issue share."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+from bisect_nn.results import BackendInfo, Difference, Finding, Mismatch, Node, Noise, Report, Side
+
+FILTERS = (
+    "plain",
+    "number",
+    "node_label",
+    "markdown",
+    "fenced",
+    "blame_sentence",
+    "origin_sentence",
+    "retained_sentence",
+)
+
+Backends = Mapping[Side, BackendInfo]
+
+
+def plain(text: object, most: int = 2000) -> str:
+    """Text from a model or a backend, with control and direction characters spelled out."""
+    shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text)[:most])
+    return shown + "…" * (len(str(text)) > most)
+
+
+def markdown(text: object) -> str:
+    """Plain text that Markdown, and GitHub's mentions and references, leave alone."""
+    return re.sub(r"[\\`*_\[\]<>|&~$@#!]|(?<=\w):(?=//)", lambda match: f"&#{ord(match[0])};", plain(text))
+
+
+def fenced(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def number(value: float | None) -> str:
+    return "" if value is None or math.isnan(value) else "∞" if math.isinf(value) else f"{value:.3g}"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"
+
+
+def node_label(node: Node) -> str:
+    name = f"'{plain(node.name, 120)}'" if node.name else f"that makes '{plain(next(iter(node.outputs), ''), 120)}'"
+    return f"{plain(node.op_type)} {name}" + "".join(f" in {plain(scope, 160)}" for scope in reversed(node.inside))
+
+
+def nodes_label(nodes: Sequence[Node], most: int = 10) -> str:
+    return ", ".join(map(node_label, nodes[:most])) + f" and {len(nodes) - most} more" * (len(nodes) > most)
+
+
+def difference_sentence(difference: Difference, a: str, b: str) -> str:
+    name, values = f"'{plain(difference.tensor, 120)}'", f"{plain(difference.a)} on {a}, {plain(difference.b)} on {b}"
+    if difference.kind in ("shape", "dtype"):
+        return f"{name} has {difference.kind} {values}"
+    share = f"{difference.count:,} of {count(difference.size, 'element')}"
+    size = "in NaN or infinity" if difference.error is None else f"by up to {difference.error:.2g} of its scale"
+    return f"{name} differs in {share}, {size}; at {list(difference.index)}: {values}"
+
+
+def mismatch_sentence(mismatch: Mismatch, backends: Backends) -> str:
+    if mismatch.failure and mismatch.side:
+        return (
+            f"{backends[mismatch.side].spec} fails to {mismatch.failure.stage}: {plain(mismatch.failure.message, 300)}"
+        )
+    assert mismatch.difference is not None
+    if mismatch.side:
+        runs = difference_sentence(mismatch.difference, "one run", "another")
+        return f"{backends[mismatch.side].spec} disagrees with itself: {runs}"
+    return difference_sentence(mismatch.difference, backends["a"].spec, backends["b"].spec)
+
+
+def headline(report: Report) -> str:
+    a, b = (plain(backend.spec) for backend in report.backends.values())
+    return {
+        "agree": f"{a} and {b} agree",
+        "noise": f"{a} and {b} differ by amplified rounding, not by a bug",
+        "diverges": f"{a} and {b} diverge: {count(len(report.findings), 'finding')}",
+        "unresolved": f"{a} and {b} differ, and the cause is unresolved" if report.symptom else "Unresolved",
+    }[report.verdict]
+
+
+def blame_sentence(finding: Finding, backends: Backends) -> str:
+    if finding.blame == "undecided":
+        return "Undecided: " + (
+            "the votes conflict." if any(v.wrong != "undecided" for v in finding.votes) else "no voter could tell."
+        )
+    return "The evidence points to " + (
+        "both sides." if finding.blame == "both" else f"{backends[finding.blame].spec}."
+    )
+
+
+def vote_sentences(finding: Finding, backends: Backends) -> list[str]:
+    names = {"undecided": "abstains", "both": "against both", **{s: f"against {b.spec}" for s, b in backends.items()}}
+    return [plain(f"{vote.voter} {names[vote.wrong]}: {vote.reason}") for vote in finding.votes]
+
+
+def origin_sentence(finding: Finding) -> str:
+    if finding.origin == "optimiser":
+        return f"It lies in the optimiser{': ' * bool(finding.passes)}{', '.join(finding.passes)}."
+    return "It lies in the importer or the kernel, not in an optional pass." if finding.origin != "unknown" else ""
+
+
+def size_sentence(finding: Finding, backends: Backends) -> str:
+    if loss := finding.precision_loss:
+        a, b = backends["a"].spec, backends["b"].spec
+        return f"Precision loss: against float64, {a} errs by {loss.a:.2g} of the scale and {b} by {loss.b:.2g}."
+    return "It is rounding-sized, but over the tolerance that you set." * finding.rounding_sized
+
+
+def retained_sentence(finding: Finding) -> str:
+    kept = finding.retained
+    parts = [
+        f"{what} ({plain(', '.join(names), 200)})"
+        for what, names in (("weights", kept.weights), ("inputs", kept.inputs))
+        if names
+    ]
+    parts += ["names"] * kept.names
+    settings = f" It keeps the operator's settings ({plain(', '.join(kept.settings), 200)})." * bool(kept.settings)
+    if parts:
+        return f"It still holds your {' and '.join(parts)}: look before you attach it.{settings}"
+    return f"It holds none of your weights, inputs or names.{settings}"
+
+
+def noise_sentence(noise: Noise) -> str:
+    start = f"The sides first part at {node_label(noise.first)}"
+    if noise.amplifier is None:
+        return f"{start}, and the difference builds up slowly."
+    return (
+        f"{start}, on a rounding tie."
+        if noise.amplifier == noise.first
+        else f"{start}, and {node_label(noise.amplifier)} amplifies it."
+    )
+
+
+def rest_sentence(report: Report) -> str:
+    if report.unresolved:
+        return f"{'The rest of the model was not shown to agree' if report.findings else 'No cause was found'}: {plain(report.unresolved.reason)}."
+    pinned = "With these nodes pinned, the rest of the model agrees on identical inputs."
+    return pinned if report.findings else ""

@@ -1,0 +1,108 @@
+"""Crops tensors. Axes that must match shrink together, and shape operands and attributes follow."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from bisect_nn.graph import edit, walk
+from bisect_nn.graph.case import Case
+from bisect_nn.search.shrink.problem import Problem
+from bisect_nn.search.shrink.values import special_elements
+
+Axis = tuple[str, int]
+
+SIZE_ATTRIBUTES = {"kernel_shape", "output_shape", "group", "num_groups", "hidden_size", "split", "shape"}
+INDEXING_OPS = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
+# Bounds the work on one axis when many tensors share its size.
+MOST_GROUPS = 24
+
+
+def shrink_dims(problem: Problem) -> None:
+    arrays, settings = edit.arrays_of(problem.case), edit.settings_of(problem.case)
+    names = sorted((name for name in arrays if name not in settings), key=lambda name: -arrays[name].size)
+    axes = [(name, k) for name in names for k, size in enumerate(arrays[name].shape) if size > 1]
+    # Most faults need one axis at most, so first flatten all that can be, and then shorten the rest.
+    leading = [axis for axis in axes if axis[1] < arrays[axis[0]].ndim - 1]
+    if len(leading) > 1:
+        problem.attempt([_cropped(problem.case, dict.fromkeys(leading, slice(1)))])
+    problem.attempt_each(partial(_shortened, problem, axis, True) for axis in axes)
+    for _ in range(3):  # a shorter axis can free another
+        before = problem.case.elements
+        problem.attempt_each(partial(_shortened, problem, axis, False) for axis in axes)
+        if problem.case.elements == before or problem.case.elements <= 64:
+            break
+
+
+def _shortened(problem: Problem, axis: Axis, to_one: bool, case: Case) -> Iterator[Case]:
+    arrays = edit.arrays_of(case)
+    size = arrays[axis[0]].shape[axis[1]]
+    ladder = sorted({2, 3, 4, 8, 32, 128, 512, 2048, size // 2} - {0, 1})
+    for new in [n for n in ([1] if to_one else ladder) if n < size]:
+        start = min(max(_focus(problem, arrays[axis[0]], axis[1]) - new // 2, 0), size - new)
+        # Without a differing element to aim at, the fault may sit in the other half.
+        blind = problem.best.differing is None and not to_one and new == size // 2
+        for offset in dict.fromkeys([start, size - new] if blind else [start]):
+            yield from _consistent_crops(problem, case, axis, slice(offset, offset + new))
+
+
+def _focus(problem: Problem, array: np.ndarray, axis: int) -> int:
+    """The position along an axis that the fault most likely needs."""
+    difference = problem.best.mismatch and problem.best.mismatch.difference
+    if difference and difference.index and problem.best.differing:
+        shape, from_end = np.shape(problem.best.differing[0][difference.tensor]), axis - array.ndim
+        if -from_end <= len(shape) == len(difference.index) and shape[from_end] == array.shape[axis]:
+            return difference.index[from_end]
+    special = np.argwhere(special_elements(array))
+    return int(special[0][axis]) if len(special) else 0
+
+
+def _consistent_crops(problem: Problem, case: Case, axis: Axis, window: slice) -> Iterator[Case]:
+    """The crops of the smallest group of equal axes, with this one among them, that leaves a working model."""
+    arrays, settings = edit.arrays_of(case), edit.settings_of(case)
+    size = arrays[axis[0]].shape[axis[1]]
+    equal = [(name, k) for name, array in arrays.items() for k, n in enumerate(array.shape) if n == size]
+    others = [other for other in equal if other != axis and other[0] not in settings]
+    small_groups = (group for count in (0, 1, 2) for group in itertools.combinations(others, count))
+    elsewhere = tuple(other for other in others if other[0] != axis[0])
+    everything = tuple(other for other in equal if other != axis)
+    for group in dict.fromkeys([*itertools.islice(small_groups, MOST_GROUPS), elsewhere, tuple(others), everything]):
+        windows = dict.fromkeys([axis, *group], window)
+        following = (_cropped(case, windows, (axis, size, window.stop - window.start, way)) for way in (True, False))
+        variants = {c.key: c for c in (_cropped(case, windows), *following) if c is not None and problem.runs(c)}
+        if variants:
+            yield from list(variants.values())[:2]
+            return
+
+
+def _cropped(case: Case, windows: dict[Axis, slice], follow: tuple[Axis, int, int, bool] | None = None) -> Case | None:
+    """`follow` turns an old size into a new one in operands and attributes: at the axis's own place, or anywhere."""
+    arrays, model = edit.arrays_of(case), walk.copy_of(case.model)
+    changed: dict[str, np.ndarray] = {}
+    for (name, k), window in windows.items():
+        changed[name] = changed.get(name, arrays[name])[(slice(None),) * k + (window,)]
+    if follow is not None:
+        (name, k), old, new, aligned = follow
+        place = k - arrays[name].ndim if aligned else None
+        settings = edit.settings_of(case)
+        for operand, array in arrays.items():
+            readers = {node.op_type for node, slot in edit.uses(case, operand) if slot == 1}
+            if array.dtype.kind == "i" and readers & INDEXING_OPS:
+                changed[operand] = np.asarray(changed.get(operand, array) % new)
+            elif array.dtype == np.int64 and operand in settings and operand not in changed:
+                sizes = _followed(array.reshape(-1).tolist(), old, new, place, products="Reshape" in readers)
+                changed[operand] = np.array(sizes, np.int64).reshape(array.shape)
+        for attribute in (a for node in model.graph.node for a in node.attribute if a.name in SIZE_ATTRIBUTES):
+            attribute.ints[:] = _followed(attribute.ints, old, new, place)
+            if attribute.i == old:
+                attribute.i = new
+    return edit.with_arrays(case, {name: array.copy() for name, array in changed.items()}, model)
+
+
+def _followed(sizes: Sequence[int], old: int, new: int, place: int | None, products: bool = False) -> list[int]:
+    result = [new if n == old and place in (None, k - len(sizes)) else n for k, n in enumerate(sizes)]
+    multiples = [k for k, n in enumerate(sizes) if n > 0 and n % old == 0]
+    if products and multiples and result == list(sizes):
+        result[multiples[-1]] = sizes[multiples[-1]] // old * new
+    return result

@@ -1,0 +1,142 @@
+"""`--strategy auto`: explains a difference with one slow compile, and leaves the rest to bisection."""
+
+from collections.abc import Hashable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+
+from bisect_nn.backends.runner import in_background
+from bisect_nn.backends.spec import Spec
+from bisect_nn.errors import Stuck
+from bisect_nn.graph.index import Graph, Nodes
+from bisect_nn.results import SIDES
+from bisect_nn.search.hunt import Hunt, Located
+from bisect_nn.search.pair import Outcome, Pair
+from bisect_nn.search.probe import Prober
+from bisect_nn.search.scan import Scan, expose_side, noise_site, scan
+from bisect_nn.search.trail import Trail
+from bisect_nn.search.twins import signature
+from bisect_nn.tensors.compare import Tolerance, compare_all, magnitude
+from bisect_nn.tensors.store import Held
+
+# A fault that shows at a node but needs more of its ancestors than this is left to bisection.
+MOST_ANCESTORS = 32
+
+Exposures = dict[Spec, "Future[dict[str, Held] | None]"]
+
+
+def slow_sides(pair: Pair) -> list[Spec]:
+    return [spec for spec in dict.fromkeys((pair.a, pair.b)) if spec.backend.slow]
+
+
+def start_exposing(graph: Graph, nodes: Nodes, boundary: Mapping[str, Held], pair: Pair) -> Exposures:
+    return {spec: in_background(expose_side, graph, nodes, boundary, pair.runner, spec) for spec in slow_sides(pair)}
+
+
+class Shortcut:
+    def __init__(self, hunt: Hunt, outcome: Outcome) -> None:
+        """`outcome` is how the nodes that remain in the hunt differ."""
+        self.hunt, self.outcome, self.nodes = hunt, outcome, hunt.remaining
+        self.prober, self.graph, self.pair = hunt.prober, hunt.graph, hunt.prober.pair
+        self.scans: list[Scan] = []
+
+    def run(self, exposures: Exposures | None) -> bool:
+        """Adds what it locates to the hunt. True when every other node was shown to agree."""
+        exposures = exposures or start_exposing(self.graph, self.nodes, self._boundary(), self.pair)
+        quick = [s for s in dict.fromkeys((self.pair.a, self.pair.b)) if not s.backend.slow]
+        self_hunts = [in_background(self._hunt_against_trusted, spec) for spec in quick]
+        complete = True
+        for spec, exposure in exposures.items():
+            if (own := exposure.result()) is None:
+                complete = False
+                continue
+            self.scans.append(scan(self.graph, self.nodes, spec, own, self.prober.recording, self.pair))
+            complete &= self._is_faithful(self.scans[-1])
+        groups = [in_background(self._confirm, group) for group in self._suspect_groups()]
+        for self_hunt in self_hunts:
+            complete &= self._adopt(self_hunt.result())
+        for group in groups:
+            located, is_explained = group.result()
+            complete &= is_explained
+            self._add(located)
+        for found in self.scans:
+            if site := noise_site(self.graph, found, self.prober.recording, self.pair):
+                self.hunt.noise_from_scans.append(site)
+        return complete and self._unjudged_agree()
+
+    def _boundary(self) -> dict[str, Held]:
+        """What the remaining nodes read from the inputs and from pinned nodes."""
+        inside, values = set(self.nodes), self.prober.recording.values
+        reads = (name for node in self.nodes for name in self.graph.reads[node])
+        return {name: values[name] for name in reads if name in values and self.graph.producer.get(name) not in inside}
+
+    def _is_faithful(self, found: Scan) -> bool:
+        """Exposing tensors blocks fusions. Only if the outputs stayed the same did the scan see the real run."""
+        plain = self.outcome.results[next(side for side in SIDES if self.pair.spec(side) == found.spec)].outputs
+        shown = {name: value for name, value in plain.items() if name in found.own}
+        return not compare_all(shown, found.own, Tolerance()) and not compare_all(shown, found.own, self.pair.tolerance)
+
+    def _hunt_against_trusted(self, spec: Spec) -> Hunt | None:
+        """A quick side is bisected against the trusted runner, where a probe costs milliseconds."""
+        recording = self.prober.recording
+        pair = replace(self.pair, a=recording.runner, b=spec)
+        trail = Trail(self.prober.trail.count_compiles, steps=self.prober.trail.steps)
+        hunt = Hunt(
+            Prober(self.graph, recording, pair, trail, f"{spec.public} against {recording.runner.public}"), self.nodes
+        )
+        try:
+            return hunt if spec == recording.runner else hunt.run()
+        except Stuck:
+            return None
+
+    def _adopt(self, self_hunt: Hunt | None) -> bool:
+        if self_hunt is None:
+            return False
+        self.hunt.noise_from_scans += self_hunt.noise
+        is_real = self.prober.differs(beyond_rounding=True)
+        confirmed = [located for located in self_hunt.located if is_real(located.places[0])]
+        for located in confirmed:
+            self._add(located)
+        return len(confirmed) == len(self_hunt.located) and not self_hunt.untested
+
+    def _add(self, located: Located | None) -> None:
+        if located and (places := tuple(p for p in located.places if self.hunt.unpinned.issuperset(p))):
+            self.hunt.add(Located(places))
+
+    def _suspect_groups(self) -> list[dict[int, float]]:
+        """Suspects with the same op, attributes, dtypes and kind, each with its error."""
+        groups: dict[Hashable, dict[int, float]] = {}
+        for found in self.scans:
+            for node, difference in found.suspects.items():
+                if not self._is_shared(node):
+                    key = signature(self.graph, node, self.prober.recording.values), difference.kind
+                    groups.setdefault(key, {})[node] = magnitude(difference)
+        return list(groups.values())
+
+    def _is_shared(self, node: int) -> bool:
+        """Whether both sides part from the trusted runner here in the same way."""
+        if len(self.scans) < 2:
+            return False
+        one, another = (found.own for found in self.scans)
+        shown = {name: one[name] for name in self.graph.used_writes(node) if name in one}
+        return not compare_all(shown, another, self.pair.tolerance)
+
+    def _confirm(self, group: dict[int, float]) -> tuple[Located | None, bool]:
+        """Confirm one suspect of a group with a slice on both sides. Also says if the group is explained."""
+        hunt = Hunt(Prober(self.graph, self.prober.recording, self.pair, self.prober.trail, "confirm"), self.nodes)
+        is_real = hunt.prober.differs(beyond_rounding=True)
+        candidates = list(dict.fromkeys([min(group), max(group, key=lambda node: group[node])]))
+        for node in candidates:
+            if is_real([node]):
+                return Located(tuple((i,) for i in sorted(group, key=lambda i: (i != node, i)))), True
+        if all(hunt.prober.probe([node]).differs for node in candidates):
+            return None, True  # by rounding alone
+        node = candidates[-1]
+        nodes = hunt.locate_around([node, *self.graph.ancestors(node, self.nodes)[:MOST_ANCESTORS]])
+        if nodes is None:
+            return None, False
+        located = hunt.with_twins(nodes, is_real)
+        return located, group.keys() <= {i for place in located.places for i in place}
+
+    def _unjudged_agree(self) -> bool:
+        nodes = sorted(self.hunt.unpinned & {node for found in self.scans for node in found.unjudged})
+        return not nodes or self.prober.probe(nodes).agrees
