@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Backend", "Finding", "Job", "Report", "UsageError", "bisect"]
+__all__ = ["Backend", "Finding", "Job", "Report", "Script", "UsageError", "bisect"]
 
 if TYPE_CHECKING:
     from bisect_nn.api import bisect
-    from bisect_nn.backends.protocol import Backend, Job
+    from bisect_nn.backends.protocol import Backend, Job, Script
     from bisect_nn.errors import UsageError
     from bisect_nn.results import Finding, Report
 
@@ -17,6 +17,7 @@ _HOMES = {
     "bisect": "api",
     "Backend": "backends.protocol",
     "Job": "backends.protocol",
+    "Script": "backends.protocol",
     "UsageError": "errors",
     "Finding": "results",
     "Report": "results",

@@ -9,6 +9,10 @@ class UsageError(Exception):
     """Bad usage or input. The message names the cause and the fix."""
 
 
+class CannotRun(UsageError):
+    """A backend does not load, or neither side runs the model. Under `git bisect` that skips a commit."""
+
+
 class Stopped(Exception):
     """The budget ran out, or the user pressed Ctrl-C."""
 

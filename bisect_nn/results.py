@@ -115,6 +115,7 @@ class Finding:
     workaround: str | None
     precision_loss: Precision | None
     rounding_sized: bool
+    notes: tuple[str, ...]  # what the backends said of these nodes, such as which kernels were tuned
     fingerprint: str
     repro: str  # a folder beside report.json
     repro_elements: int

@@ -8,9 +8,11 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from bisect_nn.backends.protocol import Backend, Job, Options, Run, Script
+from bisect_nn.backends.protocol import Backend, Job, Options, Run, Script, content_id, source_of
+from bisect_nn.errors import CannotRun, UsageError, listing
 
 if TYPE_CHECKING:
     import onnx
@@ -33,34 +35,36 @@ REWRITE_RULES = (
 # Types that NumPy lacks, which `InferenceSession.run` can neither take nor return.
 _FOREIGN = re.compile(r"tensor\((bfloat16|float8\w*|float4\w*|u?int[24])\)")
 
-_FOREIGN_SCRIPT = """
-def wrap(x):  # NumPy lacks some of these dtypes, so the bytes go in and out as they are
-    tensor = onnx.numpy_helper.from_array(x)
-    value = ort.OrtValue.ortvalue_from_shape_and_type(list(x.shape), tensor.data_type)
-    ctypes.memmove(value.data_ptr(), tensor.raw_data, len(tensor.raw_data))
-    return value
-
-def unwrap(value):
-    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    tensor = onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=raw)
-    return onnx.numpy_helper.to_array(tensor)
-
-return [unwrap(y) for y in session.run_with_ort_values(None, {name: wrap(x) for name, x in feeds.items()})]"""
+_TRIAL_MODEL = '<ir_version: 8, opset_import: ["" : 13]> trial (float[1] x) => (float[1] y) { y = Relu(x) }'
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class OnnxRuntime(Backend):
     name = "ort"
     title = "ONNX Runtime"
+    package = "onnxruntime"
     install = "pip install onnxruntime"
     options_help: ClassVar[Options] = {
         "opt": "off, basic, extended, layout or all (the default)",
+        "provider": "CPU (the default), CUDA, Tensorrt, ...",
+        "threads": "the number of threads inside an op",
         "disable": "optimisers to switch off, as A+B",
+        "config.": "a session config entry, as config.KEY=VALUE",
+        "custom_ops": "a custom-op library to register",
     }
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.level = self.choice("opt", list(LEVELS), "all")
         self.disabled = [name for name in options.get("disable", "").split("+") if name]
+        self.provider = options.get("provider", "CPU").removesuffix("ExecutionProvider") + "ExecutionProvider"
+        self.config = {key.removeprefix("config."): v for key, v in options.items() if key.startswith("config.")}
+        self.library = options.get("custom_ops")
+        if not options.get("threads", "0").isdecimal():
+            raise UsageError(f"ort has no threads={options['threads']}. Give a whole number.")
+        self.threads = int(options.get("threads", "0"))
+        if self.library and not os.path.isfile(self.library):
+            raise CannotRun(f"The custom-op library {self.library} does not exist. Check the path.")
 
     @classmethod
     def load(cls) -> None:
@@ -68,31 +72,46 @@ class OnnxRuntime(Backend):
         import onnxruntime  # noqa: F401
 
     def version(self) -> str:
+        import onnx
         import onnxruntime as ort
 
-        return ort.__version__
+        available = ort.get_available_providers()
+        if self.provider not in available:
+            raise UsageError(f"This build of ONNX Runtime has no {self.provider}. It has {listing(available)}.")
+        if self.options.keys() - {"opt", "python", "disable"}:  # a provider or library can be there and not load
+            try:
+                self._session(onnx.parser.parse_model(_TRIAL_MODEL), Path())
+            except UsageError:
+                raise
+            except Exception as error:
+                raise UsageError(f"ONNX Runtime refuses these options: {str(error)[:300]}") from None
+        return ort.__version__ + (f", custom ops {content_id(self.library)}" if self.library else "")
 
-    def _session(self, job: Job, log_level: int = 3) -> Any:
+    def _session(self, model: onnx.ModelProto, folder: Path, log_level: int = 3) -> Any:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
         options.log_severity_level = log_level
-        if self.level != "all":
-            options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[self.level])
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(job.folder))
+        options.intra_op_num_threads = self.threads
+        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[self.level])
         # Idle threads that spin would take the cores from the other side. Results do not depend on it.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        return ort.InferenceSession(
-            job.skeleton.SerializeToString(),
-            options,
-            providers=["CPUExecutionProvider"],
-            disabled_optimizers=self.disabled,
+        own = {_WEIGHTS_FOLDER: str(folder), "session.intra_op.allow_spinning": "0"}
+        for key, value in (own | self.config).items():
+            options.add_session_config_entry(key, value)
+        if self.library:
+            options.register_custom_ops_library(os.path.abspath(self.library))
+        session = ort.InferenceSession(
+            model.SerializeToString(), options, providers=[self.provider], disabled_optimizers=self.disabled
         )
+        if self.provider not in session.get_providers():  # it falls back to the CPU with only a warning
+            raise UsageError(f"{self.provider} did not load, so ONNX Runtime would run on the CPU. Check its drivers.")
+        session.disable_fallback()
+        return session
 
     def compile(self, job: Job) -> Run:
-        session = self._session(job)
+        session = self._session(job.skeleton, job.folder)
         if any(_FOREIGN.fullmatch(entry.type) for entry in (*session.get_inputs(), *session.get_outputs())):
-            return lambda feeds: _run_with_foreign_types(session, feeds)
+            return lambda feeds: run_on_bytes(session, feeds)
         return lambda feeds: session.run(None, feeds)
 
     def is_unsupported(self, error: BaseException) -> bool:
@@ -108,7 +127,7 @@ class OnnxRuntime(Backend):
             saved = os.dup(2)
             os.dup2(log.fileno(), 2)
             with contextlib.suppress(Exception):  # a pass that fails is the last one in the log
-                self._session(job, log_level=0)
+                self._session(job.skeleton, job.folder, log_level=0)
             os.dup2(saved, 2)
             os.close(saved)
             log.seek(0)
@@ -127,40 +146,45 @@ class OnnxRuntime(Backend):
     def script(self, model: onnx.ModelProto) -> Script:
         from onnx import helper
 
-        lines, arguments = [], ["model.SerializeToString()"]
+        lines = [f"options.add_session_config_entry({key!r}, {value!r})" for key, value in self.config.items()]
         if self.level != "all":
-            lines.append("options = ort.SessionOptions()")
             lines.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{LEVELS[self.level]}")
-            arguments.append("options")
-        arguments.append('providers=["CPUExecutionProvider"]')
-        if self.disabled:
-            arguments.append(f"disabled_optimizers={self.disabled}")
+        if self.threads:
+            lines.append(f"options.intra_op_num_threads = {self.threads}")
+        if self.library:
+            lines.append("options.register_custom_ops_library(custom_ops)")
+        arguments = ["model.SerializeToString()", *["options"] * bool(lines), f'providers=["{self.provider}"]']
+        arguments += [f"disabled_optimizers={self.disabled}"] * bool(self.disabled)
+        lines = ["options = ort.SessionOptions()"] * bool(lines) + lines
         lines.append(f"session = ort.InferenceSession({', '.join(arguments)})")
+        if self.provider != "CPUExecutionProvider":
+            lines.append(f'assert "{self.provider}" in session.get_providers(), "the provider is missing"')
         types = {entry.type.tensor_type.elem_type for entry in (*model.graph.input, *model.graph.output)}
         is_foreign = any(helper.tensor_dtype_to_np_dtype(t).isbuiltin == 2 for t in types if t)
-        lines.append(_FOREIGN_SCRIPT if is_foreign else "return session.run(None, feeds)")
+        if is_foreign:
+            lines += [source_of(run_on_bytes), "return run_on_bytes(session, feeds)"]
+        else:
+            lines.append("return session.run(None, feeds)")
         return Script(
             imports="import onnxruntime as ort",
             body="\n".join(lines),
             setup='os.environ["ORT_DISABLE_TELEMETRY"] = "1"',
             stdlib=("os", "ctypes") if is_foreign else ("os",),
+            paths={"custom_ops": self.library} if self.library else {},
         )
 
 
-def _run_with_foreign_types(session: Any, feeds: dict[str, Any]) -> list[Any]:
+def run_on_bytes(session: Any, feeds: Any) -> Any:
+    """NumPy lacks some of these dtypes, so the bytes go in and out as they are."""
     import onnx
     import onnxruntime as ort
 
-    inputs = {}
+    inputs, outputs = {}, []
     for name, array in feeds.items():
         tensor = onnx.numpy_helper.from_array(array)
         inputs[name] = ort.OrtValue.ortvalue_from_shape_and_type(list(array.shape), tensor.data_type)
         ctypes.memmove(inputs[name].data_ptr(), tensor.raw_data, len(tensor.raw_data))
-    outputs = []
     for value in session.run_with_ort_values(None, inputs):
-        if not _FOREIGN.fullmatch(value.data_type()):
-            outputs.append(value.numpy().copy())
-            continue
         raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
         tensor = onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=raw)
         outputs.append(onnx.numpy_helper.to_array(tensor))

@@ -14,11 +14,13 @@ from typing import Any
 
 from bisect_nn.backends import wire
 from bisect_nn.backends.spec import SHARE_IMPORTS, Spec
-from bisect_nn.errors import Stopped, UsageError
+from bisect_nn.errors import CannotRun, Stopped, UsageError
 
 # Loads this package by its path, since the interpreter may be one where it is not installed.
 _BOOT = """
 import sys
+if sys.version_info < (3, 10):
+    sys.exit("it needs Python 3.10 or later; run older ones through cmd:run=PROGRAM")
 sys.path[:] = filter(None, sys.path)
 from importlib import util
 spec = util.spec_from_file_location("bisect_nn", sys.argv[1])
@@ -56,12 +58,19 @@ class Worker:
             self.lifeline.close()
 
 
+def _start(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(command, **options)
+    except OSError as error:
+        raise CannotRun(f"Cannot start {command[0]}: {error.strerror}. Give a Python interpreter.") from None
+
+
 class _Server:
     def __init__(self, python: str, scratch: Path, log: Path) -> None:
         self.control, theirs = socket.socketpair()
         package = str(Path(__file__).parent.parent / "__init__.py")
         with theirs, log.open("ab") as output:
-            self.process = subprocess.Popen(
+            self.process = _start(
                 [python, "-c", _BOOT, package, str(theirs.fileno()), str(scratch)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

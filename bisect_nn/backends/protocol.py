@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +28,8 @@ class Job:
     folder: Path
     shapes: dict[str, tuple[int, ...]]  # of the tensor inputs, in graph order
     stage: Callable[[str], None]  # call with "import" or "compile" as each begins
+    note: Callable[[str], None]  # call with something that the user should know about this compile
+    scratch: Path  # for temporary files; removed when the run ends
 
     def model(self) -> onnx.ModelProto:
         """The model with all its weights in memory."""
@@ -35,8 +40,9 @@ class Job:
     def save(self, path: Path) -> None:
         """Write the model with its weights, at any size."""
         from bisect_nn.graph import weights
+        from bisect_nn.graph.walk import with_output_types
 
-        weights.save(self.skeleton, self.folder, path)
+        weights.save(with_output_types(self.skeleton), self.folder, path)
 
 
 @dataclass(frozen=True)
@@ -52,12 +58,13 @@ class Script:
 
 
 class Backend:
-    """Subclasses implement `load`, `version` and `compile`, which run in worker processes."""
+    """Subclasses implement `version` and `compile`, which run in worker processes, and `script`."""
 
     name: ClassVar[str]
     title: ClassVar[str] = ""
     options_help: ClassVar[Options] = {}  # a key that ends in "." stands for any key with that prefix
     install: ClassVar[str] = ""
+    package: ClassVar[str] = ""  # the runtime's module: triage redoes its work when those files change
     slow: ClassVar[bool] = False  # compiles take seconds, so the search scans it and spares it
 
     def __init__(self, options: Options) -> None:
@@ -105,3 +112,14 @@ class Backend:
         if value not in valid:
             raise UsageError(f"{self.name} has no {key}={value}. The valid values are {listing(valid)}.")
         return value
+
+
+def content_id(path: str | Path) -> str:
+    """A short hash of a user's file, which stands for its version."""
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:8]
+
+
+def source_of(function: Callable[..., Any]) -> str:
+    """A helper's own source for `repro.py`, so that the script does just what the worker did."""
+    source = re.sub(r": Any\b| -> Any\b", "", inspect.getsource(function))
+    return "\n" + re.sub(r"(?m)^(    import (numpy as np|onnx|onnxruntime as ort|tvm)\n)+\n?", "", source)

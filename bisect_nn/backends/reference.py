@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 class Reference(Backend):
     name = "reference"
     title = "ONNX's reference evaluator"
+    package = "onnx"
     install = "pip install onnx"
 
     @classmethod

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from bisect_nn.backends import wire
 from bisect_nn.backends.pool import Pool, Worker
 from bisect_nn.backends.spec import TRUSTED, Spec
-from bisect_nn.errors import Stopped, UsageError, without_local_paths
+from bisect_nn.errors import CannotRun, Stopped, UsageError, without_local_paths
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
 from bisect_nn.results import Failure
@@ -34,6 +34,7 @@ _LARGE_BYTES = 4 << 20
 class Result:
     failure: Failure | None = None
     runs: list[dict[str, store.Held]] = field(default_factory=list)  # one for each repeat
+    notes: tuple[str, ...] = ()
 
     @property
     def outputs(self) -> dict[str, store.Held]:
@@ -100,7 +101,7 @@ class Runner:
         if spec not in self.pool.versions:
             reply = self._exchange(spec, {"do": "version"}, _STARTUP_SECONDS)
             if "version" not in reply:
-                raise UsageError(self._why_unavailable(spec, reply))
+                raise CannotRun(self._why_unavailable(spec, reply))
             self.pool.versions[spec] = reply["version"]
         return self.pool.versions[spec]
 
@@ -149,9 +150,15 @@ class Runner:
         key = f"{spec} {case.compile_key}{' large' * is_large}"
         with self._request(case) as request:
             reply = self._exchange(spec, {"do": "run", **request, **how, "key": key, "out": outputs.path}, self.timeout)
+        if reply.get("usage"):
+            raise UsageError(reply["error"])
         if "runs" not in reply:
-            return Result(_failure(reply, self.timeout))
-        return Result(None, [store.read(entries, outputs) for entries in reply["runs"]])
+            return Result(_failure(reply, self.timeout), notes=tuple(reply["notes"]))
+        return Result(None, [store.read(entries, outputs) for entries in reply["runs"]], tuple(reply["notes"]))
+
+    def stamp(self, spec: Spec) -> str:
+        """Tells apart two builds of a backend that have the same version."""
+        return self._exchange(spec, {"do": "stamp"}, _STARTUP_SECONDS).get("stamp", "")
 
     def passes(self, spec: Spec, case: Case) -> list[str]:
         with self._request(case) as request:
@@ -190,7 +197,8 @@ class Runner:
             slot.release()
 
     def _converse(self, spec: Spec, worker: Worker, request: dict[str, Any], timeout: float) -> dict[str, Any]:
-        stage, limit = "compile", time.monotonic() + timeout
+        so_far: dict[str, Any] = {"stage": "compile", "notes": []}
+        limit = time.monotonic() + timeout
         try:
             with suppress(ConnectionError):
                 wire.send(worker.channel, request)
@@ -202,12 +210,13 @@ class Runner:
                     continue
                 message = wire.receive(worker.channel)
                 if message is None:
-                    return {"stage": stage, "ended": self.pool.discard(worker)}
-                if "stage" not in message:
+                    return {**so_far, "ended": self.pool.discard(worker)}
+                if "compiled" in message:
                     worker.compiled = message["compiled"]
                     self.pool.give_back(spec, worker)
-                    return {"stage": stage, **message}
-                stage = message["stage"]
+                    return so_far | message
+                so_far["stage"] = message.get("stage", so_far["stage"])
+                so_far["notes"] += [message["note"]] if "note" in message else []
                 with self._lock:
                     self.compiles[spec] += "compiling" in message
         except BaseException:
@@ -216,7 +225,7 @@ class Runner:
             raise
         worker.kill()
         self.pool.discard(worker)
-        return {"stage": stage}
+        return so_far
 
 
 def _failure(reply: dict[str, Any], timeout: float) -> Failure:

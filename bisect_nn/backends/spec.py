@@ -1,17 +1,23 @@
 """A backend with its options, as written on the command line: NAME[:key=value,...]."""
 
+import os
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 
 from bisect_nn.backends.protocol import Backend, Options
-from bisect_nn.errors import UsageError, listing
+from bisect_nn.errors import CannotRun, UsageError, listing
 
 BUILT_IN = {
     "ort": "bisect_nn.backends.ort:OnnxRuntime",
     "tvm": "bisect_nn.backends.tvm:Tvm",
     "reference": "bisect_nn.backends.reference:Reference",
+    "openvino": "bisect_nn.backends.openvino:OpenVino",
+    "cmd": "bisect_nn.backends.command:Command",
 }
+PLUGIN_GROUP = "bisect_nn.backends"
+COMMON_OPTIONS = {"python": "run it under this interpreter (3.10 or later), which needs numpy, onnx and the backend"}
 # These are known to live together in one process, which saves importing onnx for each.
 SHARE_IMPORTS = {"ort", "tvm", "reference"}
 
@@ -52,7 +58,13 @@ class Spec:
     @property
     def public(self) -> str:
         """The spec without the folders of this machine, for files that get passed on."""
-        return str(self.with_options({key: value.rstrip("/").rpartition("/")[2] for key, value in self.items}))
+        return str(self.with_options({key: value.rstrip("/").rpartition("/")[2] for key, value in self.items} | self._python))
+
+    @property
+    def _python(self) -> dict[str, str]:
+        """An interpreter is known by its environment: old/bin/python is `old`."""
+        parts = [part for part in self.options.get("python", "").split("/")[:-1] if part not in ("", ".", "..", "bin")]
+        return {"python": parts[-1]} if parts else {}
 
     @property
     def title(self) -> str:
@@ -62,11 +74,32 @@ class Spec:
         return self.name + ":" * bool(self.items) + ",".join(f"{key}={value}" for key, value in self.items)
 
 
+def plugins() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point.value for point in entry_points(group=PLUGIN_GROUP) if point.name not in BUILT_IN}
+
+
+def find_backend(name: str) -> tuple[str, type[Backend]]:
+    if name == "dump":
+        raise UsageError("A dump cannot be sliced and run again. Use `bisect-nn compare MODEL --b dump:path=...`.")
+    target = BUILT_IN.get(name) or plugins().get(name)
+    if target is None:
+        raise UsageError(f"There is no backend {name!r}. The backends are {listing([*BUILT_IN, *plugins()])}.")
+    try:
+        found = backend_class(target)
+    except Exception as error:
+        raise CannotRun(f"The plugin {name} ({target}) cannot be loaded: {error!r}. Reinstall it.") from None
+    for method in "version", "compile", "script":
+        if getattr(found, method, None) in (None, getattr(Backend, method)):
+            raise CannotRun(f"The plugin {name} ({target}) lacks `{method}`. See docs/backends.md for what it needs.")
+    return target, found
+
+
 def parse_spec(text: str) -> Spec:
     name, _, rest = text.strip().partition(":")
-    if name not in BUILT_IN:
-        raise UsageError(f"There is no backend {name!r}. The backends are {listing(BUILT_IN)}.")
-    valid = backend_class(BUILT_IN[name]).options_help
+    target, found = find_backend(name)
+    valid = {**found.options_help, **COMMON_OPTIONS}
     options: dict[str, str] = {}
     for item in filter(None, rest.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
@@ -74,8 +107,10 @@ def parse_spec(text: str) -> Spec:
             raise UsageError(f"{name} has no option {key!r}. Its options are {listing(valid, most=20)}.")
         if not equals or not value or key in options:
             raise UsageError(f"The option {key!r} of {name} needs exactly one value. Write {name}:{key}=VALUE.")
-        options[key] = value
-    spec = Spec(name, BUILT_IN[name]).with_options(options)
+        options[key] = os.path.expanduser(value)
+    if "python" in options and shutil.which(options["python"]) is None:
+        raise CannotRun(f"There is no interpreter at {options['python']}. Give one such as VENV/bin/python.")
+    spec = Spec(name, target).with_options(options)
     _ = spec.backend  # checks the values
     return spec
 

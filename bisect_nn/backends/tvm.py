@@ -2,27 +2,61 @@
 
 from __future__ import annotations
 
+import ast
+import os
 import re
-from typing import TYPE_CHECKING, Any
+import runpy
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from bisect_nn.backends.protocol import Backend, Job, Run, Script
+from bisect_nn.backends import tvm_tuning
+from bisect_nn.backends.protocol import Backend, Job, Options, Run, Script, content_id, source_of
+from bisect_nn.errors import CannotRun, UsageError, listing
 
 if TYPE_CHECKING:
     import onnx
 
-_SEQUENCES_SCRIPT = """
-def unpack(y):
-    if isinstance(y, tvm.ir.Array):
-        return [unpack(item) for item in y]
-    return y.numpy() if hasattr(y, "numpy") else np.array(y)
-"""
+# Lowering needs every other pass of the stock pipelines.
+OPTIONAL_PASSES = ("MetaScheduleApplyDatabase", "FuseOps", "FoldConstant")
+_VECTOR_FEATURES = re.compile("avx|amx|sse|fma|f16c|sve|dotprod|i8mm")
 
 
 class Tvm(Backend):
     name = "tvm"
     title = "TVM"
+    package = "tvm"
     install = "pip install apache-tvm 'apache-tvm-ffi<0.1.15'"
     slow = True
+    options_help: ClassVar[Options] = {
+        "target": "llvm (the default), cuda, or another target kind or tag",
+        "mcpu": "the CPU to generate code for, such as znver3",
+        "pipeline": "default, fused, or FILE.py:FUNCTION, which takes the imported IRModule and returns one",
+        "disable": "passes to switch off, as A+B",
+        "tuning": "a MetaSchedule database folder to apply, after fusing",
+    }
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        kind = options.get("target", "llvm")
+        self.target: Any = {"kind": kind, "mcpu": options["mcpu"]} if "mcpu" in options else kind
+        self.on_cpu = kind == "llvm"
+        self.disabled = [name for name in options.get("disable", "").split("+") if name]
+        self.tuning = options.get("tuning")
+        self.pipeline = options.get("pipeline", "default")
+        self.file, _, self.function = self.pipeline.rpartition(":")
+        if self.pipeline not in ("default", "fused") and not (self.file and self.function.isidentifier()):
+            raise UsageError(f"tvm has no pipeline={self.pipeline}. Use default, fused or FILE.py:FUNCTION.")
+        if self.file and not os.path.isfile(self.file):
+            raise CannotRun(f"The pipeline file {self.file} does not exist. Check the path.")
+        if self.tuning:
+            tvm_tuning.require_database(Path(self.tuning))
+
+    @property
+    def needs_exact_shapes(self) -> bool:
+        return self.tuning is not None
 
     @classmethod
     def load(cls) -> None:
@@ -32,60 +66,213 @@ class Tvm(Backend):
     def version(self) -> str:
         import tvm
 
-        return tvm.__version__
+        self._device()
+        if self.file:
+            self._own_passes()
+        own = [f"pipeline {content_id(self.file)}"] if self.file else []
+        own += [f"tuning {content_id(Path(self.tuning, tvm_tuning.RECORDS))}"] if self.tuning else []
+        return ", ".join([tvm.__version__, *own])
 
-    def compile(self, job: Job) -> Run:
-        import onnx.inliner
+    def _device(self) -> Any:
         import tvm
+
+        try:
+            target = tvm.target.Target(self.target)
+        except Exception as error:
+            raise UsageError(f"TVM does not know the target {self.target}: {str(error)[:200]}") from None
+        device = tvm.device(target.get_target_device_type())
+        if not device.exist:
+            raise UsageError(f"This machine or this build of TVM has no {target.kind.name} device. Use target=llvm.")
+        if self.on_cpu and "mcpu" in self.options:
+            _require_runnable_cpu(self.options["mcpu"])
+        return device
+
+    def _own_passes(self) -> Any:
+        if (folder := os.path.dirname(os.path.abspath(self.file))) not in sys.path:
+            sys.path.append(folder)
+        try:
+            found = runpy.run_path(self.file).get(self.function)
+        except Exception as error:
+            raise UsageError(f"The pipeline file {self.file} cannot be loaded: {error!r}. Fix it first.") from None
+        if not callable(found):
+            raise UsageError(f"{self.file} defines no function {self.function}. Write pipeline=FILE.py:FUNCTION.")
+        return found
+
+    def _import(self, job: Job) -> Any:
+        import onnx.inliner
         from tvm.relax.frontend.onnx import from_onnx
 
         job.stage("import")
         model = job.model()
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
-        module = from_onnx(model, shape_dict={name: list(shape) for name, shape in job.shapes.items()})
-        single = len(model.graph.output) == 1
-        del model
+        return from_onnx(model, shape_dict={name: list(shape) for name, shape in job.shapes.items()})
+
+    def _build(self, module: Any, job: Job) -> Any:
+        import tvm
+
         job.stage("compile")
-        main = tvm.relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())["main"]
+        skipping = [skip_passes(self.disabled)] if self.disabled and self.file else []
+        with tvm.transform.PassContext(disabled_pass=self.disabled, instruments=skipping):
+            if self.file and not isinstance(module := self._own_passes()(module), tvm.IRModule):
+                raise UsageError(f"{self.pipeline} returned {type(module).__name__}. It must return an IRModule.")
+            if self.tuning:
+                module = tvm_tuning.apply_records(module, self.target, self.tuning)
+                job.note(tvm_tuning.describe(module))
+            elif self.pipeline == "fused":
+                fused = tvm.relax.get_default_pipeline(tvm.target.Target(self.target))
+                return tvm.compile(module, target=self.target, relax_pipeline=fused)
+            return tvm.compile(module, target=self.target)
+
+    def compile(self, job: Job) -> Run:
+        import tvm
+
+        device, single = self._device(), len(job.skeleton.graph.output) == 1
+        main = tvm.relax.VirtualMachine(self._build(self._import(job), job), device)["main"]
 
         def run(feeds: dict[str, Any]) -> list[Any]:
-            result = main(*map(tvm.runtime.tensor, feeds.values()))
-            return [_unpack(item) for item in ([result] if single else result)]
+            result = main(*(tvm.runtime.tensor(value, device) for value in feeds.values()))
+            return [unpack(item) for item in ([result] if single else result)]
 
         return run
 
     def is_unsupported(self, error: BaseException) -> bool:
-        return isinstance(error, NotImplementedError) or bool(re.search("operators are not supported", str(error)))
+        return isinstance(error, NotImplementedError) or "operators are not supported" in str(error)
+
+    def levels(self) -> list[tuple[Options, str]]:
+        untuned = {key: value for key, value in self.options.items() if key != "tuning"}
+        plain = {key: value for key, value in untuned.items() if key not in ("pipeline", "disable")}
+        levels: list[tuple[Options, str]] = []
+        if self.tuning or self.pipeline != "default":
+            levels.append((plain, "tvm.compile with its default pipeline alone"))
+        if self.tuning:
+            levels.append(({"pipeline": "fused", **untuned}, "the same pipeline without the tuning records"))
+        return levels
+
+    def passes(self, job: Job) -> list[str]:
+        import tvm
+
+        started: list[str] = []
+
+        @tvm.instrument.pass_instrument
+        class Watch:
+            def run_before_pass(self, _module: Any, info: Any) -> None:
+                started.append(str(info.name))
+
+        if self.file:
+            module = self._import(job)
+            try:
+                with tvm.transform.PassContext(instruments=[Watch()]):
+                    self._own_passes()(module)
+            except Exception:  # a pass that fails is the last to have started
+                pass
+        # The last comes first: earlier ones often only prepare the ground.
+        stock = OPTIONAL_PASSES[not self.tuning :] if self.tuning or self.pipeline == "fused" else ()
+        return [name for name in dict.fromkeys([*stock, *reversed(started)]) if name != "sequential"]
+
+    def without(self, passes: Sequence[str]) -> tuple[Options, str]:
+        how = f"tvm.transform.PassContext(disabled_pass={list(passes)})"
+        options = {**self.options, "disable": "+".join([*self.disabled, *passes])}
+        return options, how + " for a pass in a Sequential; else remove its call" * bool(self.file)
 
     def script(self, model: onnx.ModelProto) -> Script:
-        imports = "import tvm\nfrom tvm.relax.frontend.onnx import from_onnx"
-        lines = []
-        if model.functions:
-            imports = "import onnx.inliner\n" + imports
-            lines.append("model = onnx.inliner.inline_local_functions(model)")
+        imports = "import onnx.inliner\n" * bool(model.functions) + "import tvm\n"
+        lines = ["model = onnx.inliner.inline_local_functions(model)"] if model.functions else []
         all_tensors = all(entry.type.HasField("tensor_type") for entry in model.graph.input)
-        condition = "" if all_tensors else " if isinstance(x, np.ndarray)"
-        lines += [
-            f"module = from_onnx(model, shape_dict={{name: list(x.shape) for name, x in feeds.items(){condition}}})",
-            'vm = tvm.relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())',
-            'result = vm["main"](*map(tvm.runtime.tensor, feeds.values()))',
-        ]
+        shapes = "name: list(x.shape) for name, x in feeds.items()" + ' if hasattr(x, "shape")' * (not all_tensors)
+        lines.append(f"module = from_onnx(model, shape_dict={{{shapes}}})")
+        lines += self._build_script()
+        if self.on_cpu:
+            lines.append("vm = tvm.relax.VirtualMachine(built, tvm.cpu())")
+            lines.append('result = vm["main"](*map(tvm.runtime.tensor, feeds.values()))')
+        else:
+            lines.append(f"device = tvm.device(tvm.target.Target({self.target!r}).get_target_device_type())")
+            lines.append('main = tvm.relax.VirtualMachine(built, device)["main"]')
+            lines.append("result = main(*(tvm.runtime.tensor(x, device) for x in feeds.values()))")
         results = "[result]" if len(model.graph.output) == 1 else "result"
         if all(entry.type.HasField("tensor_type") for entry in model.graph.output):
             lines.append(f'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in {results}]')
         else:
-            lines += [_SEQUENCES_SCRIPT, f"return [unpack(y) for y in {results}]"]
-        return Script(imports, "\n".join(lines))
+            lines += [source_of(unpack), f"return [unpack(y) for y in {results}]"]
+        paths = {name: path for name, path in (("pipeline", self.file), ("tuning", self.tuning)) if path}
+        return Script(
+            imports + "from tvm.relax.frontend.onnx import from_onnx",
+            "\n".join(lines),
+            stdlib=("runpy", "os") if self.file else (),
+            paths=paths,
+            attached=("tuning",) if self._imports_neighbours() else ("tuning", "pipeline"),
+        )
+
+    def _build_script(self) -> list[str]:
+        target, steps, helpers = repr(self.target).replace("'", '"'), [], []
+        arguments = f"module, target={target}"
+        if self._imports_neighbours():
+            helpers.append("sys.path.append(os.path.dirname(pipeline))")
+        if self.file:
+            steps.append(f'module = runpy.run_path(pipeline)["{self.function}"](module)')
+        if self.tuning:
+            helpers.append(source_of(tvm_tuning.apply_records))
+            steps.append(f"module = apply_records(module, {target}, tuning)")
+        elif self.pipeline == "fused":
+            steps.append(f"fused = tvm.relax.get_default_pipeline(tvm.target.Target({target}))")
+            arguments += ", relax_pipeline=fused"
+        steps.append(f"built = tvm.compile({arguments})")
+        if not self.disabled:
+            return [*helpers, *steps]
+        context = f"disabled_pass={self.disabled}"
+        if self.file:
+            helpers.append(source_of(skip_passes))
+            context += f", instruments=[skip_passes({self.disabled})]"
+        return [*helpers, f"with tvm.transform.PassContext({context}):", textwrap.indent("\n".join(steps), "    ")]
+
+    def _imports_neighbours(self) -> bool:
+        """Whether the pipeline file needs others beside it, so that a copy of it alone would not run."""
+        if not self.file:
+            return False
+        path = Path(self.file)
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+        roots = {name.partition(".")[0] for name in names} - {"", "tvm", "onnx"}
+        return any((path.parent / root).is_dir() or (path.parent / f"{root}.py").exists() for root in roots)
 
 
-def _unpack(value: Any) -> Any:
+def skip_passes(names: Any) -> Any:
+    """disabled_pass reaches only the passes in a Sequential. This reaches those that are called directly."""
+    import tvm
+
+    @tvm.instrument.pass_instrument
+    class Skip:
+        def should_run(self, _module: Any, info: Any) -> Any:
+            return info.name not in names
+
+    return Skip()
+
+
+def unpack(value: Any) -> Any:
     """An output is a Tensor, an Array, a Shape, a Python number or nothing."""
     import numpy as np
     import tvm
 
-    if isinstance(value, tvm.runtime.ShapeTuple):
-        return np.array(value, np.int64)
     if isinstance(value, tvm.ir.Array):
-        return [_unpack(item) for item in value]
-    return value.numpy() if hasattr(value, "numpy") else value
+        return [unpack(item) for item in value]
+    if isinstance(value, tuple):
+        return np.array(value, np.int64)
+    return value.numpy() if hasattr(value, "numpy") else None if value is None else np.array(value)
+
+
+def _require_runnable_cpu(mcpu: str) -> None:
+    """TVM falls back to a generic CPU for an unknown name, and dies of SIGILL on one that is too new."""
+    import tvm
+    from tvm.target import codegen
+
+    def features(cpu: str) -> set[str]:
+        target = tvm.target.Target({"kind": "llvm", "mcpu": cpu})
+        return set(filter(_VECTOR_FEATURES.match, map(str, codegen.llvm_get_cpu_features(target))))
+
+    known = list(map(str, codegen.llvm_get_cpu_archlist(tvm.target.Target("llvm"))))
+    if mcpu not in known:
+        raise UsageError(f"LLVM does not know mcpu={mcpu}. It knows {listing(known, most=200)}.")
+    host = str(codegen.llvm_get_system_cpu())
+    if host != "generic" and (missing := features(mcpu) - features(host)):
+        raise UsageError(f"mcpu={mcpu} needs {listing(sorted(missing))}, which this CPU lacks. Use mcpu={host}.")

@@ -1,11 +1,15 @@
 """The inside of a worker process. It needs only numpy, onnx and its backend, on Python 3.10 or later."""
 
+import contextlib
+import hashlib
 import os
+import re
 import runpy
 import socket
 import sys
 import traceback
 from collections import OrderedDict
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +43,8 @@ def serve(channel: socket.socket) -> None:
             backend = kind(request["options"])
             if request["do"] == "version":
                 reply: dict[str, Any] = {"version": backend.version()}
+            elif request["do"] == "stamp":
+                reply = {"stamp": _stamp(kind.package or kind.__module__)}
             elif request["do"] == "passes":
                 reply = {"passes": backend.passes(_job(request, channel))}
             else:
@@ -56,6 +62,16 @@ def serve(channel: socket.socket) -> None:
         wire.send(channel, {**reply, "compiled": list(compiled)})
 
 
+def _stamp(package: str) -> str:
+    """Changes when the runtime is rebuilt. A nightly build often keeps its version string."""
+    home = Path(str(import_module(package).__file__))
+    files = {path for path in home.parent.rglob("*.py")} if home.stem == "__init__" else {home}
+    with contextlib.suppress(OSError):
+        mapped = re.findall(r"(/\S+\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+        files |= {path for path in map(Path, mapped) if package in path.name and path.exists()}
+    return hashlib.sha256(repr([(p, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(files)]).encode()).hexdigest()
+
+
 def _print_to(path: str) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     os.dup2(fd, 1)
@@ -71,7 +87,9 @@ def _job(request: dict[str, Any], channel: socket.socket) -> Job:
 
     feeds = store.read(request["feeds"])
     shapes = {name: tuple(value.shape) for name, value in feeds.items() if isinstance(value, store.TENSOR)}
-    return Job(onnx.ModelProto.FromString(Path(request["model"]).read_bytes()), Path(request["folder"]), shapes, stage)
+    model = Path(request["model"])
+    skeleton = onnx.ModelProto.FromString(model.read_bytes())
+    return Job(skeleton, Path(request["folder"]), shapes, stage, lambda text: wire.send(channel, {"note": text}), model.parent.parent)
 
 
 def _run(

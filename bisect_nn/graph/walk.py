@@ -58,3 +58,10 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
 def opset_of(model: onnx.ModelProto, domain: str = "") -> int:
     names = ("", "ai.onnx") if domain in ("", "ai.onnx") else (domain,)
     return next((entry.version for entry in model.opset_import if entry.domain in names), 1)
+
+
+def with_output_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Exposed tensors are declared by name alone. This adds the types that inference finds."""
+    if all(entry.HasField("type") for entry in model.graph.output):
+        return model
+    return onnx.shape_inference.infer_shapes(model)

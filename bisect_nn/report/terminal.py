@@ -110,6 +110,7 @@ def _finding_rows(finding: Finding, report: Report) -> list[tuple[str, str]]:
         ("also", f"{text.count(len(others), 'more place')}: {also}" if others else ""),
         ("what", text.mismatch_sentence(finding.mismatch, report.backends)),
         ("", text.size_sentence(finding, report.backends)),
+        *(("", text.plain(note)) for note in finding.notes),
         ("effect", text.plain(finding.effect.summary)),
         (
             "blame",

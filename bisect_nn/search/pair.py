@@ -34,6 +34,10 @@ class Outcome:
         return any(result.failure is None for result in self.results.values())
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(f"Side {side}: {note}" for side, result in self.results.items() for note in result.notes)
+
+    @property
     def differs(self) -> bool:
         return self.differing is not None
 

@@ -101,7 +101,7 @@ class Conclusion:
             noise=investigation.noise if investigation else None,
             unresolved=self._save_open_slice(),
             rest_agrees=self.open_reason is None,
-            notes=(*session.sample.notes, *self._notes(session.graph)),
+            notes=(*session.sample.notes, *session.notes, *self._notes(session.graph)),
             compiles=session.compiles,
             seconds=round(time.monotonic() - session.started, 2),
             steps=tuple(session.trail.steps),

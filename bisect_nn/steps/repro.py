@@ -73,6 +73,7 @@ def _finding(diagnosis: Diagnosis, title: str, folder: str, version: Problem, sh
         workaround=diagnosis.origin.workaround,
         precision_loss=diagnosis.precision,
         rounding_sized=diagnosis.rounding_sized,
+        notes=diagnosis.original.notes,
         fingerprint=diagnosis.fingerprint,
         repro=folder,
         repro_elements=version.case.elements,

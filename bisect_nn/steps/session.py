@@ -18,7 +18,7 @@ import bisect_nn
 from bisect_nn.backends.pool import Pool
 from bisect_nn.backends.runner import Runner, in_background
 from bisect_nn.backends.spec import REFERENCE, TRUSTED, Spec, parse_spec
-from bisect_nn.errors import UsageError
+from bisect_nn.errors import CannotRun
 from bisect_nn.graph.inputs import InputsArgument, Sample, resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.slicing import whole
@@ -64,6 +64,7 @@ class Session:
             self.close()
             raise
         self.sample = self.samples[0]
+        self.notes: tuple[str, ...] = ()  # from the backends, on the whole model
         self.backends: dict[Side, BackendInfo] = {side: _info(self.pair.spec(side), "unknown") for side in SIDES}
 
     def start_backends(self) -> None:
@@ -77,12 +78,13 @@ class Session:
         self.sample = sample
         self.trail.update("confirm", len(self.graph.operators))
         outcome = self.pair.judge(whole(self.graph, sample.feeds))
+        self.notes = self.notes or outcome.notes
         if not outcome.testable:
             failures = [(self.pair.spec(side), outcome.results[side].failure) for side in SIDES]
             said = " ".join(f"{spec} says: {failure.message[:400]}." for spec, failure in failures if failure)
             is_slow = any(failure and failure.kind == "timeout" for _, failure in failures)
             fix = "Raise --timeout." if is_slow else "Check the model and its inputs."
-            raise UsageError(f"Neither side can run the model, so there is nothing to compare. {said} {fix}")
+            raise CannotRun(f"Neither side can run the model, so there is nothing to compare. {said} {fix}")
         if not outcome.agrees:
             self.runner.pool.warm([REFERENCE])
         return outcome
