@@ -35,9 +35,13 @@ def feeds_of(case):
     def plain(value):
         if isinstance(value, onnx.TensorProto):
             return onnx.numpy_helper.to_array(value)
-        return [plain(item) for item in value] if isinstance(value, list) else None if value is None else np.asarray(value)
+        return (
+            [plain(item) for item in value] if isinstance(value, list) else None if value is None else np.asarray(value)
+        )
 
-    return {entry.name: plain(value) for entry, value in zip(case.model.graph.input, case.data_sets[0][0], strict=False)}
+    return {
+        entry.name: plain(value) for entry, value in zip(case.model.graph.input, case.data_sets[0][0], strict=False)
+    }
 
 
 def sweep_one(case, pool, out):
@@ -52,7 +56,9 @@ def sweep_one(case, pool, out):
     if report.unresolved and "did not reproduce" in report.unresolved.reason:
         return "UNVERIFIED", report.unresolved.reason
     for finding in report.findings:
-        done = subprocess.run([sys.executable, "repro.py"], cwd=out / finding.repro, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            [sys.executable, "repro.py"], cwd=out / finding.repro, capture_output=True, text=True, errors="replace"
+        )
         if not reproduces(finding.mismatch, done.returncode, done.stdout):
             return "NOT-REPRODUCED", done.stdout[-300:] + done.stderr[-300:]
     titles = [f"{finding.title} [{finding.blame}, {finding.repro_elements}]" for finding in report.findings]

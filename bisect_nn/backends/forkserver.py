@@ -81,11 +81,11 @@ def _guard(
     os.close(channel_fd)
     lifeline, out_of_memory, reaped, status = socket.socket(fileno=lifeline_fd), False, 0, 0
     while not reaped and not out_of_memory:
-        ready = select.select([lifeline, ended], [], [], _POLL_SECONDS)[0]
-        if lifeline in ready:
+        ready = select.select([lifeline_fd, ended], [], [], _POLL_SECONDS)[0]
+        if lifeline_fd in ready:
             break
         reaped, status = os.waitpid(pid, 0 if ready else os.WNOHANG)
-        out_of_memory = _resident_bytes(pid) > memory
+        out_of_memory = resident_bytes(pid) > memory
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
     if not reaped:
@@ -94,7 +94,7 @@ def _guard(
         wire.send(lifeline, {"status": os.waitstatus_to_exitcode(status), "out_of_memory": out_of_memory})
 
 
-def _resident_bytes(pid: int) -> int:
+def resident_bytes(pid: int) -> int:
     try:
         with open(f"/proc/{pid}/statm") as file:
             return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

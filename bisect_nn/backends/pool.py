@@ -35,6 +35,10 @@ def default_jobs() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def default_memory() -> int:
+    return int(0.8 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+
 class Worker:
     def __init__(self, channel: socket.socket, lifeline: socket.socket) -> None:
         self.channel, self.lifeline = channel, lifeline
@@ -98,7 +102,7 @@ class Pool:
         if jobs is not None and jobs < 1:
             raise UsageError(f"--jobs is {jobs}. Give 1 or more.")
         self.jobs = jobs or default_jobs()
-        self.memory = memory or int(0.8 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        self.memory = memory or default_memory()
         self.scratch = Path(tempfile.mkdtemp(prefix="bisect-nn-"))
         self.startup_log = self.scratch / "startup.log"
         self.versions: dict[Spec, str] = {}

@@ -58,7 +58,9 @@ class Spec:
     @property
     def public(self) -> str:
         """The spec without the folders of this machine, for files that get passed on."""
-        return str(self.with_options({key: value.rstrip("/").rpartition("/")[2] for key, value in self.items} | self._python))
+        return str(
+            self.with_options({key: value.rstrip("/").rpartition("/")[2] for key, value in self.items} | self._python)
+        )
 
     @property
     def _python(self) -> dict[str, str]:

@@ -131,7 +131,7 @@ class Tvm(Backend):
         main = tvm.relax.VirtualMachine(self._build(self._import(job), job), device)["main"]
 
         def run(feeds: dict[str, Any]) -> list[Any]:
-            result = main(*(tvm.runtime.tensor(value, device) for value in feeds.values()))
+            result = main(*(pack(value, device) for value in feeds.values()))
             return [unpack(item) for item in ([result] if single else result)]
 
         return run
@@ -182,13 +182,13 @@ class Tvm(Backend):
         shapes = "name: list(x.shape) for name, x in feeds.items()" + ' if hasattr(x, "shape")' * (not all_tensors)
         lines.append(f"module = from_onnx(model, shape_dict={{{shapes}}})")
         lines += self._build_script()
-        if self.on_cpu:
+        if self.on_cpu and all_tensors:
             lines.append("vm = tvm.relax.VirtualMachine(built, tvm.cpu())")
             lines.append('result = vm["main"](*map(tvm.runtime.tensor, feeds.values()))')
         else:
             lines.append(f"device = tvm.device(tvm.target.Target({self.target!r}).get_target_device_type())")
             lines.append('main = tvm.relax.VirtualMachine(built, device)["main"]')
-            lines.append("result = main(*(tvm.runtime.tensor(x, device) for x in feeds.values()))")
+            lines += [source_of(pack), "result = main(*(pack(x, device) for x in feeds.values()))"]
         results = "[result]" if len(model.graph.output) == 1 else "result"
         if all(entry.type.HasField("tensor_type") for entry in model.graph.output):
             lines.append(f'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in {results}]')
@@ -247,6 +247,15 @@ def skip_passes(names: Any) -> Any:
             return info.name not in names
 
     return Skip()
+
+
+def pack(value: Any, device: Any) -> Any:
+    """A sequence stays one: TVM would stack it into a tensor."""
+    import tvm
+
+    if isinstance(value, list):
+        return [pack(item, device) for item in value]
+    return None if value is None else tvm.runtime.tensor(value, device)
 
 
 def unpack(value: Any) -> Any:

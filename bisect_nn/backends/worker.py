@@ -65,11 +65,13 @@ def serve(channel: socket.socket) -> None:
 def _stamp(package: str) -> str:
     """Changes when the runtime is rebuilt. A nightly build often keeps its version string."""
     home = Path(str(import_module(package).__file__))
-    files = {path for path in home.parent.rglob("*.py")} if home.stem == "__init__" else {home}
+    files = set(home.parent.rglob("*.py")) if home.stem == "__init__" else {home}
     with contextlib.suppress(OSError):
         mapped = re.findall(r"(/\S+\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
         files |= {path for path in map(Path, mapped) if package in path.name and path.exists()}
-    return hashlib.sha256(repr([(p, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(files)]).encode()).hexdigest()
+    return hashlib.sha256(
+        repr([(p, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(files)]).encode()
+    ).hexdigest()
 
 
 def _print_to(path: str) -> None:
@@ -89,7 +91,14 @@ def _job(request: dict[str, Any], channel: socket.socket) -> Job:
     shapes = {name: tuple(value.shape) for name, value in feeds.items() if isinstance(value, store.TENSOR)}
     model = Path(request["model"])
     skeleton = onnx.ModelProto.FromString(model.read_bytes())
-    return Job(skeleton, Path(request["folder"]), shapes, stage, lambda text: wire.send(channel, {"note": text}), model.parent.parent)
+    return Job(
+        skeleton,
+        Path(request["folder"]),
+        shapes,
+        stage,
+        lambda text: wire.send(channel, {"note": text}),
+        model.parent.parent,
+    )
 
 
 def _run(

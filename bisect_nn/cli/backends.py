@@ -21,7 +21,14 @@ def run(arguments: argparse.Namespace) -> int:
         print(json_text({"schema_version": 1, "backends": described}), end="")
         return 0
     for backend in described:
-        say(plain(f"{backend['name']}  {backend['version'] or 'available'}" if backend["available"] else f"{backend['name']}  missing"), "bold")
+        say(
+            plain(
+                f"{backend['name']}  {backend['version'] or 'available'}"
+                if backend["available"]
+                else f"{backend['name']}  missing"
+            ),
+            "bold",
+        )
         if backend["problem"]:
             say(f"  {plain(backend['problem'])}", "yellow")
         for key, meaning in backend["options"].items():

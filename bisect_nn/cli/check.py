@@ -31,15 +31,25 @@ def _check(arguments: argparse.Namespace) -> int:
     folder = ReproFolder.open(model) if model.is_dir() else None
     if folder:
         model, inputs = folder.model, inputs or folder.inputs
-        defaults = {s: folder.spec(s, getattr(Settings, s)) for s in "ab" if getattr(arguments, s) is None} | folder.tolerance
-    with Pool(arguments.jobs) as pool, Session(pool, settings_from(arguments, **defaults), model, inputs, arguments.shapes) as session:
-        mismatch = check(session)
+        defaults = {
+            s: folder.spec(s, getattr(Settings, s)) for s in "ab" if getattr(arguments, s) is None
+        } | folder.tolerance
+    with (
+        Pool(arguments.jobs) as pool,
+        Session(pool, settings_from(arguments, **defaults), model, inputs, arguments.shapes) as session,
+    ):
+        mismatch = check(session, folder is not None and folder.is_unsteady)
     said = text.mismatch_sentence(mismatch, session.backends) if mismatch else ""
     if arguments.git_bisect and folder and mismatch and not folder.is_same_fault(mismatch):
         raise CannotRun(f"The repro fails in another way, which hides the answer: {said}")
     notes = (*session.sample.notes, *session.notes)
     if arguments.json:
-        result = {"agrees": not mismatch, "mismatch": mismatch, "backends": session.backends, "inputs": session.sample.source}
+        result = {
+            "agrees": not mismatch,
+            "mismatch": mismatch,
+            "backends": session.backends,
+            "inputs": session.sample.source,
+        }
         print(json_text({"schema_version": 1, **result, "notes": notes}), end="")
     else:
         a, b = (text.plain(backend.spec) for backend in session.backends.values())

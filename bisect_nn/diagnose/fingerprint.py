@@ -17,12 +17,9 @@ from bisect_nn.results import Kind
 
 def fingerprint(essence: Case, kind: Kind, blamed: Sequence[str], passes: Sequence[str]) -> str:
     """`essence` has lost the attributes, optional inputs and dtypes that do not matter."""
-    if kind == "unsupported":
-        nodes: list[object] = sorted([_op(node)] for node in essence.operators)
-    else:
-        nodes = sorted([_op(node), *traits(node, essence)] for node in essence.operators)
-        nodes.append(dtypes(essence))
-    text = json.dumps([kind, sorted(blamed), sorted(passes), nodes])
+    is_bare = kind == "unsupported"
+    nodes = sorted([_op(node), *([] if is_bare else traits(node, essence))] for node in essence.operators)
+    text = json.dumps([kind, sorted(blamed), sorted(passes), nodes, [] if is_bare else dtypes(essence)])
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -85,7 +85,8 @@ def _read_samples(graph: Graph, path: Path, asked: Shapes) -> list[tuple[str, di
     files.require_content(path, "input file")
     if path.suffix.lower() == ".json":
         return [(path.name, sample) for sample in files.read_polygraphy_inputs(path)]
-    if path.suffix.lower() == ".npz" and isinstance(arrays := files.read_numpy(path), dict):
+    if path.suffix.lower() == ".npz":
+        arrays = files.read_npz(path)
         if list(arrays) == ["arr_0"] and "arr_0" not in graph.inputs:
             arrays = {_lone_input(graph, f"The array in {path}"): arrays["arr_0"]}
         return [(path.name, arrays)]
@@ -113,9 +114,9 @@ def _read_one(graph: Graph, name: str, path: Path, asked: Shapes) -> Any:
         return _read_raw(graph, name, path, asked)
     if suffix not in (".npy", ".npz"):
         raise UsageError(f"Cannot tell the format of {path}. Use .npz, .npy, .bin, .pb, .json or a test data folder.")
-    arrays = files.read_numpy(path)
-    if isinstance(arrays, np.ndarray):
-        return arrays
+    if suffix == ".npy":
+        return files.read_npy(path)
+    arrays = files.read_npz(path)
     if name not in arrays and len(arrays) != 1:
         raise UsageError(f"{path} has no array named {name!r}. It has {listing(arrays)}.")
     return arrays[name] if name in arrays else next(iter(arrays.values()))

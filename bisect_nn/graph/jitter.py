@@ -13,7 +13,12 @@ from bisect_nn.graph.case import Case
 from bisect_nn.tensors.store import TENSOR, Held
 
 # Relative. A long float32 sum was measured at up to 1.7e-6; narrow floats get half an ulp.
-JITTER = {TensorProto.DOUBLE: 1e-12, TensorProto.FLOAT: 4e-6, TensorProto.FLOAT16: 5e-4, TensorProto.BFLOAT16: 4e-3}
+JITTER: dict[int, float] = {
+    TensorProto.DOUBLE: 1e-12,
+    TensorProto.FLOAT: 4e-6,
+    TensorProto.FLOAT16: 5e-4,
+    TensorProto.BFLOAT16: 4e-3,
+}
 ABSOLUTE_JITTER = 4e-7
 
 

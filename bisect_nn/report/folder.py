@@ -19,9 +19,20 @@ BISECT_NAMES = ("report.json", "report.html", "backends.log")
 class OutFolder:
     """A manifest lists what was written, with a hash of each file, so that a user's edit is noticed."""
 
-    def __init__(self, path: Path, protected: Collection[Path] = (), names: Iterable[str] = BISECT_NAMES) -> None:
-        """`protected` are the run's own inputs, and `names` the files that it is sure to write."""
+    def __init__(
+        self,
+        path: Path,
+        protected: Collection[Path] = (),
+        names: Iterable[str] = BISECT_NAMES,
+        adopted: Path | None = None,
+    ) -> None:
+        """`protected` are the run's own inputs, and `names` the files that it is sure to write.
+
+        `adopted` is a file that the user may have edited in place and passed back. It stays as it is.
+        """
         self.path, self._protected, self._names = path, protected, list(names)
+        is_inside = adopted is not None and adopted.resolve().is_relative_to(path.resolve())
+        self._adopted = str(adopted.resolve().relative_to(path.resolve())) if adopted and is_inside else None
 
     def __enter__(self) -> "OutFolder":
         self._is_new = not self.path.exists()
@@ -64,40 +75,61 @@ class OutFolder:
                 )
         self._refuse_to_overwrite(self._names)
 
-    def _written(self) -> dict[str, str]:
-        """The files of the last run that are still there, with their hashes then."""
+    def _listed(self) -> dict[str, str]:
         try:
             files = dict(json.loads((self.path / MANIFEST).read_bytes())["files"])
         except (OSError, ValueError, KeyError, TypeError):
             return {}
-        inside = (name for name in files if (self.path / name).resolve().is_relative_to(self.path.resolve()))
-        return {name: files[name] for name in inside if (self.path / name).is_file()}
+        root = self.path.resolve()
+        return {
+            n: digest for n, digest in files.items() if (root / n).resolve().is_relative_to(root) and n != self._adopted
+        }
+
+    def _written(self) -> dict[str, str]:
+        """The files of the last run that are still there, with their hashes then."""
+        return {name: digest for name, digest in self._listed().items() if (self.path / name).is_file()}
+
+    def is_whole(self) -> bool:
+        """False after a kill in the middle of `publish`."""
+        return bool(self._listed()) and self._listed() == self._written()
 
     def _refuse_to_overwrite(self, names: Iterable[str]) -> None:
-        written = self._written()
+        written, fix = self._written(), "Move it away, or give another --out."
         if edited := [name for name, digest in written.items() if digest_of(self.path / name) != digest]:
-            raise UsageError(
-                f"{listing(edited)} in {self.path} changed since the last run. Move it, or give another --out."
-            )
-        if foreign := [name for name in names if name not in written and os.path.lexists(self.path / name)]:
-            raise UsageError(
-                f"{self.path} holds {listing(foreign)}, which bisect-nn did not write. Give another --out."
-            )
+            raise UsageError(f"{listing(edited)} in {self.path} changed since the last run. {fix}")
+        if foreign := [n for n in names if n not in (*written, self._adopted) and os.path.lexists(self.path / n)]:
+            raise UsageError(f"{self.path} holds {listing(foreign)}, which bisect-nn did not write. {fix}")
+
+    def mark(self) -> None:
+        """Show at once that this is an output folder, so that a search for models passes it by."""
+        if not (self.path / MANIFEST).exists():
+            self._list({})
+
+    def _list(self, files: dict[str, str]) -> None:
+        write_json(self.path / MANIFEST, {"schema_version": 1, "files": files})
 
     def publish(self, staging: Path) -> None:
         """Replace the last run's files with those under `staging`."""
-        new = {str(path.relative_to(staging)): digest_of(path) for path in sorted(staging.rglob("*")) if path.is_file()}
+        paths = {str(path.relative_to(staging)): path for path in sorted(staging.rglob("*")) if path.is_file()}
+        new = {name: digest_of(path) for name, path in paths.items() if name != self._adopted}
         self._refuse_to_overwrite(new)
         try:
             for name in self._written():
                 self._remove(name)
-            write_json(self.path / MANIFEST, {"schema_version": 1, "files": new})
-            for name in sorted(new, key=lambda name: name.endswith(".json")):  # a report comes after its repros
+            self._list(new)
+            for name in sorted(
+                new, key=lambda name: (name.endswith(".json"), "/" not in name)
+            ):  # the report comes last
                 target = self.path / name
                 target.parent.mkdir(parents=True, exist_ok=True)
-                Path(shutil.move(staging / name, target.with_name(f".{target.name}.partial"))).replace(target)
+                Path(shutil.move(paths[name], target.with_name(f".{target.name}.partial"))).replace(target)
         except OSError as error:
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from None
+
+    def clear(self) -> None:
+        for name in (*self._written(), MANIFEST):
+            self._remove(name)
+        self.path.rmdir()
 
     def _remove(self, name: str) -> None:
         (self.path / name).unlink()

@@ -28,7 +28,8 @@ class ProgressLine:
         self._last = ("", 0.0)
 
     def __call__(self, progress: Progress) -> None:
-        line = f"{progress.stage}: {text.count(progress.nodes_left, 'node')} left, {text.count(progress.compiles, 'compile')}"
+        left, compiles = text.count(progress.nodes_left, "node"), text.count(progress.compiles, "compile")
+        line = f"{progress.stage}: {left} left, {compiles}"
         if self._console.is_terminal:
             self._spinner.update(text=Text(line))
         elif progress.nodes_left and (
@@ -86,9 +87,8 @@ def print_report(report: Report) -> None:
     if report.noise:
         say(f"{text.noise_sentence(report.noise)} {text.plain(report.noise.summary)}")
     for harmless in report.harmless[:MOST_HARMLESS]:
-        say(
-            f"Not a cause: {text.nodes_label(harmless.nodes)} differs on identical inputs. {text.plain(harmless.effect.summary)}"
-        )
+        effect = text.plain(harmless.effect.summary)
+        say(f"Not a cause: {text.nodes_label(harmless.nodes)} differs on identical inputs. {effect}")
     if len(report.harmless) > MOST_HARMLESS:
         say(f"The report lists {len(report.harmless) - MOST_HARMLESS} more that are no cause.")
     if rest := text.rest_sentence(report):
@@ -101,6 +101,7 @@ def print_report(report: Report) -> None:
 
 
 def _finding_rows(finding: Finding, report: Report) -> list[tuple[str, str]]:
+    script = text.plain(report.out / finding.repro / "repro.py")
     others = [place for place in finding.places if place != finding.nodes]
     also = "; ".join(text.nodes_label(place[-1:]) for place in others[:MOST_PLACES]) + "; …" * (
         len(others) > MOST_PLACES
@@ -118,9 +119,6 @@ def _finding_rows(finding: Finding, report: Report) -> list[tuple[str, str]]:
         ),
         *(("", f"- {vote}") for vote in text.vote_sentences(finding, report.backends)),
         ("avoid it", text.plain(finding.workaround or "")),
-        (
-            "repro",
-            f"{text.plain(report.out / finding.repro / 'repro.py')} (verified, {text.count(finding.repro_elements, 'element')})",
-        ),
+        ("repro", f"{script} (verified, {text.count(finding.repro_elements, 'element')})"),
         ("", text.retained_sentence(finding)),
     ]

@@ -28,7 +28,11 @@ def plain(text: object, most: int = 2000) -> str:
 
 def markdown(text: object) -> str:
     """Plain text that Markdown, and GitHub's mentions and references, leave alone."""
-    return re.sub(r"[\\`*_\[\]<>|&~$@#!]|(?<=\w):(?=//)", lambda match: f"&#{ord(match[0])};", plain(text))
+    return re.sub(
+        r"[\\`*<>|&~$@#]|\](?=[(\[:])|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.",
+        lambda match: f"&#{ord(match[0])};",
+        plain(text),
+    )
 
 
 def fenced(text: str, language: str = "") -> str:
@@ -95,7 +99,8 @@ def blame_sentence(finding: Finding, backends: Backends) -> str:
 
 
 def vote_sentences(finding: Finding, backends: Backends) -> list[str]:
-    names = {"undecided": "abstains", "both": "against both", **{s: f"against {b.spec}" for s, b in backends.items()}}
+    names = {"undecided": "abstains", "both": "against both"}
+    names |= {side: f"against {backend.spec}" for side, backend in backends.items()}
     return [plain(f"{vote.voter} {names[vote.wrong]}: {vote.reason}") for vote in finding.votes]
 
 
@@ -139,6 +144,6 @@ def noise_sentence(noise: Noise) -> str:
 
 def rest_sentence(report: Report) -> str:
     if report.unresolved:
-        return f"{'The rest of the model was not shown to agree' if report.findings else 'No cause was found'}: {plain(report.unresolved.reason)}."
-    pinned = "With these nodes pinned, the rest of the model agrees on identical inputs."
-    return pinned if report.findings else ""
+        what = "The rest of the model was not shown to agree" if report.findings else "No cause was found"
+        return f"{what}: {plain(report.unresolved.reason).rstrip('.')}."
+    return "With these nodes pinned, the rest of the model agrees on identical inputs." * bool(report.findings)

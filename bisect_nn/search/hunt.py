@@ -82,9 +82,9 @@ class Hunt:
     def locate_around(self, order: Sequence[int]) -> Nodes | None:
         """The fault that needs the fewest of `order`, which starts with the node where it shows."""
         near = gallop(order, self.prober.differs(self._whole_groups, beyond_rounding=True))
-        found = near and minimise(self._whole_groups(near), self.prober.differs(beyond_rounding=True))
+        found = minimise(self._whole_groups(near), self.prober.differs(beyond_rounding=True)) if near else None
         self.prober.stop_looking_ahead()
-        return found or None
+        return found
 
     def with_twins(self, nodes: Nodes, fails: Fails) -> Located:
         others = twins(self.graph, nodes, self.unpinned, self.prober.recording.values)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bisect_nn.backends.runner import Runner
-from bisect_nn.backends.spec import Spec
+from bisect_nn.backends.spec import REFERENCE, TRUSTED, Spec
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import weights
 from bisect_nn.graph.index import Graph
@@ -66,6 +66,12 @@ def expose(
                 )
             pending += [part[len(part) // 2 :], part[: len(part) // 2]]
     return values, list(dict.fromkeys(used))
+
+
+def recorders(sides: Sequence[Spec]) -> list[Spec]:
+    """The trusted runner, which takes a side's custom ops, and then whatever else may run a node."""
+    trusted = next((spec.trusted for spec in sides if spec.name == TRUSTED.name), TRUSTED)
+    return list(dict.fromkeys([trusted, *sorted(sides, key=lambda spec: spec.backend.slow), REFERENCE]))
 
 
 def record(graph: Graph, feeds: Mapping[str, Held], runner: Runner, specs: Sequence[Spec]) -> Recording:

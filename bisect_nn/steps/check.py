@@ -1,6 +1,6 @@
 """Says whether a model or a repro folder still mismatches. There is no search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +8,8 @@ from bisect_nn.errors import CannotRun, Stuck, UsageError
 from bisect_nn.graph.slicing import cut
 from bisect_nn.report.repro import REPRO_VERSION
 from bisect_nn.results import Mismatch
-from bisect_nn.search.recording import record
-from bisect_nn.steps.investigation import recorders
+from bisect_nn.search.pair import REPEATS_WHEN_UNSTEADY
+from bisect_nn.search.recording import record, recorders
 from bisect_nn.steps.session import Session
 from bisect_nn.tensors.files import read_json
 
@@ -50,20 +50,26 @@ class ReproFolder:
             raise UsageError(f"Side {side} of this repro was {spec}, which needs your own paths. Give --{side}.")
         return spec
 
+    @property
+    def is_unsteady(self) -> bool:
+        return self.about.get("kind") == "nondeterministic"
+
     def is_same_fault(self, mismatch: Mismatch) -> bool:
         kind = self.about.get("kind")
         return kind in (None, mismatch.kind) or {kind, mismatch.kind} <= _WRONG_RESULTS
 
 
-def check(session: Session) -> Mismatch | None:
+def check(session: Session, is_unsteady: bool = False) -> Mismatch | None:
     """How the first failing sample mismatches. Raises CannotRun when nothing can be compared."""
+    if is_unsteady:  # one good run of such a fault proves nothing
+        session.pair = replace(session.pair, repeats=2 * REPEATS_WHEN_UNSTEADY)
     graph, pair = session.graph, session.pair
     session.start_backends()
     for sample in session.samples:
         outcome = session.confirm(sample)
         if outcome.differs and graph.random:
             try:
-                values = record(graph, sample.feeds, session.runner, recorders(pair)).values
+                values = record(graph, sample.feeds, session.runner, recorders([pair.a, pair.b])).values
             except Stuck as reason:
                 raise CannotRun(f"The model's random ops cannot be pinned: {reason}") from None
             if not (rest := set(graph.operators) - graph.random):

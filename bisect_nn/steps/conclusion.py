@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -21,6 +22,7 @@ from bisect_nn.steps.diagnosis import Diagnosis, diagnose, merged
 from bisect_nn.steps.investigation import Culprit, Investigation
 from bisect_nn.steps.repro import make_finding
 from bisect_nn.steps.session import Session, environment
+from bisect_nn.steps.trim import trim
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -53,7 +55,14 @@ class Conclusion:
         if not investigation.culprits:
             return
         session.trail.update("diagnose")
-        inner = self._each(lambda c: descend(c, investigation, c.position[0]), investigation.culprits, lambda c: c)
+
+        def narrowed(culprit: Culprit) -> list[Culprit]:
+            with suppress(Stopped):
+                culprit = trim(culprit, investigation)
+                return descend(culprit, investigation, culprit.position[0])
+            return [culprit]
+
+        inner = self._each(narrowed, investigation.culprits, lambda c: c)
         culprits = [culprit for group in inner for culprit in group]
         diagnoses = merged(self._each(lambda c: diagnose(c, session.pair, session.finishing), culprits, lambda c: c))
         session.trail.update("shrink and verify")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from bisect_nn.backends.runner import in_background
-from bisect_nn.backends.spec import REFERENCE, TRUSTED, Spec
+from bisect_nn.backends.spec import Spec
 from bisect_nn.diagnose.cause import settle, settle_together
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.index import Graph, Nodes
@@ -13,7 +13,7 @@ from bisect_nn.search.hunt import Hunt, Located
 from bisect_nn.search.noise import self_difference
 from bisect_nn.search.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
 from bisect_nn.search.probe import Prober
-from bisect_nn.search.recording import Recording, record
+from bisect_nn.search.recording import Recording, record, recorders
 from bisect_nn.search.scan import Scan
 from bisect_nn.search.trail import Trail
 from bisect_nn.steps.shortcut import Exposures, Shortcut, slow_sides
@@ -36,13 +36,6 @@ class Culprit:
     recording: Recording
 
 
-def recorders(pair: Pair) -> list[Spec]:
-    """The trusted runner, which takes a side's custom ops, and then whatever else may run a node."""
-    own = [spec.trusted for spec in (pair.a, pair.b) if spec.name == TRUSTED.name]
-    sides = sorted((pair.a, pair.b), key=lambda spec: spec.backend.slow)
-    return list(dict.fromkeys([*(own[:1] or [TRUSTED]), *sides, REFERENCE]))
-
-
 class Investigation:
     """What it has found stays readable when the budget or the user stops it."""
 
@@ -59,7 +52,7 @@ class Investigation:
     def run(self, symptom: Outcome, exposures: Exposures | None = None) -> None:
         """Raises Stuck unless what remains after the culprits is shown to agree."""
         self.trail.update("record", len(self.graph.operators))
-        recording = record(self.graph, self.feeds, self.pair.runner, recorders(self.pair))
+        recording = record(self.graph, self.feeds, self.pair.runner, recorders([self.pair.a, self.pair.b]))
         prober = Prober(self.graph, recording, self.pair, self.trail)
         hunt = self.hunt = Hunt(prober, self.graph.operators, (s for s in SIDES if symptom.results[s].failure))
         prober.remember(hunt.remaining, symptom)

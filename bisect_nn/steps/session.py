@@ -19,11 +19,13 @@ from bisect_nn.backends.pool import Pool
 from bisect_nn.backends.runner import Runner, in_background
 from bisect_nn.backends.spec import REFERENCE, TRUSTED, Spec, parse_spec
 from bisect_nn.errors import CannotRun
+from bisect_nn.graph.case import Case
 from bisect_nn.graph.inputs import InputsArgument, Sample, resolve_inputs
 from bisect_nn.graph.load import load_graph
-from bisect_nn.graph.slicing import whole
-from bisect_nn.results import SIDES, BackendInfo, Side
-from bisect_nn.search.pair import Outcome, Pair
+from bisect_nn.graph.slicing import declare, empty_like, whole
+from bisect_nn.graph.walk import opset_of
+from bisect_nn.results import SIDES, BackendInfo, Failure, Side
+from bisect_nn.search.pair import Outcome, Pair, same_failure
 from bisect_nn.search.trail import Progress, Trail
 from bisect_nn.settings import Settings
 from bisect_nn.tensors.compare import Tolerance
@@ -85,9 +87,25 @@ class Session:
             is_slow = any(failure and failure.kind == "timeout" for _, failure in failures)
             fix = "Raise --timeout." if is_slow else "Check the model and its inputs."
             raise CannotRun(f"Neither side can run the model, so there is nothing to compare. {said} {fix}")
+        if outcome.mismatch and outcome.mismatch.failure and outcome.mismatch.side:
+            self._require_readable_header(self.pair.spec(outcome.mismatch.side), outcome.mismatch.failure)
         if not outcome.agrees:
             self.runner.pool.warm([REFERENCE])
         return outcome
+
+    def _require_readable_header(self, spec: Spec, failure: Failure) -> None:
+        """A side that refuses the model's opset or IR version fails on every op, and none of them is at fault."""
+        if failure.kind != "error" or failure.stage == "run" or not re.search("opset|version", failure.message, re.I):
+            return
+        model, x = empty_like(self.graph), np.zeros(1, np.float32)
+        identity = onnx.helper.make_node("Identity", ["x"], ["y"])
+        model.graph.CopyFrom(onnx.helper.make_graph([identity], "header", [declare("x", x)], [declare("y", x)]))
+        found = self.runner.run(spec, Case(model, {"x": x}, self.graph.folder), failure.stage).failure
+        if same_failure(found, failure, ()):
+            raise CannotRun(
+                f"{spec} loads no model of IR version {model.ir_version} and opset {opset_of(model)}. Export the model "
+                f"at a lower one, or convert it with onnx.version_converter. It says: {failure.message[-300:]}"
+            )
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

@@ -169,10 +169,9 @@ def magnitude(difference: Difference | None) -> float:
 def error_of(held_a: Held, held_b: Held) -> float:
     """`magnitude` of the exact difference, in fewer passes over ordinary float32 tensors."""
     a, b = fetch(held_a), fetch(held_b)
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape and a.size:
-        if a.dtype == b.dtype == np.float32:
-            scale = float(np.abs([a.max(), a.min(), b.max(), b.min()]).max())
-            if 0 < scale < HUGE:
-                gap = a - b
-                return float(max(gap.max(), -gap.min())) / scale
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape and a.dtype == b.dtype == "f4":
+        scale = float(np.abs([a.max(initial=0), a.min(initial=0), b.max(initial=0), b.min(initial=0)]).max())
+        if 0 < scale < HUGE:
+            gap = a - b
+            return abs(float(max(gap.max(), -gap.min()))) / scale
     return magnitude(compare("", a, b, EXACT))

@@ -6,6 +6,9 @@ import json
 import re
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from onnx import numpy_helper
 from bisect_nn.errors import UsageError
 from bisect_nn.tensors.store import Value
 
+Reader = Callable[[], np.ndarray]
 _UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError)
 
 
@@ -33,21 +37,41 @@ def require_content(path: Path, what: str) -> None:
         raise UsageError(f"The {what} {path} is a Git LFS pointer, not the data. Run `git lfs pull` there.")
 
 
-def read_numpy(path: Path) -> dict[str, np.ndarray] | np.ndarray:
-    require_content(path, "file")
+@contextmanager
+def _reading_numpy(path: Path) -> Iterator[None]:
     try:
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
-            return {name: np.asarray(loaded[name]) for name in loaded.files}
+        yield
     except _UNREADABLE as error:
         if "pickle" in str(error):
             raise UsageError(
-                f"{path} holds pickled objects or is no NumPy file, and bisect-nn never unpickles. "
+                f"{path} holds pickled objects, and bisect-nn never unpickles. "
                 "Save plain arrays with numpy.savez(path, NAME=array)."
             ) from None
         raise UsageError(f"{path} is truncated or is no NumPy file ({error}). Save it again.") from None
+
+
+def read_npy(path: Path) -> np.ndarray:
+    require_content(path, "file")
+    with _reading_numpy(path), path.open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def npz_members(path: Path) -> Iterator[tuple[str, Reader]]:
+    """Each array's name, and a function that reads it while the iteration lasts."""
+    require_content(path, "file")
+    with _reading_numpy(path):
+        archive = zipfile.ZipFile(path)
+
+    def read(member: str) -> np.ndarray:
+        with _reading_numpy(path), archive.open(member) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    with archive:
+        yield from ((member.removesuffix(".npy"), partial(read, member)) for member in archive.namelist())
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    return {name: read() for name, read in npz_members(path)}
 
 
 def read_json(path: Path) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 
 from bisect_nn.errors import UsageError
 
@@ -12,13 +13,17 @@ ShapesArgument = str | Sequence[str] | Mapping[str, Sequence[int]] | None
 _ENTRY = re.compile(r"\s*(.+?):\s*(\[[\d\s,]*\]|\d+(?:[xX]\d+)*|scalar)(?:\s*,|\s+|$)")
 
 
+def _is_size(dim: object) -> bool:
+    return isinstance(dim, Integral) and int(dim) >= 0
+
+
 def parse_shapes(given: ShapesArgument) -> Shapes:
     if isinstance(given, Mapping):
-        if not all(isinstance(d, int) and d >= 0 for dims in given.values() for d in dims):
-            raise UsageError(f"The shapes {dict(given)} hold a dim that is not a whole number of 0 or more.")
-        return {name: tuple(dims) for name, dims in given.items()}
+        if not all(isinstance(dims, list | tuple) and all(_is_size(d) for d in dims) for dims in given.values()):
+            raise UsageError(f"The shapes {dict(given)} are not lists of whole numbers, such as [1, 3, 8, 8].")
+        return {name: tuple(map(int, dims)) for name, dims in given.items()}
     shapes: Shapes = {}
-    for text in [given] if isinstance(given, str) else given or []:
+    for text in map(str, [given] if isinstance(given, str) else given or []):
         position = 0
         while position < len(text.rstrip()):
             entry = _ENTRY.match(text, position)

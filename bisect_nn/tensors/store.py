@@ -16,7 +16,7 @@ import numpy as np
 # A tensor, a sequence, or an empty optional.
 Value: TypeAlias = "np.ndarray | list[Value] | None"
 # A value whose tensors may still be on disk.
-Held: TypeAlias = "np.ndarray | Stored | list[Held] | None"
+Held: TypeAlias = "np.ndarray | Stored | list[Held] | list[Value] | None"
 
 
 class Pack:

@@ -17,6 +17,8 @@ SIZE_ATTRIBUTES = {"kernel_shape", "output_shape", "group", "num_groups", "hidde
 INDEXING_OPS = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
 # Bounds the work on one axis when many tensors share its size.
 MOST_GROUPS = 24
+# Elements. Past this point more compiles buy little.
+SMALL_ENOUGH = 64
 
 
 def shrink_dims(problem: Problem) -> None:
@@ -31,8 +33,21 @@ def shrink_dims(problem: Problem) -> None:
     for _ in range(3):  # a shorter axis can free another
         before = problem.case.elements
         problem.attempt_each(partial(_shortened, problem, axis, False) for axis in axes)
-        if problem.case.elements == before or problem.case.elements <= 64:
+        if problem.case.elements > SMALL_ENOUGH:
+            problem.attempt_each(partial(_shortened_alike, axis) for axis in axes)
+        if problem.case.elements == before or problem.case.elements <= SMALL_ENOUGH:
             break
+
+
+def _shortened_alike(axis: Axis, case: Case) -> Iterator[Case | None]:
+    """Every axis of this one's size at once, for a fault that needs them equal though ONNX does not."""
+    arrays, settings = edit.arrays_of(case), edit.settings_of(case)
+    size = arrays[axis[0]].shape[axis[1]]
+    equal = [
+        (name, k) for name in arrays if name not in settings for k, n in enumerate(arrays[name].shape) if n == size
+    ]
+    for new in (n for n in (2, 3, 4) if n < size and len(equal) > 1):
+        yield _cropped(case, dict.fromkeys(equal, slice(new)), (axis, size, new, False))
 
 
 def _shortened(problem: Problem, axis: Axis, to_one: bool, case: Case) -> Iterator[Case]:
@@ -51,7 +66,7 @@ def _focus(problem: Problem, array: np.ndarray, axis: int) -> int:
     """The position along an axis that the fault most likely needs."""
     difference = problem.best.mismatch and problem.best.mismatch.difference
     if difference and difference.index and problem.best.differing:
-        shape, from_end = np.shape(problem.best.differing[0][difference.tensor]), axis - array.ndim
+        shape, from_end = getattr(problem.best.differing[0][difference.tensor], "shape", ()), axis - array.ndim
         if -from_end <= len(shape) == len(difference.index) and shape[from_end] == array.shape[axis]:
             return difference.index[from_end]
     special = np.argwhere(special_elements(array))

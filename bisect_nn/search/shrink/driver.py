@@ -7,7 +7,7 @@ import onnx
 from bisect_nn.graph import edit, walk
 from bisect_nn.results import Retained
 from bisect_nn.search.shrink.attributes import drop_attributes
-from bisect_nn.search.shrink.dims import shrink_dims
+from bisect_nn.search.shrink.dims import SMALL_ENOUGH, shrink_dims
 from bisect_nn.search.shrink.dtypes import prefer_float32
 from bisect_nn.search.shrink.operands import drop_optional_inputs, freeze_integer_inputs
 from bisect_nn.search.shrink.problem import Problem
@@ -16,7 +16,6 @@ from bisect_nn.search.shrink.values import is_round_scalar, replace_values
 
 # These leave what the fault needs, which is what the fingerprint is made of. They always run.
 ESSENCE_PASSES = (tidy, drop_attributes, drop_optional_inputs, freeze_integer_inputs, prefer_float32)
-SMALL_ENOUGH = 64
 
 
 def find_essence(problem: Problem) -> None:

@@ -1,12 +1,14 @@
 """The thing being shrunk, and the test that every candidate must pass."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 
 from bisect_nn.backends.runner import in_background
 from bisect_nn.graph.case import Case
 from bisect_nn.search.pair import Outcome
+
+Edit = Callable[[Case], Iterable[Case | None]]
 
 
 class Problem:
@@ -41,17 +43,20 @@ class Problem:
                 self.best = outcome
                 return outcome.case
 
-    def attempt_each(self, edits: Iterable[Callable[[Case], Iterable[Case | None]]]) -> None:
+    def attempt_each(self, edits: Iterable[Edit]) -> None:
         """Apply each edit once, by its first candidate that still fails."""
         pending = list(edits)
         while pending:
-            base, origin = self.case, {}
+            pending = pending[self._first_to_work(pending) + 1 :]
 
-            def candidates(base: Case = base, origin: dict[Case, int] = origin) -> Iterable[Case | None]:
-                for position, edit in enumerate(pending):
-                    for case in filter(None, edit(base)):
-                        origin[case] = position
-                        yield case
+    def _first_to_work(self, edits: list[Edit]) -> int:
+        base, origin = self.case, {}
 
-            kept = self.attempt(candidates())
-            pending = pending[origin[kept] + 1 :] if kept else []
+        def candidates() -> Iterator[Case]:
+            for position, edit in enumerate(edits):
+                for case in filter(None, edit(base)):
+                    origin[case] = position
+                    yield case
+
+        kept = self.attempt(candidates())
+        return origin[kept] if kept else len(edits)

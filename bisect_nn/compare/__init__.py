@@ -1,0 +1,1 @@
+"""`bisect-nn compare`: every tensor side by side."""
