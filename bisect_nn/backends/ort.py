@@ -110,9 +110,21 @@ class OnnxRuntime(Backend):
 
     def compile(self, job: Job) -> Run:
         session = self._session(job.skeleton, job.folder)
-        if any(_FOREIGN.fullmatch(entry.type) for entry in (*session.get_inputs(), *session.get_outputs())):
+        types = [entry.type for entry in (*session.get_inputs(), *session.get_outputs())]
+        if not any(map(_FOREIGN.fullmatch, types)):
+            return lambda feeds: session.run(None, feeds)
+        if all(name.startswith("tensor(") and name != "tensor(string)" for name in types):
             return lambda feeds: run_on_bytes(session, feeds)
-        return lambda feeds: session.run(None, feeds)
+        return self._through_float32(job, session)
+
+    def _through_float32(self, job: Job, session: Any) -> Run:
+        """No call takes both sequences and the types that NumPy lacks. Float32 holds those exactly."""
+        from bisect_nn.graph.float_ends import with_float32_ends
+
+        foreign = {e.name: m[1] for e in (*session.get_inputs(), *session.get_outputs()) if (m := _FOREIGN.fullmatch(e.type))}
+        model, run_through = with_float32_ends(job.skeleton, foreign)
+        wrapped = self._session(model, job.folder)
+        return lambda feeds: run_through(lambda own: wrapped.run(None, own), feeds)
 
     def is_unsupported(self, error: BaseException) -> bool:
         return bool(re.search("NOT_IMPLEMENTED|is not a registered function/op|No Op registered", str(error)))

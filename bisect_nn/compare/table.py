@@ -35,14 +35,14 @@ def local_errors(
 
 def row_of(name: str, node: Node | None, held_a: Held, held_b: Held, tolerance: Tolerance) -> Row:
     a, b = fetch(held_a), fetch(held_b)
-    difference = compare(name, a, b, tolerance)  # type: ignore[arg-type]
+    difference = compare(name, a, b, tolerance)
     is_layout = difference is not None and difference.kind in ("shape", "dtype")
     row = Row(
         tensor=name,
         node=node,
         shape=a.shape if isinstance(a, np.ndarray) else (),
         dtype=a.dtype.name if isinstance(a, np.ndarray) else "sequence",
-        accumulated_error=error_of(a, b),  # type: ignore[arg-type]
+        accumulated_error=error_of(a, b),
         share_over_tolerance=0.0 if difference is None else 1.0 if is_layout else difference.count / difference.size,
         metrics=None,
         note=f"{difference.kind} {difference.a} against {difference.b}" if difference and is_layout else "",

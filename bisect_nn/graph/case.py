@@ -45,5 +45,5 @@ class Case:
         return hashlib.sha1((self.compile_key + identity(list(self.feeds.values()))).encode()).hexdigest()
 
     def in_memory(self) -> "Case":
-        feeds: dict[str, Held] = {name: fetch(value) for name, value in self.feeds.items()}  # type: ignore[misc]
+        feeds: dict[str, Held] = {name: fetch(value) for name, value in self.feeds.items()}
         return Case(weights.with_weights(self.model, self.folder), feeds, self.folder)

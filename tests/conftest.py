@@ -1,0 +1,93 @@
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+PLUGINS = str(Path(__file__).parent / "plugins")
+sys.path.append(PLUGINS)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGINS, os.environ.get("PYTHONPATH")]))
+
+import pytest  # noqa: E402
+
+from bisect_nn import api  # noqa: E402
+from bisect_nn.backends.pool import Pool  # noqa: E402
+from bisect_nn.backends.runner import Runner  # noqa: E402
+from bisect_nn.settings import Settings  # noqa: E402
+from bisect_nn.steps.session import Session  # noqa: E402
+
+COMMAND = [sys.executable, "-m", "bisect_nn"]
+_WITHOUT_PRODUCT = "import runpy, sys; sys.modules['bisect_nn'] = None; runpy.run_path('repro.py', run_name='__main__')"
+
+
+@pytest.fixture(scope="session")
+def pool():
+    with Pool(2) as shared:
+        yield shared
+
+
+@pytest.fixture
+def runner(pool):
+    return Runner(pool, 60)
+
+
+@pytest.fixture
+def bisect(pool, tmp_path):
+    """`bisect_nn.bisect` on warm workers."""
+    numbers = itertools.count()
+
+    def run(model, inputs=None, pool=pool, **settings):
+        with Session(pool, Settings(**settings), model, inputs) as session:
+            return api.run(session, tmp_path / f"out-{next(numbers)}")
+
+    return run
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """The real command, in a folder of its own."""
+
+    def run(*arguments, **options):
+        return subprocess.run([*COMMAND, *map(str, arguments)], cwd=tmp_path, capture_output=True, text=True, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def browser():
+    executable = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if executable is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=executable, args=["--disable-quic"])
+
+
+@pytest.fixture
+def open_page(browser):
+    """Opens a file. The test fails if the page throws, shows a dialog or asks for anything else."""
+    problems, context = [], browser.new_context(offline=True)
+
+    def visit(path):
+        page = context.new_page()
+        page.on("pageerror", problems.append)
+        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+        page.on("request", lambda request: request.url.startswith(("file:", "blob:")) or problems.append(request.url))
+        page.goto(path.resolve().as_uri())
+        return page
+
+    yield visit
+    context.close()
+    assert not problems
+
+
+def run_script(folder, prelude="", python=sys.executable, **options):
+    """Run a folder's repro.py in a new interpreter that cannot import bisect-nn."""
+    return subprocess.run([python, "-c", prelude + _WITHOUT_PRODUCT], cwd=folder, capture_output=True, text=True, **options)
+
+
+def named(report):
+    return [[node.name for node in finding.nodes] for finding in report.findings]

@@ -1,0 +1,175 @@
+"""The command as a user runs it: exit codes, output, the output folder, and processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from bisect_nn import UsageError, api
+from bisect_nn.cli.main import main
+from bisect_nn.report.folder import OutFolder
+from tests.conftest import COMMAND
+from tests.models import FIXTURES, chain, save
+
+
+def test_the_demo(cli, tmp_path):
+    done = cli(FIXTURES / "demo.onnx", "--a", "ort", "--b", "tvm")
+    assert done.returncode == 1
+    assert "Resize 'pyramid/down'" in done.stdout
+    assert "bisect-nn-out/finding-1/repro.py (verified" in done.stdout
+    assert all("left, " in line for line in done.stderr.splitlines())  # progress, and no backend's chatter
+    report = json.loads((tmp_path / "bisect-nn-out/report.json").read_text())
+    assert (report["schema_version"], report["verdict"], report["nodes"] >= 100) == (1, "diverges", True)
+    assert {"kind", "blame", "passes", "repro", "fingerprint", "nodes"} <= report["findings"][0].keys()
+    checked = cli("check", "bisect-nn-out/finding-1", "--json")
+    assert (checked.returncode, json.loads(checked.stdout)["agrees"]) == (1, False)
+    assert cli("check", "bisect-nn-out/finding-1", "--b", "reference").returncode == 0
+
+
+def test_json_is_alone_on_stdout_and_chatter_goes_to_the_log(cli, tmp_path):
+    done = cli(FIXTURES / "faults/maxpool_indices.onnxtxt", "--json", "--no-shrink", "--out", "o")
+    assert json.loads(done.stdout) == json.loads((tmp_path / "o/report.json").read_text())
+    assert "Traceback" in (tmp_path / "o/backends.log").read_text()
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [[], ["missing.onnx"], ["m.onnx", "--b", "nope"], ["m.onnx", "--jobs", "0"], ["m.onnx", "--rtol", "-1"], ["m.onnx", "--wat"]],
+)
+def test_bad_usage_is_one_line_and_exit_2(arguments, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_fault_of_our_own_is_exit_4(monkeypatch, capsys):
+    monkeypatch.setattr(api, "run", lambda *_: 1 / 0)
+    assert main([str(FIXTURES / "demo.onnx"), "--b", "ort"]) == 4
+    assert "fault of bisect-nn" in capsys.readouterr().err
+
+
+def test_the_main_process_imports_no_backend_and_help_imports_no_numpy(tmp_path):
+    def imported(*arguments):
+        code = "import sys, contextlib; from bisect_nn.cli.main import main\n"
+        code += "with contextlib.suppress(SystemExit): main(sys.argv[1:])\nprint(*sys.modules)"
+        done = subprocess.run([sys.executable, "-c", code, *arguments], cwd=tmp_path, capture_output=True, text=True)
+        return set(done.stdout.split())
+
+    assert not {"numpy", "onnx", "rich"} & imported("--help")
+    assert not {"tvm", "onnxruntime"} & imported(str(FIXTURES / "faults/reducel1_noop.onnxtxt"), "--no-shrink")
+
+
+def processes_marked(mark):
+    def is_marked(process):
+        try:
+            return process.environ().get("MARK") == mark
+        except psutil.Error:
+            return False
+
+    return list(filter(is_marked, psutil.process_iter()))
+
+
+def wait_until(condition):
+    for _ in range(1200):
+        if condition():
+            return
+        time.sleep(0.05)
+    pytest.fail("it never happened")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_saves_the_smallest_slice_and_leaves_nothing_behind(tmp_path, number):
+    model, _ = save(*chain(64, {0: "Cos", 63: "Sin"}), tmp_path)
+    mark, scratch = uuid.uuid4().hex, tmp_path / "tmp"
+    scratch.mkdir()
+    command = [*COMMAND, model, "--b", "planted:faults=Sin.hang", "--timeout", "2", "--out", tmp_path / "o"]
+    environment = {**os.environ, "MARK": mark, "TMPDIR": str(scratch)}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as run:
+        next(line for line in run.stderr if line.startswith("bisect"))
+        run.send_signal(number)
+        run.stderr.read()
+    wait_until(lambda: not processes_marked(mark) and not list(scratch.glob("bisect-nn-*")))
+    if number != signal.SIGKILL:
+        report = json.loads((tmp_path / "o/report.json").read_text())
+        assert (run.returncode, report["verdict"], report["unresolved"]["reason"]) == (3, "unresolved", "the run was interrupted")
+        assert (tmp_path / "o/unresolved/model.onnx").exists()
+
+
+def test_the_budget_ends_a_search_as_unresolved(bisect):
+    report = bisect(*chain(512, {0: "Sin"}), b="planted:faults=Sin.hang", timeout=1.5, budget=8)
+    assert (report.verdict, report.exit_code, report.unresolved.reason) == ("unresolved", 3, "the budget ran out")
+    assert report.unresolved.nodes[0].name == "n0"
+    assert (report.out / "unresolved/test_data_set_0/input_0.pb").exists()
+
+
+def publish(out, files, **options):
+    staging = out.with_name(uuid.uuid4().hex)
+    for name, content in files.items():
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).write_text(content)
+    with OutFolder(out, **options) as folder:
+        folder.publish(staging)
+
+
+def test_a_reused_folder_mixes_no_runs_and_keeps_the_users_files(tmp_path):
+    out = tmp_path / "out"
+    publish(out, {"report.json": "1", "finding-1/repro.py": "1", "finding-2/repro.py": "1"})
+    (out / "finding-1/notes.txt").write_text("mine")
+    publish(out, {"report.json": "2"})
+    left = {str(path.relative_to(out)) for path in out.rglob("*")}
+    assert left == {".bisect-nn.json", "report.json", "finding-1", "finding-1/notes.txt"}
+
+
+def test_a_folder_refuses_to_lose_anything(tmp_path):
+    out = tmp_path / "out"
+    publish(out, {"finding-1/model.onnx": "1", "finding-1/repro.py": "1"})
+    with pytest.raises(UsageError, match="would be replaced"):
+        publish(out, {"report.json": "2"}, protected=[out / "finding-1/model.onnx"])
+    with OutFolder(out), pytest.raises(UsageError, match="Another run"):
+        publish(out, {"report.json": "2"})
+    (out / "report.json").write_text("mine")
+    with pytest.raises(UsageError, match="did not write"):
+        publish(out, {"report.json": "2"})
+    (out / "finding-1/repro.py").write_text("edited")
+    with pytest.raises(UsageError, match="changed since"):
+        publish(out, {"other": "2"})
+    assert (out / "report.json").read_text() == "mine"
+
+
+def test_check_leads_git_bisect_to_the_commit_that_broke_it(bisect, tmp_path):
+    """The project under test is a TVM pipeline. Commit 3 does not load, and commit 5 breaks Relu."""
+    good, bad = "def pipeline(module):\n    return module\n", (Path(__file__).parent / "plugins/leaky_pipeline.py").read_text()
+    (repo := tmp_path / "repo").mkdir()
+
+    def git(*arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        return subprocess.run(["git", *identity, *arguments], cwd=repo, capture_output=True, text=True, check=True).stdout
+
+    git("init", "-q")
+    for number in range(7):
+        source = "import not_built_yet\n" if number == 3 else good if number < 5 else bad
+        (repo / "passes.py").write_text(f"{source}# {number}\n")
+        git("add", "passes.py")
+        git("commit", "-qm", f"commit {number}")
+    report = bisect(*chain(2, {1: "Relu"}), b=f"tvm:pipeline={repo}/passes.py:pipeline", shrink=False)
+    git("bisect", "start", "HEAD", "HEAD~6")
+    git("bisect", "run", *COMMAND, "check", report.out / "finding-1", "--b", "tvm:pipeline=passes.py:pipeline", "--git-bisect")
+    assert git("log", "-1", "--format=%s", "refs/bisect/bad").strip() == "commit 5"
+    assert "# skip: " in git("bisect", "log")
+
+
+def test_check_marks_no_commit_for_a_usage_error_and_runs_no_program_that_a_folder_names(tmp_path, capsys):
+    assert main(["check", "missing.onnx", "--git-bisect"]) == 255
+    save(*chain(1, {}), tmp_path)
+    (tmp_path / "repro.json").write_text(json.dumps({"schema_version": 1, "b": "cmd:run=true"}))
+    assert main(["check", str(tmp_path)]) == 2
+    assert "Give --b" in capsys.readouterr().err

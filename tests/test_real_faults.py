@@ -1,0 +1,190 @@
+"""Faults that the pinned ONNX Runtime and TVM really have, inside healthy models."""
+
+import numpy as np
+import onnx
+import pytest
+
+import bisect_nn
+from tests import sweep
+from tests.conftest import named
+from tests.models import FIXTURES, Builder, cnn, fault, host, quantised, text_model
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "blame", "passes"),
+    [
+        ("resize_fractional_linear", "values", "b", ()),
+        ("layernorm_broadcast_scale", "values", "b", ()),
+        ("relu_nan", "nonfinite", "b", ()),
+        ("maxpool_indices", "error", "b", ()),
+        ("mod_int_min", "crash", "b", ()),
+        ("shape_equal", "values", "b", ()),
+        ("ort_resize_crop_same_size", "values", "a", ()),
+        ("ort_transpose_matvec", "values", "a", ("MatmulTransposeFusion",)),
+        ("ort_relu_clip_f64", "error", "a", ("FuseReluClip",)),
+    ],
+)
+def test_a_grafted_fault_is_named_blamed_and_shrunk(bisect, name, kind, blame, passes):
+    model, feeds, culprits = host(name, blocks=0 if name == "relu_nan" else 2)
+    report = bisect(model, feeds)
+    (finding,) = report.findings
+    assert (named(report), finding.kind, finding.blame, finding.passes) == (culprits, kind, blame, passes)
+    assert finding.origin == ("optimiser" if passes else "importer or kernel")
+    assert finding.repro_elements <= 64
+    assert report.rest_agrees
+    onnx.checker.check_model(report.out / finding.repro / "model.onnx", full_check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "blame"),
+    [
+        ("expand_runtime_shape", "shape", "b"),
+        ("reducemean_int", "dtype", "b"),
+        ("upsample_nearest", "values", "b"),
+        ("ort_divmul_rank", "shape", "a"),
+        ("ort_double_qdq", "values", "a"),
+        ("ort_layernorm_pow4", "values", "a"),
+        # The reference evaluator shares these two of TVM's mistakes.
+        ("convtranspose_output_shape", "values", "undecided"),
+        ("maxpool_same_lower", "shape", "undecided"),
+    ],
+)
+def test_a_bare_fault(bisect, name, kind, blame):
+    model, feeds = fault(name)
+    (finding,) = bisect(model, feeds, shrink=False).findings
+    assert (finding.kind, finding.blame, len(finding.nodes)) == (kind, blame, len(model.graph.node))
+
+
+@pytest.mark.parametrize("strategy", ["auto", "bisect"])
+def test_every_cause_is_found_and_a_muted_fault_is_none(bisect, strategy):
+    model, feeds, culprits = host("ort_transpose_matvec", "lppool_ceil", muted=["reducel1_noop"], blocks=1)
+    report = bisect(model, feeds, strategy=strategy, shrink=False)
+    assert named(report) == culprits
+    assert all(finding.effect.difference.error > 1e-4 for finding in report.findings)
+    if strategy == "auto":
+        assert [(h.nodes[0].op_type, h.effect.summary) for h in report.harmless] == [("ReduceL1", "It never reaches an output.")]
+
+
+def test_a_muted_place_does_not_stand_for_the_bug(bisect):
+    model, feeds, culprits = host("reducel1_noop", muted=["reducel1_noop"], blocks=0)
+    report = bisect(model, feeds, shrink=False)
+    assert (named(report), len(report.findings[0].places), len(report.harmless)) == (culprits, 1, 1)
+
+
+def test_the_fingerprint_names_the_bug_and_nothing_else(bisect):
+    def fingerprint(model, feeds=None, **settings):
+        return bisect(model, feeds, **settings).findings[0].fingerprint
+
+    alone = fingerprint(*fault("resize_fractional_linear"), shrink=False)
+    assert alone == "a0ca043e7d52c1a1"  # stored baselines hold it
+    assert alone == fingerprint(FIXTURES / "demo.onnx", a="tvm", b="ort:opt=off")
+    assert alone != fingerprint(*fault("resize_antialias"), shrink=False)
+
+
+def test_the_public_function_on_a_healthy_model():
+    model, feeds = cnn()
+    report = bisect_nn.bisect(model, a="ort", b="reference", inputs=feeds)
+    assert isinstance(report, bisect_nn.Report)
+    assert (report.verdict, report.exit_code, report.findings) == ("agree", 0, ())
+    assert (report.out / "report.json").exists()
+
+
+def test_precision_loss_is_named(bisect):
+    model = text_model("m (float16[4096] x) => (float16[1] y) { y = ReduceMean(x) }")
+    (finding,) = bisect(model, np.ones(4096, np.float16), shrink=False).findings
+    assert (finding.blame, finding.precision_loss.a, finding.precision_loss.b) == ("b", 0, 0.5)
+    assert "loses precision" in finding.title
+
+
+@pytest.mark.parametrize("strategy", ["auto", "bisect"])
+@pytest.mark.parametrize("amplifier", ["ArgMax", "TopK", "Greater", "Floor"])
+def test_a_tie_is_noise_with_its_amplifier_named(bisect, amplifier, strategy):
+    """Each row is summed twice, in different orders, so the two results tie but for rounding."""
+    b = Builder()
+    half = b.rng.normal(size=(64, 200)).astype(np.float32)
+    x = b.input(np.stack([half, b.rng.permuted(half, axis=1)], 1))
+    sums = b.op("ReduceSum", x, b.const([2], np.int64), keepdims=0, name="sum")
+    if amplifier == "TopK":
+        b.nodes.append(onnx.helper.make_node("TopK", [sums, b.const([1], np.int64)], ["top", y := "indices"]))
+    elif amplifier == "ArgMax":
+        y = b.op("ArgMax", sums, axis=1)
+    else:
+        gap = b.op("MatMul", sums, b.const([[1], [-1]]))
+        y = b.op("Floor", gap) if amplifier == "Floor" else b.op("Greater", gap, b.const(0))
+    report = bisect(b.model(y), b.feeds, strategy=strategy)
+    assert (report.verdict, report.exit_code, report.findings) == ("noise", 0, ())
+    assert report.noise.first.name == "sum"
+    assert report.noise.amplifier.op_type in (amplifier, "MatMul")
+
+
+def test_slow_drift_is_noise(bisect):
+    b = Builder()
+    x = b.input((256,))
+    for _ in range(24):  # a chaotic map, which about doubles an error at each step
+        x = b.op("Sin", b.op("Mul", x, b.const(2.9)))
+    report = bisect(b.model(x), b.feeds)
+    assert (report.verdict, report.noise.first.op_type) == ("noise", "Sin")
+
+
+@pytest.fixture
+def qdq(tmp_path):
+    model, feeds = cnn(blocks=4, channels=16, size=32)
+    return onnx.load(quantised(model, feeds, tmp_path / "qdq.onnx", per_channel=True)), feeds
+
+
+def test_flips_in_a_quantised_model_are_noise(bisect, qdq):
+    report = bisect(*qdq, a="ort:opt=off")
+    assert (report.verdict, report.noise.amplifier.op_type) == ("noise", "QuantizeLinear")
+    assert report.noise.self_difference >= report.noise.observed / 4
+
+
+def test_a_real_fault_is_found_past_the_flips(bisect, qdq):
+    model, feeds = qdq
+    last = model.graph.output[0].name
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, 1, 1.01, 1.04], np.float32), "scales"))
+    model.graph.node.append(onnx.helper.make_node("Resize", [last, "", "scales"], ["y"], "resize", mode="linear"))
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, [1, 16, 32, 33]))
+    for strategy in "auto", "bisect":
+        assert named(bisect(model, feeds, a="ort:opt=off", strategy=strategy, shrink=False)) == [["resize"]]
+
+
+def test_a_users_tolerance_makes_rounding_a_finding_marked_as_such(bisect):
+    model = text_model("m (float[8,300] x) => (float[1,1] y) { t = Neg(x)  [sum] y = ReduceSum(t) }")
+    assert bisect(model).verdict == "agree"
+    report = bisect(model, rtol=0, atol=0, shrink=False)
+    assert (named(report), report.findings[0].rounding_sized, report.exit_code) == ([["sum"]], True, 1)
+
+
+def test_random_ops_are_pinned(bisect):
+    model = text_model("""m (float[50] x) => (float[50] y) <float r = {0.5}, bool on = {1}> {
+        n = RandomNormalLike(x)  t = Add(x, n)  d = Dropout(t, r, on)  y = Tanh(d) }""")
+    report = bisect(model, b="reference")
+    assert (report.verdict, "pinned" in report.notes[0]) == ("agree", True)
+
+
+def test_an_unsupported_random_op_hides_no_wrong_value(bisect):
+    model = text_model("""m (float[4,4] x) => (float[4,4] y) {
+        [random] n = RandomNormalLike(x)  t = Add(x, n)  [l1] y = ReduceL1 <noop_with_empty_axes = 1> (t) }""")
+    report = bisect(model, shrink=False)
+    assert (named(report), [f.kind for f in report.findings]) == ([["random"], ["l1"]], ["unsupported", "values"])
+
+
+def test_a_fault_inside_a_function_and_a_branch(bisect):
+    model = text_model("""m (float[4,4] x, bool c) => (float[4,4] y) {
+        y = If(c) <then_branch = g () => (float[4,4] p) { p = local.F(x) },
+                   else_branch = h () => (float[4,4] q) { q = Neg(x) }> }
+        <domain: "local", opset_import: ["" : 18]> F (u) => (v) {
+            t = Neg(u)  [l1] v = ReduceL1 <noop_with_empty_axes = 1> (t) }""")
+    report = bisect(model, {"c": np.array(True)}, shrink=False)
+    assert (named(report), len(report.findings[0].nodes[0].inside)) == ([["l1"]], 2)
+
+
+def test_an_opset_that_a_side_cannot_load_is_no_ops_fault(bisect):
+    with pytest.raises(bisect_nn.UsageError, match="loads no model of IR version 10 and opset 29"):
+        bisect(text_model("m (float[2] x) => (float[2] y) { y = Neg(x) }", opset=29))
+
+
+def test_a_sample_of_onnxs_node_cases(pool, tmp_path):
+    answers = {case.name: sweep.sweep_one(case, pool, tmp_path / case.name) for case in sweep.node_cases()[5::110]}
+    assert not {name: answer for name, answer in answers.items() if answer[0].isupper()}
+    assert {"agree", "diverges"} <= {answer for answer, _ in answers.values()}

@@ -1,0 +1,181 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from xml.etree import ElementTree
+
+import pytest
+
+from bisect_nn import UsageError
+from bisect_nn.settings import Settings
+from bisect_nn.triage import local
+from bisect_nn.triage.collection import collect
+from tests.conftest import COMMAND, run_script
+from tests.models import FIXTURES, chain, host, save
+from tests.test_command import wait_until
+
+FAULTS = "planted:faults=Sin.values+Cos.crash"
+
+
+@pytest.fixture
+def models(tmp_path):
+    for k, ops in enumerate([{1: "Sin"}, {2: "Sin", 4: "Cos"}, {}, {3: "Sin"}, {0: "Cos"}, {}]):
+        save(*chain(6 + k, ops), tmp_path / "models" / f"group{k % 2}", f"m{k}")
+    return tmp_path / "models"
+
+
+@pytest.fixture
+def triage(cli, tmp_path):
+    def run(*arguments, out="out"):
+        done = cli("triage", *arguments, "--out", out)
+        assert done.returncode in (0, 1, 3), done.stderr
+        return json.loads((tmp_path / out / "triage.json").read_text()) | {"status": done.returncode, "log": done.stderr}
+
+    return run
+
+
+def bugs_of(result):
+    return [(bug["title"].split()[0], bug["status"], len(bug["models"])) for bug in result["bugs"]]
+
+
+def test_real_faults_are_grouped_whatever_the_host(triage, tmp_path):
+    for seed, faults in enumerate([["reducel1_noop"], ["ort_transpose_matvec", "reducel1_noop"], []]):
+        save(*host(*faults, seed=seed, blocks=1)[:2], tmp_path / "models", f"m{seed}")
+    first = triage("models")
+    assert (first["status"], bugs_of(first)) == (1, [("ReduceL1", "new", 2), ("Transpose", "new", 1)])
+    assert run_script(tmp_path / "out" / first["bugs"][0]["repro"]).returncode == 1
+
+
+def test_new_known_and_fixed(triage, models, tmp_path, open_page):
+    (models / "broken<b>.onnx").write_bytes(b"nonsense")
+    first = triage(models, "--b", FAULTS, out="monday")
+    assert (first["status"], bugs_of(first)) == (1, [("Sin", "new", 3), ("Cos", "new", 2)])
+    suite = ElementTree.parse(tmp_path / "monday/junit.xml").find("testsuite")
+    assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["7", "4", "1"]
+    assert "2 new bugs, 0 known, 0 fixed" in (tmp_path / "monday/summary.md").read_text()
+    page = open_page(tmp_path / "monday/index.html")
+    assert "broken<b>.onnx" in page.inner_text("#models")
+    page.click("#models a >> nth=0")
+    assert page.inner_text("#verdict").endswith("1 finding")
+
+    same = triage(models, "--b", FAULTS, "--baseline", "monday", out="tuesday")
+    assert (same["status"], bugs_of(same)) == (3, [("Sin", "known", 3), ("Cos", "known", 2)])
+    report = json.loads((tmp_path / "tuesday" / same["models"][1]["report"]).with_suffix(".json").read_text())
+    assert not report["findings"][0]["shrunk"]
+    assert same["bugs"][0]["elements"] == first["bugs"][0]["elements"] == 1
+
+    shutil.rmtree(tmp_path / "monday")
+    healthy = triage(models / "group0/m2.onnx", "--b", "planted:faults=Cos.crash", "--baseline", "tuesday", out="wednesday")
+    assert (healthy["status"], bugs_of(healthy)) == (0, [("Cos", "known", 0), ("Sin", "fixed", 0)])
+    back = triage(models / "group0/*0.onnx", "--b", FAULTS, "--baseline", "wednesday", out="thursday")
+    assert (back["status"], bugs_of(back)) == (1, [("Sin", "new", 1), ("Cos", "known", 0)])
+
+
+def test_a_killed_run_resumes_and_redoes_only_what_changed(triage, models, tmp_path):
+    command = [*COMMAND, "triage", models, "--b", FAULTS, "--out", models / "out", "--jobs", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stderr if line.startswith("[3/6]"))
+        run.kill()
+    resumed = triage(models, "--b", FAULTS, out=models / "out")
+    assert 3 <= resumed["log"].count("from the last run") < 6
+    assert bugs_of(resumed) == [("Sin", "new", 3), ("Cos", "new", 2)]
+    save(*chain(3, {}), models / "group0", "m0")
+    (models / "group1/m5.onnx").unlink()
+    changed = triage(models, "--b", FAULTS, out=models / "out")
+    assert (changed["log"].count("from the last run"), len(list((models / "out/models").iterdir()))) == (4, 5)
+    assert "from the last run" not in triage(models / "group0/m2.onnx", "--b", FAULTS, "--seed", "1", out=models / "out")["log"]
+
+
+def test_a_hanging_or_greedy_model_costs_only_its_own_row(triage, tmp_path):
+    for stem, op in ("hangs", "Sin"), ("greedy", "Cos"), ("fine", "Neg"):
+        save(*chain(2, {1: op}), tmp_path / "models", stem)
+    (tmp_path / "all.toml").write_text("""
+        [[models]]
+        path = "models/hangs.onnx"
+        budget = 2
+        [[models]]
+        path = "models/[fg]*.onnx"
+        [[models]]
+        path = "models/gone.onnx"
+    """)
+    result = triage("all.toml", "--b", "planted:faults=Sin.hang+Cos.memory", "--memory", "0.5")
+    assert [row["verdict"] for row in result["models"]] == ["unresolved", "agree", "diverges", "error"]
+
+
+def test_a_child_that_overruns_is_killed_and_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "KILL_AFTER_SECONDS", 0)
+    os.mkfifo(tmp_path / "never.onnx")
+    machine = local.Local(1, 0)
+    request = {"do": "bisect", "model": str(tmp_path / "never.onnx"), "inputs": [], "shapes": {}, "settings": {"budget": 2}}
+    assert "no result in 2 s" in machine.run(request, tmp_path)["error"]
+    assert len(machine.versions("ort", "reference")["versions"]) == 2
+    machine.close()
+
+
+def test_a_manifest_and_inputs_beside_models(tmp_path):
+    for name in "a/x.onnx", "a/x.npz", "a/inputs.npz", "a/y.onnx", "b/model.onnx", "b/test_data_set_0/input_0.pb", "c/z.onnxtxt":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    found = {task.name: [os.path.basename(path) for path in task.inputs] for task in collect([str(tmp_path)], Settings())}
+    assert found == {"a/x.onnx": ["x.npz"], "a/y.onnx": ["inputs.npz"], "b/model.onnx": ["test_data_set_0"], "c/z.onnxtxt": []}
+    manifest = tmp_path / "m.toml"
+    text = "[defaults]\natol = 1\n[[models]]\npath = 'a\\x.onnx'\ninputs = {x = 'a/x.npz'}\nshapes = {x = [1, 2]}\nrtol = 0.5\n"
+    manifest.write_text(text, encoding="utf-8-sig")
+    (task,) = collect([str(manifest)], Settings())
+    assert (task.inputs, task.shapes, task.settings) == ((f"x={tmp_path}/a/x.npz",), {"x": (1, 2)}, Settings(rtol=0.5, atol=1))
+    for old, new, message in ("rtol", "tol", "no key 'tol'"), ("0.5", "'0.5'", "without quotes"), ("[[models]]", "[model]", "has .*models"):
+        manifest.write_text(text.replace(old, new))
+        with pytest.raises(UsageError, match=message):
+            collect([str(manifest)], Settings())
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A scheduler on loopback. Returns its address and a function that starts a worker."""
+    with ExitStack() as stack:
+
+        def start(module, *arguments, **environment):
+            command = [sys.executable, "-m", f"distributed.cli.{module}", "--host", "127.0.0.1", "--no-dashboard", *arguments]
+            command += ["--dashboard-address", "127.0.0.1:0", "--scheduler-file", tmp_path / "scheduler.json"]
+            process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL, env=os.environ | environment, cwd="/"))
+            stack.callback(process.kill)
+            return process
+
+        start("dask_scheduler", "--port", "0")
+        wait_until(lambda: (tmp_path / "scheduler.json").exists() and (tmp_path / "scheduler.json").read_text().endswith("}"))
+        from distributed import Client
+
+        client = stack.enter_context(Client(scheduler_file=tmp_path / "scheduler.json", set_as_default=False))
+
+        def worker(**environment):
+            count = len(client.nthreads())
+            process = start("dask_worker", "--nthreads", "1", "--no-nanny", "--local-directory", tmp_path, **environment)
+            client.wait_for_workers(count + 1, timeout=60)
+            return process
+
+        yield client.scheduler.address, worker
+
+
+def test_a_dask_run_survives_a_killed_worker_and_refuses_other_versions(cluster, models, tmp_path, cli):
+    address, start_worker = cluster
+    doomed, _ = start_worker(), start_worker()
+    arguments = ["triage", models, "--b", FAULTS, "--scheduler", address, "--out", tmp_path / "out"]
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stderr if line.startswith("[1/6]"))
+        doomed.kill()
+        run.stderr.read()
+    result = json.loads((tmp_path / "out/triage.json").read_text())
+    assert (run.returncode, bugs_of(result)) == (1, [("Sin", "new", 3), ("Cos", "new", 2)])
+    assert all(row["judged"] for row in result["models"])
+    assert run_script(tmp_path / "out" / result["bugs"][0]["repro"]).returncode == 1
+    start_worker(PLANTED_VERSION="2")
+    refused = cli(*arguments)
+    assert (refused.returncode, "same versions" in refused.stderr) == (2, True)
+
+
+def test_a_stored_baseline_of_format_1_still_opens(triage, tmp_path):
+    shutil.copy(FIXTURES / "faults/resize_fractional_linear.onnxtxt", tmp_path)
+    result = triage("resize_fractional_linear.onnxtxt", "--baseline", FIXTURES / "baseline-v1")
+    assert (result["status"], bugs_of(result)) == (0, [("Resize", "known", 1)])
