@@ -86,7 +86,9 @@ def open_page(browser):
 
 def run_script(folder, prelude="", python=sys.executable, **options):
     """Run a folder's repro.py in a new interpreter that cannot import bisect-nn."""
-    return subprocess.run([python, "-c", prelude + _WITHOUT_PRODUCT], cwd=folder, capture_output=True, text=True, **options)
+    return subprocess.run(
+        [python, "-c", prelude + _WITHOUT_PRODUCT], cwd=folder, capture_output=True, text=True, **options
+    )
 
 
 def named(report):

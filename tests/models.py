@@ -50,10 +50,19 @@ class Builder:
         self.nodes.append(helper.make_node(op_type, inputs, [f"{name}_out"], name, **attributes))
         return self.nodes[-1].output[0]
 
-    def conv(self, x, channels_in, channels_out, k=3, name=None):
+    def conv(self, x, channels_in, channels_out, k=3, name=None, **attributes):
         weight = self.rng.normal(size=(channels_out, channels_in, k, k)) * np.sqrt(1.5 / (channels_in * k * k))
         bias = self.rng.normal(size=channels_out) * 0.1
-        return self.op("Conv", x, self.const(weight), self.const(bias), name=name, pads=[k // 2] * 4, kernel_shape=[k, k])
+        return self.op(
+            "Conv",
+            x,
+            self.const(weight),
+            self.const(bias),
+            name=name,
+            pads=[k // 2] * 4,
+            kernel_shape=[k, k],
+            **attributes,
+        )
 
     def block(self, x, channels):
         y = self.conv(self.op("Relu", self.conv(x, channels, channels)), channels, channels, 1)
@@ -84,7 +93,9 @@ class Builder:
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
             for name, value in self.feeds.items()
         ]
-        graph = helper.make_graph(self.nodes, "model", inputs, [onnx.ValueInfoProto(name=n) for n in outputs], self.constants)
+        graph = helper.make_graph(
+            self.nodes, "model", inputs, [onnx.ValueInfoProto(name=n) for n in outputs], self.constants
+        )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
         del model.graph.value_info[:]

@@ -58,7 +58,9 @@ def test_ort_options_reach_the_session_and_the_script(bisect):
         assert bisect(model, feeds, a="ort:opt=off", b=f"ort:{cure}").verdict == "agree"
     spec = "ort:opt=basic,threads=1,provider=CPU,disable=ConstantFolding,config.session.x64quantprecision=1"
     script = (bisect(model, feeds, a="ort:opt=off", b=spec).out / "finding-1/repro.py").read_text()
-    assert all(part in script for part in ("ORT_ENABLE_BASIC", "num_threads = 1", "ConstantFolding", "x64quantprecision"))
+    assert all(
+        part in script for part in ("ORT_ENABLE_BASIC", "num_threads = 1", "ConstantFolding", "x64quantprecision")
+    )
 
 
 def test_a_custom_op_library(bisect):
@@ -87,9 +89,15 @@ def test_the_example_pipeline_fuses_and_is_right(bisect):
 
 
 def test_a_faulty_rewrite_is_traced_to_the_fused_nodes_and_the_pass(bisect, tmp_path):
-    report = bisect(*cnn(1, channels=2, size=4), a="tvm", b=f"tvm:pipeline={PLUGINS}/leaky_pipeline.py:after_conv", shrink=False)
+    report = bisect(
+        *cnn(1, channels=2, size=4), a="tvm", b=f"tvm:pipeline={PLUGINS}/leaky_pipeline.py:after_conv", shrink=False
+    )
     (finding,) = report.findings
-    assert ([n.op_type for n in finding.nodes], finding.passes, finding.blame) == (["Conv", "Relu"], ("FuseConvRelu",), "b")
+    assert ([n.op_type for n in finding.nodes], finding.passes, finding.blame) == (
+        ["Conv", "Relu"],
+        ("FuseConvRelu",),
+        "b",
+    )
     assert (len(finding.places), "disabled_pass=['FuseConvRelu']" in finding.workaround) == (2, True)
     zipfile.ZipFile(report.out / "finding-1/repro.zip").extractall(tmp_path / "elsewhere")
     assert run_script(tmp_path / "elsewhere").returncode == 1
@@ -97,7 +105,9 @@ def test_a_faulty_rewrite_is_traced_to_the_fused_nodes_and_the_pass(bisect, tmp_
 
 def test_disable_reaches_a_pass_that_is_called_directly(bisect):
     spec = f"tvm:pipeline={PLUGINS}/leaky_pipeline.py:pipeline,disable=LeakEveryRelu"
-    model = text_model("m (float[4] x) => (float[4] y) { t = Relu(x)  n = Neg(t)  [l1] y = ReduceL1 <noop_with_empty_axes = 1> (n) }")
+    model = text_model(
+        "m (float[4] x) => (float[4] y) { t = Relu(x)  n = Neg(t)  [l1] y = ReduceL1 <noop_with_empty_axes = 1> (n) }"
+    )
     assert named(bisect(model, b=spec, shrink=False)) == [["l1"]]
 
 
@@ -116,9 +126,10 @@ def write_database(folder, spoil):
     from tvm.s_tir import meta_schedule as ms
 
     target = tvm.target.Target({"kind": "llvm", "num-cores": 1})
+    fused = tvm.relax.get_pipeline("zero")(from_onnx(tuned_model()[0]))
     folder.mkdir()
     database = ms.database.JSONDatabase(work_dir=str(folder))
-    for task in ms.relax_integration.extract_tasks(from_onnx(tuned_model()[0]), target):
+    for task in ms.relax_integration.extract_tasks(fused, target):
         if "matmul" in task.task_name:
             module = task.dispatched[0]
             schedule = Schedule(module)
@@ -190,7 +201,8 @@ np.savez(sys.argv[3], **dict(zip((entry.name for entry in model.graph.output), v
 
 
 @pytest.mark.parametrize(
-    ("op", "on_cos", "kind"), [("Sin", "pass", "values"), ("Cos", "sys.exit('no such kernel')", "error"), ("Cos", "os.abort()", "crash")]
+    ("op", "on_cos", "kind"),
+    [("Sin", "pass", "values"), ("Cos", "sys.exit('no such kernel')", "error"), ("Cos", "os.abort()", "crash")],
 )
 def test_any_command(bisect, tmp_path, op, on_cos, kind):
     program = tmp_path / "my runtime; echo"
@@ -232,7 +244,10 @@ def test_one_compile_serves_new_input_values(runner):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("packages", "name"), [("apache-tvm==0.25.0 apache-tvm-ffi==0.1.12", "lppool_p1"), ("apache-tvm==0.26.0", "pad_axes")])
+@pytest.mark.parametrize(
+    ("packages", "name"),
+    [("apache-tvm==0.25.0 apache-tvm-ffi==0.1.12", "lppool_p1"), ("apache-tvm==0.26.0", "pad_axes")],
+)
 def test_an_older_tvm_against_todays(bisect, tmp_path, packages, name):
     subprocess.run([os.environ.get("OLD_PYTHON", sys.executable), "-m", "venv", tmp_path / "old"], check=True)
     subprocess.run([tmp_path / "old/bin/pip", "install", "-q", "onnx", *packages.split()], check=True)

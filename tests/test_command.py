@@ -42,7 +42,14 @@ def test_json_is_alone_on_stdout_and_chatter_goes_to_the_log(cli, tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [[], ["missing.onnx"], ["m.onnx", "--b", "nope"], ["m.onnx", "--jobs", "0"], ["m.onnx", "--rtol", "-1"], ["m.onnx", "--wat"]],
+    [
+        [],
+        ["missing.onnx"],
+        ["m.onnx", "--b", "nope"],
+        ["m.onnx", "--jobs", "0"],
+        ["m.onnx", "--rtol", "-1"],
+        ["m.onnx", "--wat"],
+    ],
 )
 def test_bad_usage_is_one_line_and_exit_2(arguments, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -62,7 +69,7 @@ def test_the_main_process_imports_no_backend_and_help_imports_no_numpy(tmp_path)
         code = "import sys, contextlib; from bisect_nn.cli.main import main\n"
         code += "with contextlib.suppress(SystemExit): main(sys.argv[1:])\nprint(*sys.modules)"
         done = subprocess.run([sys.executable, "-c", code, *arguments], cwd=tmp_path, capture_output=True, text=True)
-        return set(done.stdout.split())
+        return set(done.stdout.splitlines()[-1].split())
 
     assert not {"numpy", "onnx", "rich"} & imported("--help")
     assert not {"tvm", "onnxruntime"} & imported(str(FIXTURES / "faults/reducel1_noop.onnxtxt"), "--no-shrink")
@@ -93,14 +100,20 @@ def test_a_signal_saves_the_smallest_slice_and_leaves_nothing_behind(tmp_path, n
     scratch.mkdir()
     command = [*COMMAND, model, "--b", "planted:faults=Sin.hang", "--timeout", "2", "--out", tmp_path / "o"]
     environment = {**os.environ, "MARK": mark, "TMPDIR": str(scratch)}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as run:
+    with subprocess.Popen(
+        command, env=environment, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
+    ) as run:
         next(line for line in run.stderr if line.startswith("bisect"))
         run.send_signal(number)
         run.stderr.read()
     wait_until(lambda: not processes_marked(mark) and not list(scratch.glob("bisect-nn-*")))
     if number != signal.SIGKILL:
         report = json.loads((tmp_path / "o/report.json").read_text())
-        assert (run.returncode, report["verdict"], report["unresolved"]["reason"]) == (3, "unresolved", "the run was interrupted")
+        assert (run.returncode, report["verdict"], report["unresolved"]["reason"]) == (
+            3,
+            "unresolved",
+            "the run was interrupted",
+        )
         assert (tmp_path / "o/unresolved/model.onnx").exists()
 
 
@@ -147,12 +160,17 @@ def test_a_folder_refuses_to_lose_anything(tmp_path):
 
 def test_check_leads_git_bisect_to_the_commit_that_broke_it(bisect, tmp_path):
     """The project under test is a TVM pipeline. Commit 3 does not load, and commit 5 breaks Relu."""
-    good, bad = "def pipeline(module):\n    return module\n", (Path(__file__).parent / "plugins/leaky_pipeline.py").read_text()
+    good, bad = (
+        "def pipeline(module):\n    return module\n",
+        (Path(__file__).parent / "plugins/leaky_pipeline.py").read_text(),
+    )
     (repo := tmp_path / "repo").mkdir()
 
     def git(*arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-        return subprocess.run(["git", *identity, *arguments], cwd=repo, capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            ["git", *identity, *arguments], cwd=repo, capture_output=True, text=True, check=True
+        ).stdout
 
     git("init", "-q")
     for number in range(7):
@@ -162,7 +180,16 @@ def test_check_leads_git_bisect_to_the_commit_that_broke_it(bisect, tmp_path):
         git("commit", "-qm", f"commit {number}")
     report = bisect(*chain(2, {1: "Relu"}), b=f"tvm:pipeline={repo}/passes.py:pipeline", shrink=False)
     git("bisect", "start", "HEAD", "HEAD~6")
-    git("bisect", "run", *COMMAND, "check", report.out / "finding-1", "--b", "tvm:pipeline=passes.py:pipeline", "--git-bisect")
+    git(
+        "bisect",
+        "run",
+        *COMMAND,
+        "check",
+        report.out / "finding-1",
+        "--b",
+        "tvm:pipeline=passes.py:pipeline",
+        "--git-bisect",
+    )
     assert git("log", "-1", "--format=%s", "refs/bisect/bad").strip() == "commit 5"
     assert "# skip: " in git("bisect", "log")
 

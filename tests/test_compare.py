@@ -21,7 +21,9 @@ def compare(tmp_path, monkeypatch, capsys):
 
     def run(model, feeds, *arguments):
         path, inputs = save(model, feeds or {}, tmp_path)
-        status = main(["compare", str(path), *(["--inputs", str(inputs)] if feeds else []), "--out", "out", *map(str, arguments)])
+        status = main(
+            ["compare", str(path), *(["--inputs", str(inputs)] if feeds else []), "--out", "out", *map(str, arguments)]
+        )
         printed = capsys.readouterr()
         report = json.loads((tmp_path / "out/report.json").read_text()) if status < 2 else {}
         return {**report, "status": status, "printed": printed.out + printed.err}
@@ -100,7 +102,9 @@ def test_an_nhwc_mindspore_lite_dump_with_one_wrong_conv(compare, tmp_path):
     assert [row["tensor"] for row in report["tensors"] if row["divergent"]] == ["Conv_10_out"]
     assert [problem.split(":")[0][:9] for problem in report["skipped"]] == ["Mul_5_out", "notes.txt"]
     assert report["mapping"]["b"]["unmatched"] == ["Conv_0_out", "Conv_2_out", "Mul_5_out", "Conv_8_out", "Conv_14_out"]
-    assert (tmp_path / "out" / report["input_files"]["input"]).read_bytes() == feeds["input"].transpose(0, 2, 3, 1).tobytes()
+    assert (tmp_path / "out" / report["input_files"]["input"]).read_bytes() == feeds["input"].transpose(
+        0, 2, 3, 1
+    ).tobytes()
 
 
 @pytest.mark.parametrize("form", ["dump.npz", "folder", "outputs.json"])
@@ -114,7 +118,9 @@ def test_dumps_keyed_by_tensor_name(compare, tmp_path, form):
     for name, value in values.items():
         np.save(tmp_path / "folder" / name.replace("/", "_"), value)
         np.save(content := io.BytesIO(), value)
-        encoded[name] = {"values": {"array": base64.b64encode(content.getvalue()).decode(), "polygraphy_class": "ndarray"}}
+        encoded[name] = {
+            "values": {"array": base64.b64encode(content.getvalue()).decode(), "polygraphy_class": "ndarray"}
+        }
     (tmp_path / "outputs.json").write_text(json.dumps({"lst": [["runner", [{"outputs": encoded}]]]}))
     report = compare(model, b.feeds, "--b", f"dump:path={form}")
     assert (report["status"], report["mapping"]["b"]["share"]) == (0, 1)
@@ -134,7 +140,9 @@ def test_names_match_whole_and_a_corrected_map_is_obeyed(compare, tmp_path):
     assert (report["status"], report["mapping"]["b"]["matched"], mapping.read_bytes()) == (0, 2, corrected)
 
 
-@pytest.mark.parametrize("name", ["=1+1", "+x", "-x", "@x", "\tx", "007", "1e5", "3-4", "TRUE", "'q", " pad ", "a,b\n;c", "名", "12"])
+@pytest.mark.parametrize(
+    "name", ["=1+1", "+x", "-x", "@x", "\tx", "007", "1e5", "3-4", "TRUE", "'q", " pad ", "a,b\n;c", "名", "12"]
+)
 def test_a_name_is_never_a_formula_and_reads_back(tmp_path, name):
     (tmp_path / "t.csv").write_text(text := csv_text(["tensor", "n"], [[name, -1.5]]), newline="")
     (_, (cell, number)) = csv.reader(io.StringIO(text))
@@ -185,7 +193,10 @@ def test_other_copies_are_dequantised_and_matched(compare, tmp_path, form):
         quantization.quantize_dynamic(cnn()[0], tmp_path / "b.onnx", weight_type=quantization.QuantType.QUInt8)
     elif form == "simplified":
         options = ort.SessionOptions()
-        options.graph_optimization_level, options.optimized_model_filepath = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED, "b.onnx"
+        options.graph_optimization_level, options.optimized_model_filepath = (
+            ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+            "b.onnx",
+        )
         ort.InferenceSession(model.SerializeToString(), options)
     else:
         unsigned = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QUInt8}

@@ -23,7 +23,9 @@ TWO = """m (float[n,3] x, int64[1,k] "ids:0") => (float[n,3] y, float[1,k] z)
 @pytest.fixture
 def resolve(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda text, inputs=None, shapes=None, seed=0: resolve_inputs(load_graph(text_model(text), tmp_path), inputs, shapes, seed)
+    return lambda text, inputs=None, shapes=None, seed=0: resolve_inputs(
+        load_graph(text_model(text), tmp_path), inputs, shapes, seed
+    )
 
 
 def polygraphy(array):

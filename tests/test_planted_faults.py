@@ -157,7 +157,9 @@ def test_a_model_that_neither_side_runs_is_refused(bisect):
         bisect(*chain(3, {1: "Sin"}), a="planted:faults=Sin.error", b="planted:faults=Sin.crash")
 
 
-@pytest.mark.parametrize(("planted", "status"), [("values", 1), ("error", 1), ("flaky", 1), ("exit", 1), ("crash", -11)])
+@pytest.mark.parametrize(
+    ("planted", "status"), [("values", 1), ("error", 1), ("flaky", 1), ("exit", 1), ("crash", -11)]
+)
 def test_a_script_exits_0_once_the_fault_is_gone(bisect, planted, status):
     report = bisect(*chain(3, {1: "Sin"}), b=f"planted:faults=Sin.{planted}")
     script = report.out / "finding-1" / "repro.py"

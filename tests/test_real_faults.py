@@ -62,7 +62,9 @@ def test_every_cause_is_found_and_a_muted_fault_is_none(bisect, strategy):
     assert named(report) == culprits
     assert all(finding.effect.difference.error > 1e-4 for finding in report.findings)
     if strategy == "auto":
-        assert [(h.nodes[0].op_type, h.effect.summary) for h in report.harmless] == [("ReduceL1", "It never reaches an output.")]
+        assert [(h.nodes[0].op_type, h.effect.summary) for h in report.harmless] == [
+            ("ReduceL1", "It never reaches an output.")
+        ]
 
 
 def test_a_muted_place_does_not_stand_for_the_bug(bisect):
@@ -180,7 +182,7 @@ def test_a_fault_inside_a_function_and_a_branch(bisect):
 
 
 def test_an_opset_that_a_side_cannot_load_is_no_ops_fault(bisect):
-    with pytest.raises(bisect_nn.UsageError, match="loads no model of IR version 10 and opset 29"):
+    with pytest.raises(bisect_nn.UsageError, match="lone Identity node of IR version 10 and opset 29"):
         bisect(text_model("m (float[2] x) => (float[2] y) { y = Neg(x) }", opset=29))
 
 

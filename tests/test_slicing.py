@@ -69,7 +69,12 @@ def random_model(seed):
         (11, lambda: op("SequenceAt", op("SequenceConstruct", pick(), pick()), const(np.array(1)))),
         (11, lambda: op("If", const(np.array(rng.random() < 0.5)), then_branch=body("Add"), else_branch=body("Sub"))),
         (11, lambda: op("Loop", const(np.array(2)), const(np.array(True)), pick(), body=body("Add", state, [1]))),
-        (11, lambda: op("ReduceSum", op("Scan", pick(), num_scan_inputs=1, body=body("Mul", [("r", 1, [4])])), keepdims=0)),
+        (
+            11,
+            lambda: op(
+                "ReduceSum", op("Scan", pick(), num_scan_inputs=1, body=body("Mul", [("r", 1, [4])])), keepdims=0
+            ),
+        ),
         (17, call),
     ]
     available = [make for since, make in makers if since <= opset]
@@ -91,7 +96,9 @@ def test_any_slice_is_valid_and_gives_the_recorded_values(seed, runner):
     graph = load_graph(random_model(seed), runner.scratch)
     feeds = resolve_inputs(graph, None, "x:2x4", seed)[0].feeds
     values = record(graph, feeds, runner, [TRUSTED]).values
-    assert compare_all(runner.run(TRUSTED, whole(graph, feeds)).outputs, values, EXACT) is None or has_narrow_cast(graph)
+    assert compare_all(runner.run(TRUSTED, whole(graph, feeds)).outputs, values, EXACT) is None or has_narrow_cast(
+        graph
+    )
     rng = np.random.default_rng(seed)
     for share in 0.05, 0.2, 0.5, 0.5, 0.8, 1:
         nodes = [i for i in graph.operators if rng.random() < share] or graph.operators[:1]

@@ -31,7 +31,10 @@ def triage(cli, tmp_path):
     def run(*arguments, out="out"):
         done = cli("triage", *arguments, "--out", out)
         assert done.returncode in (0, 1, 3), done.stderr
-        return json.loads((tmp_path / out / "triage.json").read_text()) | {"status": done.returncode, "log": done.stderr}
+        return json.loads((tmp_path / out / "triage.json").read_text()) | {
+            "status": done.returncode,
+            "log": done.stderr,
+        }
 
     return run
 
@@ -67,7 +70,9 @@ def test_new_known_and_fixed(triage, models, tmp_path, open_page):
     assert same["bugs"][0]["elements"] == first["bugs"][0]["elements"] == 1
 
     shutil.rmtree(tmp_path / "monday")
-    healthy = triage(models / "group0/m2.onnx", "--b", "planted:faults=Cos.crash", "--baseline", "tuesday", out="wednesday")
+    healthy = triage(
+        models / "group0/m2.onnx", "--b", "planted:faults=Cos.crash", "--baseline", "tuesday", out="wednesday"
+    )
     assert (healthy["status"], bugs_of(healthy)) == (0, [("Cos", "known", 0), ("Sin", "fixed", 0)])
     back = triage(models / "group0/*0.onnx", "--b", FAULTS, "--baseline", "wednesday", out="thursday")
     assert (back["status"], bugs_of(back)) == (1, [("Sin", "new", 1), ("Cos", "known", 0)])
@@ -85,7 +90,10 @@ def test_a_killed_run_resumes_and_redoes_only_what_changed(triage, models, tmp_p
     (models / "group1/m5.onnx").unlink()
     changed = triage(models, "--b", FAULTS, out=models / "out")
     assert (changed["log"].count("from the last run"), len(list((models / "out/models").iterdir()))) == (4, 5)
-    assert "from the last run" not in triage(models / "group0/m2.onnx", "--b", FAULTS, "--seed", "1", out=models / "out")["log"]
+    assert (
+        "from the last run"
+        not in triage(models / "group0/m2.onnx", "--b", FAULTS, "--seed", "1", out=models / "out")["log"]
+    )
 
 
 def test_a_hanging_or_greedy_model_costs_only_its_own_row(triage, tmp_path):
@@ -108,24 +116,53 @@ def test_a_child_that_overruns_is_killed_and_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(local, "KILL_AFTER_SECONDS", 0)
     os.mkfifo(tmp_path / "never.onnx")
     machine = local.Local(1, 0)
-    request = {"do": "bisect", "model": str(tmp_path / "never.onnx"), "inputs": [], "shapes": {}, "settings": {"budget": 2}}
+    request = {
+        "do": "bisect",
+        "model": str(tmp_path / "never.onnx"),
+        "inputs": [],
+        "shapes": {},
+        "settings": {"budget": 2},
+    }
     assert "no result in 2 s" in machine.run(request, tmp_path)["error"]
     assert len(machine.versions("ort", "reference")["versions"]) == 2
     machine.close()
 
 
 def test_a_manifest_and_inputs_beside_models(tmp_path):
-    for name in "a/x.onnx", "a/x.npz", "a/inputs.npz", "a/y.onnx", "b/model.onnx", "b/test_data_set_0/input_0.pb", "c/z.onnxtxt":
+    for name in (
+        "a/x.onnx",
+        "a/x.npz",
+        "a/inputs.npz",
+        "a/y.onnx",
+        "b/model.onnx",
+        "b/test_data_set_0/input_0.pb",
+        "c/z.onnxtxt",
+    ):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    found = {task.name: [os.path.basename(path) for path in task.inputs] for task in collect([str(tmp_path)], Settings())}
-    assert found == {"a/x.onnx": ["x.npz"], "a/y.onnx": ["inputs.npz"], "b/model.onnx": ["test_data_set_0"], "c/z.onnxtxt": []}
+    found = {
+        task.name: [os.path.basename(path) for path in task.inputs] for task in collect([str(tmp_path)], Settings())
+    }
+    assert found == {
+        "a/x.onnx": ["x.npz"],
+        "a/y.onnx": ["inputs.npz"],
+        "b/model.onnx": ["test_data_set_0"],
+        "c/z.onnxtxt": [],
+    }
     manifest = tmp_path / "m.toml"
     text = "[defaults]\natol = 1\n[[models]]\npath = 'a\\x.onnx'\ninputs = {x = 'a/x.npz'}\nshapes = {x = [1, 2]}\nrtol = 0.5\n"
     manifest.write_text(text, encoding="utf-8-sig")
     (task,) = collect([str(manifest)], Settings())
-    assert (task.inputs, task.shapes, task.settings) == ((f"x={tmp_path}/a/x.npz",), {"x": (1, 2)}, Settings(rtol=0.5, atol=1))
-    for old, new, message in ("rtol", "tol", "no key 'tol'"), ("0.5", "'0.5'", "without quotes"), ("[[models]]", "[model]", "has .*models"):
+    assert (task.inputs, task.shapes, task.settings) == (
+        (f"x={tmp_path}/a/x.npz",),
+        {"x": (1, 2)},
+        Settings(rtol=0.5, atol=1),
+    )
+    for old, new, message in (
+        ("rtol", "tol", "no key 'tol'"),
+        ("0.5", "'0.5'", "without quotes"),
+        ("[[models]]", "[model]", "has .*models"),
+    ):
         manifest.write_text(text.replace(old, new))
         with pytest.raises(UsageError, match=message):
             collect([str(manifest)], Settings())
@@ -137,21 +174,35 @@ def cluster(tmp_path):
     with ExitStack() as stack:
 
         def start(module, *arguments, **environment):
-            command = [sys.executable, "-m", f"distributed.cli.{module}", "--host", "127.0.0.1", "--no-dashboard", *arguments]
+            command = [
+                sys.executable,
+                "-m",
+                f"distributed.cli.{module}",
+                "--host",
+                "127.0.0.1",
+                "--no-dashboard",
+                *arguments,
+            ]
             command += ["--dashboard-address", "127.0.0.1:0", "--scheduler-file", tmp_path / "scheduler.json"]
-            process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL, env=os.environ | environment, cwd="/"))
+            process = stack.enter_context(
+                subprocess.Popen(command, stderr=subprocess.DEVNULL, env=os.environ | environment, cwd="/")
+            )
             stack.callback(process.kill)
             return process
 
         start("dask_scheduler", "--port", "0")
-        wait_until(lambda: (tmp_path / "scheduler.json").exists() and (tmp_path / "scheduler.json").read_text().endswith("}"))
+        wait_until(
+            lambda: (tmp_path / "scheduler.json").exists() and (tmp_path / "scheduler.json").read_text().endswith("}")
+        )
         from distributed import Client
 
         client = stack.enter_context(Client(scheduler_file=tmp_path / "scheduler.json", set_as_default=False))
 
         def worker(**environment):
             count = len(client.nthreads())
-            process = start("dask_worker", "--nthreads", "1", "--no-nanny", "--local-directory", tmp_path, **environment)
+            process = start(
+                "dask_worker", "--nthreads", "1", "--no-nanny", "--local-directory", tmp_path, **environment
+            )
             client.wait_for_workers(count + 1, timeout=60)
             return process
 

@@ -14,6 +14,7 @@ import signal
 import socket
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 from bisect_nn.backends import wire
 from bisect_nn.backends.spec import backend_class
@@ -95,8 +96,13 @@ def _guard(
 
 
 def resident_bytes(pid: int) -> int:
+    """Of a process and the programs that it started. 0 where there is no /proc."""
     try:
-        with open(f"/proc/{pid}/statm") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except (OSError, IndexError):
         return 0
+    with contextlib.suppress(OSError):
+        children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+        # A fork server leads a group of its own, and its workers have guards of their own.
+        own += sum(resident_bytes(child) for child in children if os.getpgid(child) == os.getpgid(pid))
+    return own

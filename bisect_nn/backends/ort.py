@@ -121,7 +121,9 @@ class OnnxRuntime(Backend):
         """No call takes both sequences and the types that NumPy lacks. Float32 holds those exactly."""
         from bisect_nn.graph.float_ends import with_float32_ends
 
-        foreign = {e.name: m[1] for e in (*session.get_inputs(), *session.get_outputs()) if (m := _FOREIGN.fullmatch(e.type))}
+        foreign = {
+            e.name: m[1] for e in (*session.get_inputs(), *session.get_outputs()) if (m := _FOREIGN.fullmatch(e.type))
+        }
         model, run_through = with_float32_ends(job.skeleton, foreign)
         wrapped = self._session(model, job.folder)
         return lambda feeds: run_through(lambda own: wrapped.run(None, own), feeds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import json
 import os
 import re
 import runpy
@@ -112,17 +113,18 @@ class Tvm(Backend):
         import tvm
 
         job.stage("compile")
+        target = tvm.target.Target(self.target)
         skipping = [skip_passes(self.disabled)] if self.disabled and self.file else []
         with tvm.transform.PassContext(disabled_pass=self.disabled, instruments=skipping):
             if self.file and not isinstance(module := self._own_passes()(module), tvm.IRModule):
                 raise UsageError(f"{self.pipeline} returned {type(module).__name__}. It must return an IRModule.")
             if self.tuning:
-                module = tvm_tuning.apply_records(module, self.target, self.tuning)
+                module = tvm_tuning.apply_records(module, target, self.tuning)
                 job.note(tvm_tuning.describe(module))
             elif self.pipeline == "fused":
-                fused = tvm.relax.get_default_pipeline(tvm.target.Target(self.target))
-                return tvm.compile(module, target=self.target, relax_pipeline=fused)
-            return tvm.compile(module, target=self.target)
+                fused = tvm.relax.get_default_pipeline(target)
+                return tvm.compile(module, target=target, relax_pipeline=fused)
+            return tvm.compile(module, target=target)
 
     def compile(self, job: Job) -> Run:
         import tvm
@@ -204,7 +206,10 @@ class Tvm(Backend):
         )
 
     def _build_script(self) -> list[str]:
-        target, steps, helpers = repr(self.target).replace("'", '"'), [], []
+        target, steps, helpers = '"llvm"', [], []
+        if self.target != "llvm" or self.tuning or self.pipeline == "fused":
+            target = "target"
+            helpers.append(f"target = tvm.target.Target({json.dumps(self.target)})")
         arguments = f"module, target={target}"
         if self._imports_neighbours():
             helpers.append("sys.path.append(os.path.dirname(pipeline))")
@@ -212,9 +217,9 @@ class Tvm(Backend):
             steps.append(f'module = runpy.run_path(pipeline)["{self.function}"](module)')
         if self.tuning:
             helpers.append(source_of(tvm_tuning.apply_records))
-            steps.append(f"module = apply_records(module, {target}, tuning)")
+            steps.append("module = apply_records(module, target, tuning)")
         elif self.pipeline == "fused":
-            steps.append(f"fused = tvm.relax.get_default_pipeline(tvm.target.Target({target}))")
+            steps.append("fused = tvm.relax.get_default_pipeline(target)")
             arguments += ", relax_pipeline=fused"
         steps.append(f"built = tvm.compile({arguments})")
         if not self.disabled:

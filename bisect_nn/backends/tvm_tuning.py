@@ -33,8 +33,8 @@ def apply_records(module: Any, target: Any, folder: Any) -> Any:
     import tvm
     from tvm.relax import pipeline, transform
 
-    with tvm.target.Target(target) as where:
-        fusing = pipeline.library_dispatch_passes(where) + pipeline.legalize_passes(where)
+    with target:
+        fusing = pipeline.library_dispatch_passes(target) + pipeline.legalize_passes(target)
         return tvm.transform.Sequential([*fusing, transform.MetaScheduleApplyDatabase(folder)])(module)
 
 

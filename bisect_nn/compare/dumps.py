@@ -58,7 +58,7 @@ def read_dump(path: Path, spill: Path) -> Dump:
         dump.entries.append(Entry(source, store.read(store.write({"": native}, str(spill)))[""], tensor))
 
     if path.is_dir():
-        for file in sorted(file for file in path.rglob("*") if file.is_file() and not file.name.startswith(".")):
+        for file in sorted(file for file in path.rglob("*") if file.is_file() and file.name != ".DS_Store"):
             name = file.relative_to(path).as_posix()
             try:
                 if file.suffix.lower() == ".npy":

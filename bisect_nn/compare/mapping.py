@@ -50,6 +50,10 @@ class _Claim:
     fit: Fit
     through: str = ""
 
+    @property
+    def doubt(self) -> tuple[bool, int]:
+        return bool(self.through), self.rank
+
 
 def _file_safe(name: str) -> str:
     return re.sub(r"[/\\:.]", "_", name).lstrip("_")
@@ -120,15 +124,14 @@ class Matcher:
 
     def _claim(self, rank: int, entry: Entry, name: str, named: set[str]) -> Iterator[tuple[str, _Claim]]:
         """A node's output may be that of the last op folded into it, which has no entry of its own."""
-        chain = [name]
-        may_absorb = rank in (2, 3) and self.graph.nodes[self.graph.producer[name]].op_type in _ABSORBING
+        chain, maker = [name], self.graph.producer.get(name)
+        may_absorb = rank in (1, 2, 3) and maker is not None and self.graph.nodes[maker].op_type in _ABSORBING
         while may_absorb and len(readers := self.graph.consumers.get(chain[-1], [])) == 1:
-            following = self.graph.nodes[readers[0]].output[0]
-            if (
-                self.graph.nodes[readers[0]].op_type not in _FOLDED
-                or following in named
-                or following not in self.expected
-            ):
+            reader = self.graph.nodes[readers[0]]
+            following = reader.output[0]
+            # A quantiser clips early through its range, even when it keeps the Relu.
+            is_free = following not in named or (rank == 1 and reader.op_type in ("Relu", "Clip"))
+            if reader.op_type not in _FOLDED or not is_free or following not in self.expected:
                 break
             chain.append(following)
         fits = [(fit, each) for each in chain if (fit := best_fit(entry.value, self.expected[each]))]
@@ -137,7 +140,7 @@ class Matcher:
             yield nearest, _Claim(rank, entry, fit, ", with the ops folded into it" * (nearest != name))
 
     def _link(self, name: str, claims: list[_Claim], doubts: dict[str, str], misfits: dict[str, str]) -> Link:
-        surest = [claim for claim in claims if claim.rank == min(each.rank for each in claims)]
+        surest = [claim for claim in claims if claim.doubt == min(each.doubt for each in claims)]
         if len(surest) > 1 and not surest[0].entry.is_input:  # several readers of one tensor all hold the same
             return Link(self.side, name, "", "ambiguous", note=" or ".join(claim.entry.source for claim in surest[:4]))
         if surest:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from bisect_nn.backends.runner import Result
 from bisect_nn.diagnose.blame import cast_votes, cross_examine, tally
 from bisect_nn.diagnose.fingerprint import fingerprint
 from bisect_nn.diagnose.optimiser import Origin, find_origin
@@ -77,8 +78,8 @@ def _problem(
     if not quick and culprit.recording.is_trusted:
         quick = [culprit.recording.runner]
 
-    def runs(case: Case) -> bool:
-        return all(pair.runner.run(spec, case).failure is None for spec in quick)
+    def run_quickly(case: Case) -> list[Result]:
+        return [pair.runner.run(spec, case) for spec in quick]
 
     def still_fails(case: Case) -> Outcome | None:
         outcome = pair.judge(case)
@@ -96,7 +97,7 @@ def _problem(
         # The recording's names no longer apply to a candidate.
         return outcome if is_rounded or not is_rounding(outcome, replace(culprit.recording, values={}), pair) else None
 
-    return Problem(original, runs, still_fails, pair.runner.pool.jobs)
+    return Problem(original, run_quickly, still_fails, pair.runner.pool.jobs)
 
 
 def merged(diagnoses: list[Diagnosis]) -> list[Diagnosis]:

@@ -26,7 +26,7 @@ def make_finding(diagnosis: Diagnosis, session: Session, folder: Path, shrinks: 
     if shrinks:
         with suppress(Stopped):
             shrink(problem, keep_shapes=pair.a.backend.needs_exact_shapes or pair.b.backend.needs_exact_shapes)
-    unshrunk = Problem(diagnosis.original, bool, lambda _: None, 1)
+    unshrunk = Problem(diagnosis.original, lambda _: [], lambda _: None, 1)
     title = title_of(
         diagnosis.essence, diagnosis.mismatch, diagnosis.blame, diagnosis.origin, diagnosis.precision, pair
     )

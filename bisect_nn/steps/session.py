@@ -88,14 +88,14 @@ class Session:
             fix = "Raise --timeout." if is_slow else "Check the model and its inputs."
             raise CannotRun(f"Neither side can run the model, so there is nothing to compare. {said} {fix}")
         if outcome.mismatch and outcome.mismatch.failure and outcome.mismatch.side:
-            self._require_readable_header(self.pair.spec(outcome.mismatch.side), outcome.mismatch.failure)
+            self._require_some_model_to_work(self.pair.spec(outcome.mismatch.side), outcome.mismatch.failure)
         if not outcome.agrees:
             self.runner.pool.warm([REFERENCE])
         return outcome
 
-    def _require_readable_header(self, spec: Spec, failure: Failure) -> None:
-        """A side that refuses the model's opset or IR version fails on every op, and none of them is at fault."""
-        if failure.kind != "error" or failure.stage == "run" or not re.search("opset|version", failure.message, re.I):
+    def _require_some_model_to_work(self, spec: Spec, failure: Failure) -> None:
+        """A side that refuses the opset, or whose set-up is broken, fails on every op, and none is at fault."""
+        if failure.kind not in ("error", "crash"):
             return
         model, x = empty_like(self.graph), np.zeros(1, np.float32)
         identity = onnx.helper.make_node("Identity", ["x"], ["y"])
@@ -103,8 +103,9 @@ class Session:
         found = self.runner.run(spec, Case(model, {"x": x}, self.graph.folder), failure.stage).failure
         if same_failure(found, failure, ()):
             raise CannotRun(
-                f"{spec} loads no model of IR version {model.ir_version} and opset {opset_of(model)}. Export the model "
-                f"at a lower one, or convert it with onnx.version_converter. It says: {failure.message[-300:]}"
+                f"{spec} fails even on a lone Identity node of IR version {model.ir_version} and opset "
+                f"{opset_of(model)}, so no op is at fault. Check its set-up, or convert the model to a version that "
+                f"it reads. It says: {failure.message[-400:]}"
             )
 
     @contextmanager

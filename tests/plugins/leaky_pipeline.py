@@ -8,7 +8,9 @@ from tvm.relax.dpl import is_op, rewrite_call, wildcard
 def leak(pattern, name):
     @relax.transform.function_pass(opt_level=0, name=name)
     def rewrite(function, _module, _context):
-        return rewrite_call(is_op("relax.nn.relu")(pattern), lambda _, found: relax.op.nn.leakyrelu(found[pattern], 0.1), function)
+        return rewrite_call(
+            is_op("relax.nn.relu")(pattern), lambda _, found: relax.op.nn.leakyrelu(found[pattern], 0.1), function
+        )
 
     return rewrite
 

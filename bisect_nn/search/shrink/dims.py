@@ -1,6 +1,7 @@
 """Crops tensors. Axes that must match shrink together, and shape operands and attributes follow."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -117,7 +118,12 @@ def _cropped(case: Case, windows: dict[Axis, slice], follow: tuple[Axis, int, in
 
 def _followed(sizes: Sequence[int], old: int, new: int, place: int | None, products: bool = False) -> list[int]:
     result = [new if n == old and place in (None, k - len(sizes)) else n for k, n in enumerate(sizes)]
-    multiples = [k for k, n in enumerate(sizes) if n > 0 and n % old == 0]
-    if products and multiples and result == list(sizes):
-        result[multiples[-1]] = sizes[multiples[-1]] // old * new
+    if not products or result != list(sizes):
+        return result
+    for end in range(len(sizes), 0, -1):  # a Reshape merges the axis with others, or splits it
+        if sizes[end - 1] > 0 and sizes[end - 1] % old == 0:
+            return [*sizes[: end - 1], sizes[end - 1] // old * new, *sizes[end:]]
+        for start in range(end - 1):
+            if math.prod(sizes[start:end]) == old:
+                return [*sizes[:start], *[1] * (end - start - 1), new, *sizes[end:]]
     return result

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 
-from bisect_nn.backends.runner import in_background
+from bisect_nn.backends.runner import Result, in_background
 from bisect_nn.graph.case import Case
 from bisect_nn.search.pair import Outcome
 
@@ -17,18 +17,21 @@ class Problem:
     def __init__(
         self,
         best: Outcome,
-        runs: Callable[[Case], bool],
+        run_quickly: Callable[[Case], list[Result]],
         still_fails: Callable[[Case], Outcome | None],
         jobs: int,
     ) -> None:
-        """`runs` is the cheap half of the test: a candidate that no backend runs costs no slow compile."""
-        self.best, self.runs, self._still_fails, self._jobs = best, runs, still_fails, jobs
+        """`run_quickly` is the cheap half of the test: a candidate that no backend runs costs no slow compile."""
+        self.best, self.run_quickly, self._still_fails, self._jobs = best, run_quickly, still_fails, jobs
         self.replaced: set[str] = set()  # tensors whose values no longer come from the user
         self.renamed = False
 
     @property
     def case(self) -> Case:
         return self.best.case
+
+    def runs(self, case: Case) -> bool:
+        return all(result.failure is None for result in self.run_quickly(case))
 
     def attempt(self, candidates: Iterable[Case | None], at_once: int | None = None) -> Case | None:
         """Keep and return the first candidate that still fails. Later ones are tested ahead on idle cores."""

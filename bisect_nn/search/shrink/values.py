@@ -36,7 +36,9 @@ def special_elements(array: np.ndarray) -> np.ndarray:
 
 def is_round_scalar(array: np.ndarray) -> bool:
     """Such as an exponent or an epsilon: part of the formula, and not data."""
-    return array.size == 1 and array.dtype.kind in "fiub" and float(f"{array.item():.1e}") == float(str(array.flat[0]))
+    if array.size != 1 or array.dtype.kind not in "fiub":
+        return False
+    return array.dtype.kind == "b" or float(f"{array.item():.1e}") == float(str(array.flat[0]))
 
 
 def replace_values(problem: Problem) -> None:
