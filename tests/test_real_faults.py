@@ -181,6 +181,12 @@ def test_a_fault_inside_a_function_and_a_branch(bisect):
     assert (named(report), len(report.findings[0].nodes[0].inside)) == ([["l1"]], 2)
 
 
+def test_a_side_that_refuses_an_invalid_index_is_not_blamed(bisect):
+    model = text_model("m (float[4] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
+    (finding,) = bisect(model, {"i": np.array([4])}, shrink=False).findings
+    assert (finding.kind, finding.mismatch.side, finding.blame) == ("error", "a", "undecided")
+
+
 def test_an_opset_that_a_side_cannot_load_is_no_ops_fault(bisect):
     with pytest.raises(bisect_nn.UsageError, match="lone Identity node of IR version 10 and opset 29"):
         bisect(text_model("m (float[2] x) => (float[2] y) { y = Neg(x) }", opset=29))

@@ -7,7 +7,7 @@ from onnx import helper
 from bisect_nn.backends.spec import REFERENCE, TRUSTED
 from bisect_nn.diagnose import reference
 from bisect_nn.graph import edit
-from bisect_nn.results import SIDES, Blame, Side, Vote, other
+from bisect_nn.results import SIDES, Blame, Failure, Side, Vote, other
 from bisect_nn.search.pair import Outcome, Outputs, Pair
 from bisect_nn.tensors.compare import EXACT, compare_all, magnitude
 from bisect_nn.tensors.store import TENSOR
@@ -28,11 +28,21 @@ def cast_votes(outcome: Outcome, pair: Pair) -> list[Vote]:
     assert mismatch is not None
     if mismatch.side is not None and mismatch.failure is None:
         return [Vote("repeated runs", mismatch.side, "it gives different outputs for the same inputs")]
-    if mismatch.side is not None:
-        if problem := reference.validity_problem(outcome.case):
-            return [Vote("ONNX checker", "undecided", f"the model is not valid, so a backend may refuse it: {problem}")]
-        return [Vote("ONNX checker", mismatch.side, "the model is valid, and the other side runs it")]
+    if mismatch.side is not None and mismatch.failure is not None:
+        return list(_failure_votes(outcome, mismatch.side, mismatch.failure, pair))
     return [*_evaluator_votes(outcome, pair), *_inference_votes(outcome), *_optimiser_votes(outcome, pair)]
+
+
+def _failure_votes(outcome: Outcome, side: Side, failure: Failure, pair: Pair) -> Iterator[Vote]:
+    if problem := reference.validity_problem(outcome.case):
+        yield Vote("ONNX checker", "undecided", f"the model is not valid, so a backend may refuse it: {problem}")
+        return
+    yield Vote("ONNX checker", side, "the model is valid, and the other side runs it")
+    # The checker sees no values, such as an index that is out of range.
+    if failure.stage == "run":
+        refusals = (pair.runner.run(spec, outcome.case).failure for spec in (TRUSTED, REFERENCE))
+        if all(refusal and (refusal.kind, refusal.stage) == ("error", "run") for refusal in refusals):
+            yield Vote(_EVALUATOR, other(side), "it refuses these values too, so they may be invalid")
 
 
 def _judged_by(voter: str, truth: Outputs, outcome: Outcome, pair: Pair) -> Vote:

@@ -99,8 +99,8 @@ def blame_sentence(finding: Finding, backends: Backends) -> str:
 
 
 def vote_sentences(finding: Finding, backends: Backends) -> list[str]:
-    names = {"undecided": "abstains", "both": "against both"}
-    names |= {side: f"against {backend.spec}" for side, backend in backends.items()}
+    names = {"undecided": "abstains", "both": "votes against both"}
+    names |= {side: f"votes against {backend.spec}" for side, backend in backends.items()}
     return [plain(f"{vote.voter} {names[vote.wrong]}: {vote.reason}") for vote in finding.votes]
 
 

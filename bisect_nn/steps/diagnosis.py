@@ -40,7 +40,7 @@ class Diagnosis:
 def diagnose(culprit: Culprit, pair: Pair, finishing: Pair) -> Diagnosis:
     """`pair` stops with the budget. `finishing` does what a finding cannot go without."""
     original = replace(culprit.outcome, case=culprit.outcome.case.in_memory())
-    if original.differs and original.mismatch and not original.mismatch.side:
+    if original.mismatch and original.mismatch.kind in ("values", "nonfinite"):
         again = replace(finishing, repeats=4).judge(culprit.outcome.case)
         if again.mismatch and again.mismatch.kind == "nondeterministic":
             original = replace(again, case=original.case)

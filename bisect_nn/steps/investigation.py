@@ -7,6 +7,7 @@ from bisect_nn.backends.runner import in_background
 from bisect_nn.backends.spec import Spec
 from bisect_nn.diagnose.cause import settle, settle_together
 from bisect_nn.errors import Stuck
+from bisect_nn.graph import ops
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.results import SIDES, Effect, Harmless, Node, Noise
 from bisect_nn.search.hunt import Hunt, Located
@@ -59,13 +60,24 @@ class Investigation:
         self.trail.update("bisect")
         rest = hunt.clear_failures()
         if self.graph.random:
-            hunt.pin(self.graph.random)
+            self._pin_random_ops(hunt)
             rest = hunt.clear_failures()
         self.settle()
         if rest is not None and not rest.agrees:
             self._explain_difference(hunt, rest, exposures if rest is symptom else None)
         if hunt.untested:
             raise Stuck(f"{len(hunt.untested)} of the nodes could not be tested on both sides once cut out")
+        is_chance = bool(self.graph.random) and symptom.differs and not hunt.located
+        if not (self.culprits or self.noise or is_chance):
+            raise Stuck("the mismatch does not come back when the model is cut")
+
+    def _pin_random_ops(self, hunt: Hunt) -> None:
+        """Their values are chance, but their shapes and dtypes are not."""
+        for node in sorted(self.graph.random & hunt.unpinned):
+            mismatch = hunt.prober.probe([node]).mismatch
+            if mismatch and mismatch.kind in ("shape", "dtype") and self.graph.nodes[node].op_type in ops.RANDOM:
+                hunt.add(Located(((node,),)))
+        hunt.pin(self.graph.random)
 
     def _explain_difference(self, hunt: Hunt, rest: Outcome, exposures: Exposures | None) -> None:
         nodes, before = hunt.remaining, len(self.culprits)
@@ -111,7 +123,7 @@ class Investigation:
         """Sort what was located since the last call into causes and harmless differences."""
         if self.hunt is None or self._settled == len(self.hunt.located):
             return
-        self.trail.update("settle")
+        self.trail.update("settle", sum(len(each.places[0]) for each in self.hunt.located))
         for future in [in_background(self._settle, self.hunt, each) for each in self.hunt.located[self._settled :]]:
             for culprit in future.result():
                 if culprit.effect.is_cause:
