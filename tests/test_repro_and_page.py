@@ -1,7 +1,6 @@
 import shutil
 import zipfile
 
-import numpy as np
 import onnx
 import pytest
 from markdown_it import MarkdownIt

@@ -6,8 +6,9 @@ from onnx import helper
 
 from bisect_nn.backends.spec import REFERENCE, TRUSTED
 from bisect_nn.diagnose import reference
-from bisect_nn.graph import edit
+from bisect_nn.graph import edit, walk
 from bisect_nn.results import SIDES, Blame, Failure, Side, Vote, other
+from bisect_nn.search.noise import matches
 from bisect_nn.search.pair import Outcome, Outputs, Pair
 from bisect_nn.tensors.compare import EXACT, compare_all, magnitude
 from bisect_nn.tensors.store import TENSOR
@@ -49,7 +50,7 @@ def _judged_by(voter: str, truth: Outputs, outcome: Outcome, pair: Pair) -> Vote
     assert outcome.mismatch is not None and outcome.mismatch.difference is not None
     name = outcome.mismatch.difference.tensor
     expected = {name: truth[name]}
-    matching = [s for s in SIDES if not compare_all(expected, outcome.results[s].outputs, pair.tolerance)]
+    matching = [s for s in SIDES if matches(outcome.case, expected, outcome.results[s].outputs, pair)]
     errors = {s: magnitude(compare_all(expected, outcome.results[s].outputs, EXACT)) for s in SIDES}
     if len(matching) == 1:
         return Vote(voter, other(matching[0]), f"it matches {pair.spec(matching[0]).public}")
@@ -74,9 +75,10 @@ def _evaluator_votes(outcome: Outcome, pair: Pair) -> Iterator[Vote]:
         if vote.wrong in SIDES and pair.spec(vote.wrong).name != REFERENCE.name:
             vote = Vote(vote.voter, "undecided", "it is one of the sides")
     yield vote
-    recent = reference.upgraded(case)
+    is_doubtful = vote.wrong == "undecided" or walk.opset_of(case.model) < reference.LEAST_SOUND_OPSET
+    recent = reference.upgraded(case) if is_doubtful and REFERENCE.name not in (pair.a.name, pair.b.name) else None
     outputs = recent and (reference.evaluate_in_float64(recent, pair.runner) or reference.evaluate(recent, pair.runner))
-    if outputs and REFERENCE.name not in (pair.a.name, pair.b.name):
+    if outputs:
         voter = f"{_EVALUATOR} at opset {reference.RECENT_OPSET}"
         yield _judged_by(voter, reference.as_declared(outputs, case), outcome, pair)
 
@@ -109,9 +111,7 @@ def _optimiser_votes(outcome: Outcome, pair: Pair) -> Iterator[Vote]:
         if plain != pair.spec(side):
             result = pair.runner.run(plain, outcome.case)
             voter = f"{pair.spec(side).public} without its optimiser"
-            if not result.failure and not compare_all(
-                result.outputs, outcome.results[other(side)].outputs, pair.tolerance
-            ):
+            if not result.failure and matches(outcome.case, result.outputs, outcome.results[other(side)].outputs, pair):
                 yield Vote(voter, side, f"it then agrees with {pair.spec(other(side)).public}")
 
 

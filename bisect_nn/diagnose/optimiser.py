@@ -8,6 +8,7 @@ from bisect_nn.backends.protocol import Options
 from bisect_nn.backends.spec import Spec
 from bisect_nn.results import SIDES, Blame
 from bisect_nn.search.bisection import minimise
+from bisect_nn.search.noise import is_cured
 from bisect_nn.search.pair import Outcome, Pair
 
 
@@ -29,7 +30,7 @@ def find_origin(outcome: Outcome, blame: Blame, pair: Pair) -> Origin:
         return replace(pair, a=changed) if blame == "a" else replace(pair, b=changed)
 
     def cures(options: Options) -> bool:
-        return using(options).judge(outcome.case).agrees
+        return is_cured(using(options).judge(outcome.case), pair)
 
     levels = spec.backend.levels()
     if not levels or not cures(levels[0][0]):

@@ -16,8 +16,8 @@ from bisect_nn.tensors.store import TENSOR, fetch_tensor
 
 # The evaluator loops in Python for some ops. Past this it abstains.
 REFERENCE_SECONDS = 30
-# The evaluator implements recent meanings of ops, and gets some earlier ones wrong.
-RECENT_OPSET = 15
+# The evaluator implements recent meanings of ops, and gets some earlier ones wrong or lacks them.
+LEAST_SOUND_OPSET, RECENT_OPSET = 15, 21
 
 
 def evaluate(case: Case, runner: Runner) -> Outputs | None:

@@ -12,11 +12,14 @@ from bisect_nn.search.noise import NoiseSite
 from bisect_nn.search.pair import Outcome
 from bisect_nn.search.probe import Prober
 from bisect_nn.search.twins import twins
+from bisect_nn.tensors.compare import compare_all
 
 # A timeout that needs more nodes than this is a slow model, not a hang.
 MOST_NODES_IN_A_HANG = 32
 # Rounding that needs more nodes than this to pass the tolerance has drifted, not jumped.
 LEAST_NODES_IN_A_DRIFT = 16
+# How far behind a flipped tie a fused group with a real fault is still looked for.
+LEAST_REACH = 24
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Hunt:
 
     def probe_rest(self) -> Outcome | None:
         """None when nothing remains."""
-        nodes = self.remaining
+        nodes = tuple(sorted(self._whole_groups(self.remaining)))
         if not nodes:
             return None
         self.prober.trail.update(nodes_left=len(nodes))
@@ -81,10 +84,34 @@ class Hunt:
 
     def locate_around(self, order: Sequence[int]) -> Nodes | None:
         """The fault that needs the fewest of `order`, which starts with the node where it shows."""
-        near = gallop(order, self.prober.differs(self._whole_groups, beyond_rounding=True))
-        found = minimise(self._whole_groups(near), self.prober.differs(beyond_rounding=True)) if near else None
+        shortest = gallop(order, self.prober.differs(self._whole_groups)) or ()
+        # Much longer windows would only add amplified rounding, which is slow to rule out and hides faults.
+        reach = order[: max(LEAST_REACH, 4 * len(shortest))] if shortest else ()
+        near = gallop(reach, self.prober.differs(self._whole_groups, beyond_rounding=True))
+        found = self._minimal(self._whole_groups(near)) if near else None
         self.prober.stop_looking_ahead()
         return found
+
+    def _minimal(self, nodes: Sequence[int]) -> Nodes:
+        """Folding a weight's DequantizeLinear can swap one fault for another: a backend may requantise the weight.
+
+        So it stays with its reader, and goes only when neither side's result changes.
+        """
+        weights = [
+            i for i in nodes if self._dequantises_weight(i) and not set(nodes).isdisjoint(self.graph.children(i))
+        ]
+
+        def with_weights(some: Sequence[int]) -> list[int]:
+            return [*some, *(i for i in weights if not set(some).isdisjoint(self.graph.children(i)))]
+
+        others = [i for i in nodes if i not in weights]
+        kept = with_weights(minimise(others, self.prober.differs(with_weights, beyond_rounding=True)))
+        for weight in (i for i in weights if i in kept):
+            before, after = self.prober.probe(kept), self.prober.probe(i for i in kept if i != weight)
+            pairs = zip(after.differing or (), before.differing or (), strict=False)
+            if after.differs and not any(compare_all(new, old, self.prober.pair.tolerance) for new, old in pairs):
+                kept.remove(weight)
+        return tuple(sorted(kept))
 
     def with_twins(self, nodes: Nodes, fails: Fails) -> Located:
         others = twins(self.graph, nodes, self.unpinned, self.prober.recording.values)
@@ -102,8 +129,7 @@ class Hunt:
         if self.noise:
             self._searched |= set(self.graph.ancestors(prefix[-1], prefix)) or {prefix[-1]}
         else:  # halving found this one, and halving skips nodes, so nothing before it counts as searched
-            weights = (i for i in self.unpinned if self.graph.constant.issuperset(self.graph.reads[i]))
-            self._searched |= set(filter(self._dequantises, weights))  # they come back with their readers
+            self._searched |= set(filter(self._dequantises_weight, self.unpinned))  # they come back with their readers
         self.noise.append(self._site(window))
 
     def _site(self, window: Sequence[int]) -> NoiseSite:
@@ -134,6 +160,9 @@ class Hunt:
 
     def _dequantises(self, node: int) -> bool:
         return self.graph.nodes[node].op_type == "DequantizeLinear" and bool(self.graph.children(node))
+
+    def _dequantises_weight(self, node: int) -> bool:
+        return self._dequantises(node) and self.graph.constant.issuperset(self.graph.reads[node])
 
     def _whole_groups(self, nodes: Sequence[int]) -> list[int]:
         """With the DequantizeLinear nodes that they read: a backend fuses those into the op."""

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_nn.backends.runner import Runner
+from bisect_nn.graph import ops
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.jitter import jittered
 from bisect_nn.search.pair import Outcome, Outputs, Pair
-from bisect_nn.search.recording import Recording
+from bisect_nn.search.recording import Recording, recorders
 from bisect_nn.tensors.compare import EXACT, Tolerance, compare, compare_all, errors_between, magnitude
 from bisect_nn.tensors.store import Held, fetch, fetch_tensor, tensors_in
 
 # A tie flips in about half of the draws, so a few settle most cases and the rest need many.
-FEW_DRAWS, MANY_DRAWS = 6, 48
+DRAWS = (6, 16, 48)
 MARGIN = 1.5
 
 
@@ -44,7 +45,7 @@ def explains(case: Case, a: Mapping[str, Held], b: Mapping[str, Held], recording
     if tolerance.is_users:  # what the default rule lets pass is rounding too
         tolerance = Tolerance(factor=0.1)
         names = [name for name in names if compare(name, a[name], b[name], tolerance)]
-    for count in (FEW_DRAWS, MANY_DRAWS) if names else ():
+    for count in DRAWS if names else ():
         draws = _draws(case, recording, pair.runner, count)
         if not draws:
             return False
@@ -54,6 +55,18 @@ def explains(case: Case, a: Mapping[str, Held], b: Mapping[str, Held], recording
         if covered < 0.5 and any(_count_differing(a[name], b[name], tolerance) > 4 for name in names):
             return False
     return not names
+
+
+def matches(case: Case, a: Mapping[str, Held], b: Mapping[str, Held], pair: Pair) -> bool:
+    """Whether two results of a small case agree, one-step flips at quantising ties aside."""
+    if not compare_all(a, b, pair.tolerance):
+        return True
+    quantises = any(ops.tie_operand(node) is not None for node in case.model.graph.node)
+    return quantises and explains(case, a, b, Recording({}, recorders([pair.a, pair.b])[0], is_trusted=True), pair)
+
+
+def is_cured(outcome: Outcome, pair: Pair) -> bool:
+    return outcome.agrees or (outcome.differing is not None and matches(outcome.case, *outcome.differing, pair))
 
 
 def _count_differing(a: Held, b: Held, tolerance: Tolerance) -> int:
@@ -91,7 +104,7 @@ def _share_covered(held_a: Held, held_b: Held, draws: list[Held], tolerance: Tol
 def self_difference(case: Case, recording: Recording, runner: Runner, enough: float) -> float:
     """How far the trusted runner's outputs move from draw to draw, over their scale."""
     largest = 0.0
-    for count in FEW_DRAWS, MANY_DRAWS:
+    for count in DRAWS:
         first, *others = _draws(case, recording, runner, count) or [{}]
         largest = max((magnitude(compare_all(first, draw, EXACT)) for draw in others), default=0.0)
         if largest >= enough:

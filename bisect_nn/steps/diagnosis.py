@@ -11,7 +11,7 @@ from bisect_nn.diagnose.precision import precision_loss
 from bisect_nn.errors import Stopped
 from bisect_nn.graph.case import Case
 from bisect_nn.results import SIDES, Blame, Mismatch, Precision, Vote, other
-from bisect_nn.search.noise import is_rounding
+from bisect_nn.search.noise import is_cured, is_rounding
 from bisect_nn.search.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair, names_in, same_failure
 from bisect_nn.search.shrink.driver import find_essence
 from bisect_nn.search.shrink.problem import Problem
@@ -92,7 +92,7 @@ def _problem(
             return None
         if tally(cast_votes(outcome, pair)) != blame:
             return None
-        if origin.cured and not origin.cured.on(pair.runner).judge(case).agrees:
+        if origin.cured and not is_cured(origin.cured.on(pair.runner).judge(case), pair):
             return None
         # The recording's names no longer apply to a candidate.
         return outcome if is_rounded or not is_rounding(outcome, replace(culprit.recording, values={}), pair) else None
