@@ -1,5 +1,6 @@
 """Each backend and option on the real runtime. Tests marked slow build or need a second environment."""
 
+import importlib.util
 import json
 import os
 import runpy
@@ -64,8 +65,6 @@ def test_ort_options_reach_the_session_and_the_script(bisect):
 
 
 def test_a_custom_op_library(bisect):
-    import importlib.util
-
     library = importlib.util.find_spec("onnxruntime_extensions").submodule_search_locations[0]
     library = next(os.path.join(library, name) for name in os.listdir(library) if name.endswith(".so"))
     model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 18, "ai.onnx.contrib" : 1]>

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -158,6 +159,7 @@ def test_a_folder_refuses_to_lose_anything(tmp_path):
     assert (out / "report.json").read_text() == "mine"
 
 
+@pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
 def test_check_leads_git_bisect_to_the_commit_that_broke_it(bisect, tmp_path):
     """The project under test is a TVM pipeline. Commit 3 does not load, and commit 5 breaks Relu."""
     good, bad = (

@@ -126,6 +126,8 @@ def test_slow_drift_is_noise(bisect):
         x = b.op("Sin", b.op("Mul", x, b.const(2.9)))
     report = bisect(b.model(x), b.feeds)
     assert (report.verdict, report.noise.first.op_type) == ("noise", "Sin")
+    strict = bisect(b.model(x), b.feeds, atol=1e-3)
+    assert (strict.verdict, strict.exit_code) == ("noise", 1)
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ def test_the_page_has_its_parts_and_stays_small_at_10000_nodes(bisect, open_page
     assert page.inner_text("body").startswith(page.inner_text("#verdict"))
     assert page.locator(".box .op").all_text_contents() == ["Neg", "Sin", "Neg"]
     assert page.locator(".box.culprit").count() == 1
-    assert (page.locator(".heat rect").count(), page.locator(".worst tr").count()) > (10, 8)
+    assert page.locator(".heat rect").count() > 10 and page.locator(".worst tr").count() == 9
     assert page.locator(".chart .local").count() > 100 and page.locator("#steps tr").count() > 1
     assert page.locator("*").count() < 2000
 

@@ -150,7 +150,8 @@ def test_a_manifest_and_inputs_beside_models(tmp_path):
         "c/z.onnxtxt": [],
     }
     manifest = tmp_path / "m.toml"
-    text = "[defaults]\natol = 1\n[[models]]\npath = 'a\\x.onnx'\ninputs = {x = 'a/x.npz'}\nshapes = {x = [1, 2]}\nrtol = 0.5\n"
+    text = "[defaults]\natol = 1\n[[models]]\npath = 'a\\x.onnx'\nrtol = 0.5\n"
+    text += "inputs = {x = 'a/x.npz'}\nshapes = {x = [1, 2]}\n"
     manifest.write_text(text, encoding="utf-8-sig")
     (task,) = collect([str(manifest)], Settings())
     assert (task.inputs, task.shapes, task.settings) == (

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -164,13 +165,21 @@ class Pool:
         with self._lock:
             self._closed = True
             idle = [worker for workers in self._idle.values() for worker in workers]
+            lifelines = []
             for worker in (*idle, *self._busy):
+                with contextlib.suppress(OSError):  # a copy, since a busy worker's own thread closes the original
+                    lifelines.append(worker.lifeline.dup())
                 worker.kill()
             self._idle.clear()
         for server in self._servers.values():
             server.close()
+        for lifeline in lifelines:
+            with lifeline:
+                guard_gone = select.poll()
+                guard_gone.register(lifeline, select.POLLHUP)
+                guard_gone.poll(5000)
         for worker in idle:
-            worker.end(wait=5)
+            worker.end(wait=1)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def __enter__(self) -> "Pool":

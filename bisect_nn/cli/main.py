@@ -1,5 +1,6 @@
 """The entry point. Heavy imports wait until the workers have been started."""
 
+import io
 import os
 import sys
 import traceback
@@ -18,6 +19,8 @@ ABORT_GIT_BISECT = 255
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     command = words.pop(0) if words and words[0] in COMMANDS else "bisect"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's names may not fit the locale
     for_git = "--git-bisect" in words
     try:
         return import_module(f"bisect_nn.cli.{command}").run(parser_for(command).parse_args(words))

@@ -1,8 +1,9 @@
 """Matches a side's arrays to the model's tensors. Names match whole: Conv_1 is never Conv_12."""
 
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -177,6 +178,7 @@ def read_corrections(
             continue
         if own != side:
             raise UsageError(f"{where} the side is {own!r}. Write a or b.")
+        tensor, source = _as_spelled(tensor, known), _as_spelled(source, sources)
         if tensor not in known:
             raise UsageError(f"{where} the model has no tensor {tensor!r} to compare. Copy the name from mapping.csv.")
         if source and source not in sources:
@@ -189,3 +191,9 @@ def read_corrections(
         if source or tensor not in corrections:
             corrections[tensor] = sources.get(source), {"": None, "NCHW": ""}.get(layout, layout)
     return corrections
+
+
+def _as_spelled(name: str, known: Container[str]) -> str:
+    """macOS and some editors store an accent apart from its letter."""
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next((spelling for spelling in spellings if spelling in known), name)

@@ -21,7 +21,7 @@ def settle(prober: Prober, nodes: Iterable[int], a: Outputs, b: Outputs) -> Effe
     """None when the rest of the model runs from neither side's result, so that nothing is known."""
     graph, inside = prober.graph, set(nodes)
     downstream = graph.descendants(inside, set(graph.operators) - graph.random - inside)
-    ends = [name for name in graph.outputs if graph.producer.get(name) in set(downstream)]
+    ends = [name for node in downstream for name in graph.writes[node] if name in graph.output_names]
 
     def finish(start: Mapping[str, Held]) -> Result:
         direct = {name: start[name] for name in graph.outputs if name in start}

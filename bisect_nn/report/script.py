@@ -15,6 +15,8 @@ from bisect_nn.tensors.store import fetch, fetch_tensor, tensors_in
 
 # Beside the script, and left out of what is attached.
 LOCAL_PATHS = "local-paths.json"
+# A probe runs in a warm worker, while a script's child has to import its backend first.
+STARTUP_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class ScriptWriter:
             bad=sides[self.suspect],
             labels=("expected", "actual") if self.is_blamed else ("first", "second"),
             kind="watched" if is_watched else self.mismatch.kind,
-            timeout=self.pair.runner.timeout if self.mismatch.kind == "timeout" else None,
+            timeout=self.pair.runner.timeout + STARTUP_SECONDS if self.mismatch.kind == "timeout" else None,
             repeats=REPEATS_WHEN_UNSTEADY * 2,
             fragment=literals.string(_stable_fragment(failure.message)) if failure else None,
             **self._comparison(),

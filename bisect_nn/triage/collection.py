@@ -103,7 +103,7 @@ def _from_manifest(path: Path, settings: Settings) -> list[Task]:
     except OSError as error:
         raise UsageError(f"Cannot read the manifest {path}: {error.strerror}. Check the path.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}. Put a path with backslashes in single quotes.") from None
+        raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     entries, defaults = content.get("models"), content.get("defaults", {})
     if content.keys() - {"models", "defaults"} or not isinstance(entries, list) or not isinstance(defaults, dict):
         raise UsageError(f"{path} has {listing(content)}. A manifest has [[models]] tables, and may have [defaults].")
@@ -137,7 +137,7 @@ def _from_entry(entry: dict[str, Any], base: Path, settings: Settings) -> list[T
     text = entry["path"].replace("\\", "/")
     # A model that has gone costs its own row, not the night.
     found = list(_models(text, base)) or [(text, base / text)]
-    tasks = [_task(entry.get("name", name) if len(found) == 1 else name, model, own) for name, model in found]
+    tasks = [_task((entry.get("name") or name) if len(found) == 1 else name, model, own) for name, model in found]
     return [replace(task, inputs=inputs or task.inputs, shapes=parse_shapes(entry.get("shapes"))) for task in tasks]
 
 

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from bisect_nn.errors import UsageError
 from bisect_nn.graph.inputs import input_files
 from bisect_nn.report.files import as_json, write_json
 from bisect_nn.report.folder import MANIFEST, OutFolder, digest_of
@@ -72,8 +73,11 @@ def row_for(task: Task, out: Path, builds: object, known: Collection[str], run: 
             names = [str(Path(path).relative_to(Path(task.model).parent)) for path in reply.get("weights", [])]
             weights = dict(zip(names, _weights_key(task, names), strict=True))
             write_json(staging / ROW, {"schema_version": TRIAGE_VERSION, "key": key, "weights": weights, "row": row})
-            with OutFolder(folder) as target:
-                target.publish(staging)
+            try:
+                with OutFolder(folder) as target:
+                    target.publish(staging)
+            except UsageError as error:
+                row = _row(task, {"error": str(error)}, row.seconds)
     return row, False
 
 
