@@ -46,6 +46,21 @@ def test_a_shape_operand_follows_the_dims(bisect):
     assert bisect(model, b="planted:faults=Reshape.values").findings[0].repro_elements <= 8
 
 
+@pytest.mark.parametrize(
+    ("inputs", "node"),
+    [
+        ("float[5,2,6] x, float[1,96,6] w, float[1,96,32] r", "GRU <hidden_size = 32> (x, w, r)"),
+        ("float[1,48,2,2] x, float[4,12,1,1] w", "Conv <group = 4> (x, w)"),
+        ("float[2,2,300,2] x", "Slice(x, start, end, axis)"),
+    ],
+)
+def test_sizes_that_keep_a_ratio_shrink_together(bisect, inputs, node):
+    bounds = "<int64[1] start = {200}, int64[1] end = {260}, int64[1] axis = {2}>"
+    model = text_model(f"m ({inputs}) => (float[a,b,c,d] y) {bounds} {{ y = {node} }}")
+    op_type = model.graph.node[0].op_type
+    assert bisect(model, b=f"planted:faults={op_type}.values").findings[0].repro_elements <= 16
+
+
 def test_the_script_runs_alone_and_the_issue_follows_tvms_template(bisect, tmp_path):
     folder = bisect(*fault("resize_fractional_linear")).out / "finding-1"
     (tmp_path / "empty").mkdir()

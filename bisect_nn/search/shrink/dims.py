@@ -22,10 +22,22 @@ MOST_GROUPS = 24
 SMALL_ENOUGH = 64
 
 
-def shrink_dims(problem: Problem) -> None:
-    arrays, settings = edit.arrays_of(problem.case), edit.settings_of(problem.case)
+def long_axes(case: Case) -> list[Axis]:
+    """The data's axes that could be shorter, from the largest tensor down."""
+    arrays, settings = edit.arrays_of(case), edit.settings_of(case)
     names = sorted((name for name in arrays if name not in settings), key=lambda name: -arrays[name].size)
-    axes = [(name, k) for name in names for k, size in enumerate(arrays[name].shape) if size > 1]
+    return [(name, k) for name in names for k, size in enumerate(arrays[name].shape) if size > 1]
+
+
+def cropped_arrays(arrays: dict[str, np.ndarray], windows: dict[Axis, slice]) -> dict[str, np.ndarray]:
+    changed: dict[str, np.ndarray] = {}
+    for (name, k), window in windows.items():
+        changed[name] = changed.get(name, arrays[name])[(slice(None),) * k + (window,)]
+    return {name: array.copy() for name, array in changed.items()}
+
+
+def shrink_dims(problem: Problem) -> None:
+    arrays, axes = edit.arrays_of(problem.case), long_axes(problem.case)
     # Most faults need one axis at most, so first flatten all that can be, and then shorten the rest.
     leading = [axis for axis in axes if axis[1] < arrays[axis[0]].ndim - 1]
     if len(leading) > 1:
@@ -95,9 +107,7 @@ def _consistent_crops(problem: Problem, case: Case, axis: Axis, window: slice) -
 def _cropped(case: Case, windows: dict[Axis, slice], follow: tuple[Axis, int, int, bool] | None = None) -> Case | None:
     """`follow` turns an old size into a new one in operands and attributes: at the axis's own place, or anywhere."""
     arrays, model = edit.arrays_of(case), walk.copy_of(case.model)
-    changed: dict[str, np.ndarray] = {}
-    for (name, k), window in windows.items():
-        changed[name] = changed.get(name, arrays[name])[(slice(None),) * k + (window,)]
+    changed = cropped_arrays(arrays, windows)
     if follow is not None:
         (name, k), old, new, aligned = follow
         place = k - arrays[name].ndim if aligned else None
@@ -113,7 +123,7 @@ def _cropped(case: Case, windows: dict[Axis, slice], follow: tuple[Axis, int, in
             attribute.ints[:] = _followed(attribute.ints, old, new, place)
             if attribute.i == old:
                 attribute.i = new
-    return edit.with_arrays(case, {name: array.copy() for name, array in changed.items()}, model)
+    return edit.with_arrays(case, changed, model)
 
 
 def _followed(sizes: Sequence[int], old: int, new: int, place: int | None, products: bool = False) -> list[int]:

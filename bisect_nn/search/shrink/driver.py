@@ -11,6 +11,7 @@ from bisect_nn.search.shrink.dims import SMALL_ENOUGH, shrink_dims
 from bisect_nn.search.shrink.dtypes import prefer_float32
 from bisect_nn.search.shrink.operands import drop_optional_inputs, freeze_integer_inputs
 from bisect_nn.search.shrink.problem import Problem
+from bisect_nn.search.shrink.ratios import divide_dims
 from bisect_nn.search.shrink.tidy import tidy
 from bisect_nn.search.shrink.values import is_round_scalar, replace_values
 
@@ -26,6 +27,7 @@ def find_essence(problem: Problem) -> None:
 def shrink(problem: Problem, keep_shapes: bool) -> None:
     if not keep_shapes:
         shrink_dims(problem)
+        divide_dims(problem)
     replace_values(problem)
     if not keep_shapes and problem.case.elements > SMALL_ENOUGH and problem.replaced:
         shrink_dims(problem)  # plainer values can make more of the tensor needless
