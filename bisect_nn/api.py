@@ -6,9 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from bisect_nn.backends.pool import Pool
+from bisect_nn.backends.runner import in_background
 from bisect_nn.errors import Stopped, Stuck
 from bisect_nn.graph.inputs import InputsArgument, input_files
 from bisect_nn.report.folder import OutFolder
+from bisect_nn.report.templating import precompile
 from bisect_nn.results import Report
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.steps.conclusion import Conclusion
@@ -64,7 +66,7 @@ def run(session: Session, out: Path, protected: Collection[Path] = (), known: Co
 
 def _search(session: Session, conclusion: Conclusion) -> None:
     graph, strategy = session.graph, session.settings.strategy
-    session.start_backends()
+    session.start_backends(run_ahead=True)
     for sample in session.samples:
         # With a core to spare, the scan's compile runs beside the plain one, in case it is needed.
         spare = session.runner.child()
@@ -74,6 +76,7 @@ def _search(session: Session, conclusion: Conclusion) -> None:
         if not symptom.differs:
             spare.stop("not needed")
         if not symptom.agrees:
+            in_background(precompile, "repro.py.jinja", "issue.md.jinja", "base.html", "report.html")
             conclusion.symptom = symptom
             conclusion.investigation = Investigation(graph, sample.feeds, session.pair, strategy, session.trail)
             conclusion.investigation.run(symptom, exposures)

@@ -119,8 +119,11 @@ class Pool:
     def warm(self, specs: Iterable[Spec]) -> None:
         """Start importing these backends, and return at once."""
         with self._lock:
-            for spec in specs:
-                self._server(spec).ask([spec.target])
+            for spec in sorted(specs, key=lambda spec: spec.backend.slow):
+                if spec.backend.slow or (_python(spec), spec.name) in self._idle:
+                    self._server(spec).ask([spec.target])
+                else:  # forked now, it can work while the same server still imports a slow backend
+                    self._idle[_python(spec), spec.name] = [self._fork(spec)]
 
     def _server(self, spec: Spec) -> _Server:
         if self._closed:
@@ -132,6 +135,13 @@ class Pool:
             self._servers[key] = _Server(key[0], self.scratch, self.startup_log)
         return self._servers[key]
 
+    def _fork(self, spec: Spec) -> Worker:
+        server = self._server(spec)
+        (channel, their_channel), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
+        with their_channel, their_lifeline:
+            server.ask([spec.target], self.memory, [their_channel.fileno(), their_lifeline.fileno()])
+        return Worker(channel, lifeline)
+
     def borrow(self, spec: Spec, compile_key: str = "", fresh: bool = False) -> Worker:
         """An idle worker, for choice one that has this model compiled."""
         with self._lock:
@@ -140,11 +150,7 @@ class Pool:
                 worker = next((w for w in idle if compile_key in w.compiled), idle[-1])
                 idle.remove(worker)
             else:
-                server = self._server(spec)
-                (channel, their_channel), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
-                with their_channel, their_lifeline:
-                    server.ask([spec.target], self.memory, [their_channel.fileno(), their_lifeline.fileno()])
-                worker = Worker(channel, lifeline)
+                worker = self._fork(spec)
             self._busy.add(worker)
             return worker
 

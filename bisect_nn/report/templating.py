@@ -22,5 +22,10 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def precompile(*templates: str) -> None:
+    for template in templates:
+        _environment().get_template(template)
+
+
 def render(template: str, /, **values: object) -> str:
     return _environment().get_template(template).render(**values)

@@ -17,7 +17,7 @@ from bisect_nn.search.probe import Prober
 from bisect_nn.search.recording import Recording, record, recorders
 from bisect_nn.search.scan import Scan
 from bisect_nn.search.trail import Trail
-from bisect_nn.steps.shortcut import Exposures, Shortcut, slow_sides
+from bisect_nn.steps.shortcut import Exposures, Shortcut, slow_sides, suspect_quick_sides
 from bisect_nn.tensors.compare import magnitude
 from bisect_nn.tensors.store import Held
 
@@ -81,9 +81,9 @@ class Investigation:
 
     def _explain_difference(self, hunt: Hunt, rest: Outcome, exposures: Exposures | None) -> None:
         nodes, before = hunt.remaining, len(self.culprits)
-        quick = [spec for spec in (self.pair.a, self.pair.b) if not spec.backend.slow]
-        can_scan = self.strategy == "auto" and hunt.prober.recording.is_trusted and slow_sides(self.pair)
-        if can_scan and not self._is_unsteady(rest, quick):
+        recording = hunt.prober.recording
+        can_scan = self.strategy == "auto" and recording.is_trusted and slow_sides(self.pair)
+        if can_scan and not self._is_unsteady(rest, suspect_quick_sides(self.pair, rest, recording)):
             self.trail.update("scan")
             shortcut = Shortcut(hunt, rest)
             self.scans = shortcut.scans
@@ -92,7 +92,7 @@ class Investigation:
         self.trail.update("bisect")
         if self._is_unsteady(rest, [self.pair.a, self.pair.b]):
             steadied = replace(self.pair, repeats=REPEATS_WHEN_UNSTEADY)
-            hunt.prober = Prober(self.graph, hunt.prober.recording, steadied, self.trail)
+            hunt.prober = Prober(self.graph, recording, steadied, self.trail)
         hunt.run()
         if not self._conclude(nodes, rest, before):
             self.trail.smallest = self.trail.smallest or (self.graph.describe(nodes), rest.case)

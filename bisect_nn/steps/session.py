@@ -69,10 +69,20 @@ class Session:
         self.notes: tuple[str, ...] = ()  # from the backends, on the whole model
         self.backends: dict[Side, BackendInfo] = {side: _info(self.pair.spec(side), "unknown") for side in SIDES}
 
-    def start_backends(self) -> None:
-        """Raises UsageError for a backend that is missing or cannot serve its options."""
+    def start_backends(self, run_ahead: bool = False) -> None:
+        """Raises UsageError for a backend that is missing or cannot serve its options.
+
+        With `run_ahead`, a quick side starts on the first sample while the other is still being imported.
+        """
+
+        def start(side: Side) -> str:
+            version = self.runner.version(self.pair.spec(side))
+            if run_ahead and not self.pair.spec(side).backend.slow:
+                in_background(self.pair.run, side, whole(self.graph, self.sample.feeds))
+            return version
+
         self.trail.update("start backends", len(self.graph.operators))
-        versions = {side: in_background(self.runner.version, self.pair.spec(side)) for side in SIDES}
+        versions = {side: in_background(start, side) for side in SIDES}
         self.backends = {side: _info(self.pair.spec(side), version.result()) for side, version in versions.items()}
 
     def confirm(self, sample: Sample) -> Outcome:

@@ -10,9 +10,12 @@ from bisect_nn.errors import Stuck
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.results import SIDES
 from bisect_nn.search.hunt import Hunt, Located
-from bisect_nn.search.pair import Outcome, Pair
+from bisect_nn.search.pair import Outcome, Outputs, Pair
 from bisect_nn.search.probe import Prober
+from bisect_nn.search.recording import Recording, recorders
+from bisect_nn.search.replay import replay
 from bisect_nn.search.scan import Scan, expose_side, noise_site, scan
+from bisect_nn.search.shrink.tidy import tidy_versions
 from bisect_nn.search.trail import Trail
 from bisect_nn.search.twins import signature
 from bisect_nn.tensors.compare import Tolerance, compare_all, magnitude
@@ -28,8 +31,26 @@ def slow_sides(pair: Pair) -> list[Spec]:
     return [spec for spec in dict.fromkeys((pair.a, pair.b)) if spec.backend.slow]
 
 
+def suspect_quick_sides(pair: Pair, outcome: Outcome, recording: Recording) -> list[Spec]:
+    """The quick sides, less those whose outputs in `outcome` the recording bears out."""
+
+    def is_borne_out(outputs: Outputs) -> bool:
+        recorded = {name: recording.values[name] for name in outputs if name in recording.values}
+        return len(recorded) == len(outputs) and not compare_all(recorded, outputs, pair.tolerance)
+
+    quick = (side for side in SIDES if not pair.spec(side).backend.slow)
+    return [pair.spec(side) for side in quick if not all(map(is_borne_out, outcome.results[side].runs))]
+
+
 def start_exposing(graph: Graph, nodes: Nodes, boundary: Mapping[str, Held], pair: Pair) -> Exposures:
-    return {spec: in_background(expose_side, graph, nodes, boundary, pair.runner, spec) for spec in slow_sides(pair)}
+    def expose(spec: Spec) -> dict[str, Held] | None:
+        own = expose_side(graph, nodes, boundary, pair.runner, spec)
+        if own is not None and pair.runner.pool.jobs > 1:
+            # The scan's first replay needs no recording, so it can run beside it. The runner remembers the result.
+            in_background(next, replay(graph, nodes, own, pair.runner, recorders([pair.a, pair.b])[0]), None)
+        return own
+
+    return {spec: in_background(expose, spec) for spec in slow_sides(pair)}
 
 
 class Shortcut:
@@ -42,7 +63,7 @@ class Shortcut:
     def run(self, exposures: Exposures | None) -> bool:
         """Adds what it locates to the hunt. True when every other node was shown to agree."""
         exposures = exposures or start_exposing(self.graph, self.nodes, self._boundary(), self.pair)
-        quick = [s for s in dict.fromkeys((self.pair.a, self.pair.b)) if not s.backend.slow]
+        quick = suspect_quick_sides(self.pair, self.outcome, self.prober.recording)
         self_hunts = [in_background(self._hunt_against_trusted, spec) for spec in quick]
         complete = True
         for spec, exposure in exposures.items():
@@ -51,7 +72,10 @@ class Shortcut:
                 continue
             self.scans.append(scan(self.graph, self.nodes, spec, own, self.prober.recording, self.pair))
             complete &= self._is_faithful(self.scans[-1])
-        groups = [in_background(self._confirm, group) for group in self._suspect_groups()]
+        suspects = self._suspect_groups()
+        groups = [in_background(self._confirm, group) for group in suspects]
+        if 0 < len(suspects) < self.pair.runner.pool.jobs:
+            in_background(self._start_shrinking, min(suspects[0]))
         for self_hunt in self_hunts:
             complete &= self._adopt(self_hunt.result())
         for group in groups:
@@ -136,6 +160,11 @@ class Shortcut:
             return None, False
         located = hunt.with_twins(nodes, is_real)
         return located, group.keys() <= {i for place in located.places for i in place}
+
+    def _start_shrinking(self, node: int) -> None:
+        """Shrinking's first candidate is known already, so an idle core can test it while the node is confirmed."""
+        for case in filter(None, tidy_versions(self.prober.slice([node]).in_memory())[:1]):
+            self.pair.judge(case)
 
     def _unjudged_agree(self) -> bool:
         nodes = sorted(self.hunt.unpinned & {node for found in self.scans for node in found.unjudged})

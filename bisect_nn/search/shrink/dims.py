@@ -40,9 +40,8 @@ def shrink_dims(problem: Problem) -> None:
     arrays, axes = edit.arrays_of(problem.case), long_axes(problem.case)
     # Most faults need one axis at most, so first flatten all that can be, and then shorten the rest.
     leading = [axis for axis in axes if axis[1] < arrays[axis[0]].ndim - 1]
-    if len(leading) > 1:
-        problem.attempt([_cropped(problem.case, dict.fromkeys(leading, slice(1)))])
-    problem.attempt_each(partial(_shortened, problem, axis, True) for axis in axes)
+    flatten = [lambda case: [_cropped(case, dict.fromkeys(leading, slice(1)))]] if len(leading) > 1 else []
+    problem.attempt_each([*flatten, *(partial(_shortened, problem, axis, True) for axis in axes)])
     for _ in range(3):  # a shorter axis can free another
         before = problem.case.elements
         problem.attempt_each(partial(_shortened, problem, axis, False) for axis in axes)

@@ -10,10 +10,13 @@ from bisect_nn.graph.case import Case
 from bisect_nn.search.shrink.problem import Problem
 
 
+def tidy_versions(case: Case) -> list[Case | None]:
+    return [_renamed(plain) for plain in (_plain(case), case) if plain is not None]
+
+
 def tidy(problem: Problem) -> None:
     case = problem.case
-    candidates = [_renamed(plain) for plain in (_plain(case), case) if plain is not None]
-    kept = problem.attempt(candidates, at_once=1)
+    kept = problem.attempt(tidy_versions(case), at_once=1)
     problem.renamed = kept is not None and not kept.model.functions
     if kept is None:
         problem.attempt([_plain(case)])
