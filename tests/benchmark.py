@@ -106,7 +106,8 @@ def run_polygraphy(folder, model, feeds, culprits):
     measured = measure([*command, "--check", *PLAIN_RUN, "polygraphy_debug.onnx", "all.npz"], folder)
     kept = onnx.load(folder / "reduced.onnx").graph.node if (folder / "reduced.onnx").exists() else []
     is_exact = {node.name for node in kept} == {name for names in culprits for name in names}
-    return measured, "yes" if is_exact else f"no ({len(kept)} nodes)", len((folder / "runs.log").read_text())
+    exact = "yes" if is_exact else f"no, kept {len(kept)}" if kept else "no result"
+    return measured, exact, len((folder / "runs.log").read_text())
 
 
 def row(*cells):
