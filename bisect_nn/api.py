@@ -10,13 +10,13 @@ from bisect_nn.backends.runner import in_background
 from bisect_nn.errors import Stopped, Stuck
 from bisect_nn.graph.inputs import InputsArgument, input_files
 from bisect_nn.report.folder import OutFolder
-from bisect_nn.report.templating import precompile
+from bisect_nn.report.templating import precompile_for_findings
 from bisect_nn.results import Report
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.steps.conclusion import Conclusion
+from bisect_nn.steps.head_start import confirm_and_scan
 from bisect_nn.steps.investigation import Investigation
 from bisect_nn.steps.session import INTERRUPTED, ModelArgument, Session
-from bisect_nn.steps.shortcut import start_exposing
 from bisect_nn.tensors.shapes import ShapesArgument
 
 
@@ -55,7 +55,7 @@ def run(session: Session, out: Path, protected: Collection[Path] = (), known: Co
     with OutFolder(out, protected) as folder, session.interruptible():
         conclusion = Conclusion(session, Path(tempfile.mkdtemp(dir=session.runner.scratch)))
         try:
-            _search(session, conclusion)
+            _search(session, conclusion, known)
         except (Stopped, Stuck) as reason:
             conclusion.leave_open(reason)
         conclusion.make_findings(known)
@@ -64,21 +64,15 @@ def run(session: Session, out: Path, protected: Collection[Path] = (), known: Co
     return report
 
 
-def _search(session: Session, conclusion: Conclusion) -> None:
+def _search(session: Session, conclusion: Conclusion, known: Collection[str]) -> None:
     graph, strategy = session.graph, session.settings.strategy
     session.start_backends(run_ahead=True)
+    in_background(precompile_for_findings)
     for sample in session.samples:
-        # With a core to spare, the scan's compile runs beside the plain one, in case it is needed.
-        spare = session.runner.child()
-        is_ahead = strategy == "auto" and spare.pool.jobs > 1 and sample is session.samples[0] and not graph.random
-        exposures = start_exposing(graph, graph.operators, sample.feeds, session.pair.on(spare)) if is_ahead else None
-        symptom = session.confirm(sample)
-        if not symptom.differs:
-            spare.stop("not needed")
+        symptom, scanner = confirm_and_scan(session, sample, known)
         if not symptom.agrees:
-            in_background(precompile, "repro.py.jinja", "issue.md.jinja", "base.html", "report.html")
             conclusion.symptom = symptom
             conclusion.investigation = Investigation(graph, sample.feeds, session.pair, strategy, session.trail)
-            conclusion.investigation.run(symptom, exposures)
+            conclusion.investigation.run(symptom, scanner)
             if conclusion.investigation.culprits or conclusion.investigation.noise:
                 return

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from bisect_nn.backends import wire
 from bisect_nn.backends.pool import Pool, Worker
 from bisect_nn.backends.spec import TRUSTED, Spec
+from bisect_nn.backends.watching import Watch
 from bisect_nn.errors import CannotRun, Stopped, UsageError, without_local_paths
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
@@ -28,6 +29,7 @@ T = TypeVar("T")
 _TICK = 0.02  # how soon a wait notices that it should stop
 _STARTUP_SECONDS = 300
 _LARGE_BYTES = 4 << 20
+_OnSeen = Callable[[dict[str, Any] | None], None]
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Runner:
         self.compiles: Counter[Spec] = Counter()
         self._stops: list[list[tuple[float, str]]] = [[]]  # when and why: its parents' and, last, its own
         self._grace = 0.0
+        self._last_call = threading.Event()
         self._results: dict[object, Future[Result]] = {}
         self._serial = itertools.count()
         self._lock = threading.Lock()
@@ -74,6 +77,12 @@ class Runner:
         """A view that can be stopped alone, for work that may turn out not to be needed."""
         view = copy.copy(self)
         view._stops = [*self._stops, []]
+        return view
+
+    def until(self, event: threading.Event) -> "Runner":
+        """A view that starts no run after the event, and finishes those under way for whoever asks next."""
+        view = copy.copy(self)
+        view._last_call = event
         return view
 
     def overtime(self, seconds: float) -> "Runner":
@@ -113,11 +122,22 @@ class Runner:
         fix = f" Install it with: {spec.backend.install}" if spec.backend.install else ""
         return f"The backend {spec} cannot be loaded ({cause}).{fix}"
 
-    def run(self, spec: Spec, case: Case, until: str = "run", repeats: int = 1, reuse: bool = True) -> Result:
+    def run(
+        self,
+        spec: Spec,
+        case: Case,
+        until: str = "run",
+        repeats: int = 1,
+        reuse: bool = True,
+        watch: Watch | None = None,
+    ) -> Result:
         """Compile and run, or stop after the stage `until`. The same question is never asked twice.
 
         `reuse=False` starts from a new compile, so that seeded random ops start from their seeds.
+        A `watch` gets the inner tensors as they come, unless the answer is known already.
         """
+        if self._last_call.is_set():
+            raise Stopped("not needed")
         key = (spec, case.key, until, repeats)
         while True:
             with self._lock:
@@ -129,7 +149,7 @@ class Runner:
             with suppress(Stopped):  # whoever asked first gave up, so ask again
                 return future.result()
         try:
-            future.set_result(self._run(spec, case, {"until": until, "repeats": repeats, "reuse": reuse}))
+            future.set_result(self._run(spec, case, {"until": until, "repeats": repeats, "reuse": reuse}, watch))
         except BaseException as error:
             del self._results[key]
             future.set_exception(error if isinstance(error, Exception) else Stopped("interrupted"))
@@ -144,12 +164,19 @@ class Runner:
             with suppress(Exception):
                 future.exception(_TICK)
 
-    def _run(self, spec: Spec, case: Case, how: dict[str, Any]) -> Result:
-        outputs = self._new_pack()
+    def _run(self, spec: Spec, case: Case, how: dict[str, Any], watch: Watch | None) -> Result:
+        outputs, inner = self._new_pack(), self._new_pack()
         is_large = weights.external_bytes(case.model, case.folder) + case.model.ByteSize() > _LARGE_BYTES
         key = f"{spec} {case.compile_key}{' large' * is_large}"
+
+        def on_seen(entries: dict[str, Any] | None) -> None:
+            assert watch is not None
+            watch.close() if entries is None else watch.deliver(store.read(entries, inner))
+
         with self._request(case) as request:
-            reply = self._exchange(spec, {"do": "run", **request, **how, "key": key, "out": outputs.path}, self.timeout)
+            request |= {"watch": {"groups": watch.groups, "out": inner.path}} if watch else {}
+            request |= {"do": "run", **how, "key": key, "out": outputs.path}
+            reply = self._exchange(spec, request, self.timeout, on_seen=on_seen)
         if reply.get("usage"):
             raise UsageError(reply["error"])
         if "runs" not in reply:
@@ -180,7 +207,9 @@ class Runner:
         Path(model.path).write_bytes(case.model.SerializeToString())
         yield {"model": model.path, "folder": str(case.folder), "feeds": store.write(case.feeds, feeds.path)}
 
-    def _exchange(self, spec: Spec, request: dict[str, Any], timeout: float, fresh: bool = False) -> dict[str, Any]:
+    def _exchange(
+        self, spec: Spec, request: dict[str, Any], timeout: float, fresh: bool = False, on_seen: _OnSeen | None = None
+    ) -> dict[str, Any]:
         request = {"target": spec.target, "options": spec.options, "log": str(self.log), **request}
         slot = self.pool.slots[spec.backend.slow]
         self.check()
@@ -188,15 +217,18 @@ class Runner:
             self.check()
         try:
             worker = self.pool.borrow(spec, request.get("key", ""), fresh)
-            was_used = worker.used
-            reply = self._converse(spec, worker, request, timeout)
-            if "ended" in reply and was_used:  # an earlier model may have damaged this process
+            is_pristine = not worker.used and "watch" not in request
+            reply = self._converse(spec, worker, request, timeout, on_seen)
+            if "ended" in reply and not is_pristine:  # an earlier model, or the watching, may have done the damage
+                request.pop("watch", None)
                 reply = self._converse(spec, self.pool.borrow(spec, fresh=True), request, timeout)
             return reply
         finally:
             slot.release()
 
-    def _converse(self, spec: Spec, worker: Worker, request: dict[str, Any], timeout: float) -> dict[str, Any]:
+    def _converse(
+        self, spec: Spec, worker: Worker, request: dict[str, Any], timeout: float, on_seen: _OnSeen | None = None
+    ) -> dict[str, Any]:
         so_far: dict[str, Any] = {"stage": "compile", "notes": []}
         limit = time.monotonic() + timeout
         try:
@@ -215,6 +247,8 @@ class Runner:
                     worker.compiled = message["compiled"]
                     self.pool.give_back(spec, worker)
                     return so_far | message
+                if on_seen and "seen" in message:
+                    on_seen(message["seen"])
                 so_far["stage"] = message.get("stage", so_far["stage"])
                 so_far["notes"] += [message["note"]] if "note" in message else []
                 with self._lock:

@@ -9,12 +9,14 @@ import re
 import runpy
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bisect_nn.backends import tvm_tuning
 from bisect_nn.backends.protocol import Backend, Job, Options, Run, Script, content_id, source_of
+from bisect_nn.backends.tvm_watching import Tracer
+from bisect_nn.backends.watching import See, Watchable, WatchedJob, WatchedRun
 from bisect_nn.errors import CannotRun, UsageError, listing
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ OPTIONAL_PASSES = ("MetaScheduleApplyDatabase", "FuseOps", "FoldConstant")
 _VECTOR_FEATURES = re.compile("avx|amx|sse|fma|f16c|sve|dotprod|i8mm")
 
 
-class Tvm(Backend):
+class Tvm(Backend, Watchable):
     name = "tvm"
     title = "TVM"
     package = "tvm"
@@ -58,6 +60,10 @@ class Tvm(Backend):
     @property
     def needs_exact_shapes(self) -> bool:
         return self.tuning is not None
+
+    def can_watch(self, op_types: Collection[str]) -> bool:
+        """The calls of a run are known ahead only without branches, and match the ops only without fusion."""
+        return self.on_cpu and self.pipeline == "default" and not self.tuning and "If" not in op_types
 
     @classmethod
     def load(cls) -> None:
@@ -109,13 +115,13 @@ class Tvm(Backend):
             model = onnx.inliner.inline_local_functions(model)
         return from_onnx(model, shape_dict={name: list(shape) for name, shape in job.shapes.items()})
 
-    def _build(self, module: Any, job: Job) -> Any:
+    def _build(self, module: Any, job: Job, *onlookers: Any) -> Any:
         import tvm
 
         job.stage("compile")
         target = tvm.target.Target(self.target)
         skipping = [skip_passes(self.disabled)] if self.disabled and self.file else []
-        with tvm.transform.PassContext(disabled_pass=self.disabled, instruments=skipping):
+        with tvm.transform.PassContext(disabled_pass=self.disabled, instruments=[*skipping, *onlookers]):
             if self.file and not isinstance(module := self._own_passes()(module), tvm.IRModule):
                 raise UsageError(f"{self.pipeline} returned {type(module).__name__}. It must return an IRModule.")
             if self.tuning:
@@ -127,16 +133,38 @@ class Tvm(Backend):
             return tvm.compile(module, target=target)
 
     def compile(self, job: Job) -> Run:
+        if isinstance(job, WatchedJob):
+            return self._compile_watched(job)
+        return self._load(self._build(self._import(job), job), job)[1]
+
+    def _compile_watched(self, job: WatchedJob) -> Run:
+        tracer = Tracer()
+        with tracer.importing():
+            module = self._import(job)
+        machine, run = self._load(self._build(module, job, tracer.instrument()), job)
+        try:
+            plan = tracer.plan(module, job.names)
+        except Exception:  # the scan then compiles the model again, with its tensors exposed
+            return run
+
+        def watched(feeds: dict[str, Any], see: See) -> Sequence[Any]:
+            with plan.watching(machine, list(feeds.values()), lambda name, value: see(name, unpack(value))):
+                return run(feeds)
+
+        return WatchedRun(run, watched, plan.names)
+
+    def _load(self, built: Any, job: Job) -> tuple[Any, Run]:
         import tvm
 
         device, single = self._device(), len(job.skeleton.graph.output) == 1
-        main = tvm.relax.VirtualMachine(self._build(self._import(job), job), device)["main"]
+        machine = tvm.relax.VirtualMachine(built, device)
+        main = machine["main"]
 
         def run(feeds: dict[str, Any]) -> list[Any]:
             result = main(*(pack(value, device) for value in feeds.values()))
             return [unpack(item) for item in ([result] if single else result)]
 
-        return run
+        return machine, run
 
     def is_unsupported(self, error: BaseException) -> bool:
         return isinstance(error, NotImplementedError) or "operators are not supported" in str(error)

@@ -9,6 +9,7 @@ import socket
 import sys
 import traceback
 from collections import OrderedDict
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ import onnx
 from bisect_nn.backends import wire
 from bisect_nn.backends.protocol import Backend, Job, Run
 from bisect_nn.backends.spec import backend_class
+from bisect_nn.backends.watching import WatchedJob, WatchedRun, Witness
 from bisect_nn.errors import UsageError
 from bisect_nn.tensors import store
 
@@ -91,7 +93,7 @@ def _job(request: dict[str, Any], channel: socket.socket) -> Job:
     shapes = {name: tuple(value.shape) for name, value in feeds.items() if isinstance(value, store.TENSOR)}
     model = Path(request["model"])
     skeleton = onnx.ModelProto.FromString(model.read_bytes())
-    return Job(
+    job = Job(
         skeleton,
         Path(request["folder"]),
         shapes,
@@ -99,6 +101,9 @@ def _job(request: dict[str, Any], channel: socket.socket) -> Job:
         lambda text: wire.send(channel, {"note": text}),
         model.parent.parent,
     )
+    if "watch" in request:
+        return WatchedJob(**vars(job), names=[name for group in request["watch"]["groups"] for name in group])
+    return job
 
 
 def _run(
@@ -116,13 +121,33 @@ def _run(
     job.stage("run")
     run, names = compiled[key]
     results = []
-    for _ in range(request["repeats"]):
-        # Read again for each run, in case a backend writes into its inputs.
-        outputs = list(run({name: store.fetch(value) for name, value in store.read(request["feeds"]).items()}))
+    for repeat in range(request["repeats"]):
+        watched = _run_watched(run, names, request, channel) if "watch" in request and not repeat else None
+        outputs = list(run(_feeds(request)) if watched is None else watched)
         if len(outputs) != len(names):
             raise RuntimeError(f"the backend gave {len(outputs)} outputs, and the model has {len(names)}")
         results.append(store.write(dict(zip(names, map(_normalised, outputs), strict=True)), request["out"]))
     return results
+
+
+def _feeds(request: dict[str, Any]) -> dict[str, Any]:
+    """Read again for each run, in case a backend writes into its inputs."""
+    return {name: store.fetch(value) for name, value in store.read(request["feeds"]).items()}
+
+
+def _run_watched(run: Run, names: list[str], request: dict[str, Any], channel: socket.socket) -> Sequence[Any] | None:
+    """None when that fails. The watching may be to blame, so only a plain run's error counts."""
+    path = request["watch"]["out"]
+
+    def save(name: str, value: Any) -> Any:
+        return store.write({name: _normalised(value)}, path)[name]
+
+    if isinstance(run, WatchedRun):
+        witness = Witness(request["watch"]["groups"], save, lambda entries: wire.send(channel, {"seen": entries}))
+        with contextlib.suppress(Exception):
+            return witness.run(run, _feeds(request), names)
+    wire.send(channel, {"seen": None})
+    return None
 
 
 def _normalised(value: Any) -> store.Held:

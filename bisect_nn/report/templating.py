@@ -22,8 +22,9 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def precompile(*templates: str) -> None:
-    for template in templates:
+def precompile_for_findings() -> None:
+    """Compiles the templates that a bisect run with findings renders, so that it can be done during a wait."""
+    for template in "repro.py.jinja", "issue.md.jinja", "base.html", "report.html":
         _environment().get_template(template)
 
 

@@ -1,11 +1,12 @@
 """Runs one case on both sides and says how they differ."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 from bisect_nn.backends.runner import Result, Runner, in_background
 from bisect_nn.backends.spec import Spec
+from bisect_nn.backends.watching import Watch
 from bisect_nn.graph import walk
 from bisect_nn.graph.case import Case
 from bisect_nn.results import SIDES, Failure, Mismatch, Side
@@ -53,16 +54,27 @@ class Pair:
     def spec(self, side: Side) -> Spec:
         return self.a if side == "a" else self.b
 
+    @property
+    def slow(self) -> list[Spec]:
+        return [spec for spec in dict.fromkeys((self.a, self.b)) if spec.backend.slow]
+
     def on(self, runner: Runner) -> "Pair":
         return replace(self, runner=runner)
 
-    def run(self, side: Side, case: Case) -> Result:
+    def run(self, side: Side, case: Case, watch: Watch | None = None) -> Result:
         # One more run makes it a question of its own when a backend is set against itself.
-        return self.runner.run(self.spec(side), case, repeats=self.repeats + (side == "b" and self.a == self.b))
+        repeats = self.repeats + (side == "b" and self.a == self.b)
+        try:
+            return self.runner.run(self.spec(side), case, repeats=repeats, watch=watch)
+        finally:
+            if watch:
+                watch.close()
 
-    def judge(self, case: Case) -> Outcome:
-        second = in_background(self.run, "b", case)
-        results: dict[Side, Result] = {"a": self.run("a", case), "b": second.result()}
+    def judge(self, case: Case, watches: Mapping[Spec, Watch] | None = None) -> Outcome:
+        unclaimed = dict(watches or {})
+        of_a, of_b = unclaimed.pop(self.a, None), unclaimed.pop(self.b, None)
+        second = in_background(self.run, "b", case, of_b)
+        results: dict[Side, Result] = {"a": self.run("a", case, of_a), "b": second.result()}
         for side in SIDES:
             if failure := results[side].failure:
                 return Outcome(case, results, Mismatch(failure.kind, side, failure=failure))

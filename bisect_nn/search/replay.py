@@ -15,14 +15,19 @@ _REPLAYED = "/bisect_nn/replayed"
 
 
 def replay(
-    graph: Graph, nodes: Sequence[int], given: Mapping[str, Held], runner: Runner, trusted: Spec
+    graph: Graph,
+    nodes: Sequence[int],
+    given: Mapping[str, Held],
+    runner: Runner,
+    trusted: Spec,
+    computed: dict[str, Held] | None = None,
 ) -> Iterator[tuple[int, dict[str, Held]]]:
     """Yields each node that has given outputs, with those outputs computed anew.
 
-    A tensor that is not given is computed from the nearest given ones upstream. A node that cannot
-    be replayed is left out.
+    A tensor that is not given is computed from the nearest given ones upstream, and kept in
+    `computed` for a later call on later nodes. A node that cannot be replayed is left out.
     """
-    computed: dict[str, Held] = {}
+    computed = {} if computed is None else computed
     values = ChainMap(given, computed)  # type: ignore[arg-type]
     pending = chunks(graph, nodes)[::-1]
     while pending:

@@ -1,31 +1,26 @@
-"""The scan: one compile of a slow side with every tensor exposed gives every node's local error."""
+"""The scan: the inner tensors of one run of a slow side give every node's local error."""
 
-import math
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from bisect_nn.backends.runner import Runner
 from bisect_nn.backends.spec import Spec
-from bisect_nn.errors import Stuck
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut
 from bisect_nn.results import Difference
 from bisect_nn.search.noise import NoiseSite, explains
 from bisect_nn.search.pair import Pair
-from bisect_nn.search.recording import Recording, expose
+from bisect_nn.search.recording import Recording
 from bisect_nn.search.replay import replay
+from bisect_nn.search.sight import Batch
 from bisect_nn.tensors.compare import compare_all, error_of
 from bisect_nn.tensors.store import Held, tensors_in
-
-# Larger tensors that follow from weights alone are not exposed. A fault in one shows at its reader.
-MOST_EXPOSED_WEIGHT = 4096
 
 
 @dataclass
 class Scan:
     spec: Spec
-    own: dict[str, Held]  # the side's tensors
+    own: dict[str, Held] = field(default_factory=dict)  # the side's tensors
     local: dict[int, float] = field(default_factory=dict)  # each node's error on its own inputs
     accumulated: dict[int, float] = field(default_factory=dict)  # and against the recording
     suspects: dict[int, Difference] = field(default_factory=dict)
@@ -33,39 +28,38 @@ class Scan:
     unjudged: list[int] = field(default_factory=list)
 
 
-def expose_side(
-    graph: Graph, nodes: Sequence[int], boundary: Mapping[str, Held], runner: Runner, spec: Spec
-) -> dict[str, Held] | None:
-    """None when the side cannot run that way."""
-    heavy = {name for name, tensor in graph.initializers.items() if math.prod(tensor.dims) > MOST_EXPOSED_WEIGHT}
-    for node in nodes:
-        if graph.constant.issuperset(graph.writes[node]) and not heavy.isdisjoint(graph.reads[node]):
-            heavy.update(graph.writes[node])
-    try:
-        return expose(graph, nodes, boundary, runner, [spec], lambda name: name not in heavy, split_on_error=False)[0]
-    except Stuck:
-        return None
-
-
 def scan(
-    graph: Graph, nodes: Sequence[int], spec: Spec, own: dict[str, Held], recording: Recording, pair: Pair
+    graph: Graph,
+    spec: Spec,
+    batches: Iterable[Batch],
+    recording: Recording,
+    pair: Pair,
+    on_suspect: Callable[[int], None],
 ) -> Scan:
-    found, recorded = Scan(spec, own), recording.values
+    found = Scan(spec)
+    own, recorded = found.own, recording.values
     # A tensor of the wrong shape or dtype is a suspect itself, and its readers cannot be replayed on it.
-    misfits = {name for name, value in own.items() if _layout(value) != _layout(recorded[name])}
-    given = {**own, **{name: recorded[name] for name in misfits}}
-    for node, replayed in replay(graph, nodes, given, pair.runner, recording.runner):
-        found.accumulated[node] = max(error_of(recorded[name], own[name]) for name in replayed)
-        if not misfits.isdisjoint(graph.reads[node]):
-            continue
-        found.local[node] = max(error_of(value, own[name]) for name, value in replayed.items())
-        if found.local[node] and (difference := _over_tolerance(replayed, own, found.local[node], pair)):
-            alone = cut(graph, [node], ChainMap(given, recorded), list(replayed))
-            if not pair.tolerance.is_users and explains(alone, replayed, own, recording, pair):
-                found.ties.append(node)
-            else:
-                found.suspects[node] = difference
-    found.unjudged = [i for i in nodes if i not in found.local and any(name in own for name in graph.used_writes(i))]
+    misfits: dict[str, Held] = {}
+    given, computed = ChainMap(misfits, own), dict[str, Held]()
+    for batch in batches:
+        own |= batch.values
+        misfits |= {n: recorded[n] for n, value in batch.values.items() if _layout(value) != _layout(recorded[n])}
+        for node, replayed in replay(graph, batch.nodes, given, pair.runner, recording.runner, computed):
+            found.accumulated[node] = max(error_of(recorded[name], own[name]) for name in replayed)
+            if not misfits.keys().isdisjoint(graph.reads[node]):
+                continue
+            found.local[node] = max(error_of(value, own[name]) for name, value in replayed.items())
+            if found.local[node] and (difference := _over_tolerance(replayed, own, found.local[node], pair)):
+                alone = cut(graph, [node], ChainMap(given, recorded), list(replayed))
+                if not pair.tolerance.is_users and explains(alone, replayed, own, recording, pair):
+                    found.ties.append(node)
+                else:
+                    found.suspects[node] = difference
+                    on_suspect(node)
+        for node in batch.nodes:
+            writes = graph.used_writes(node)
+            if not batch.missed.isdisjoint(writes) or (node not in found.local and not own.keys().isdisjoint(writes)):
+                found.unjudged.append(node)
     return found
 
 

@@ -16,8 +16,9 @@ from bisect_nn.search.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
 from bisect_nn.search.probe import Prober
 from bisect_nn.search.recording import Recording, record, recorders
 from bisect_nn.search.scan import Scan
+from bisect_nn.search.scanner import Scanner
 from bisect_nn.search.trail import Trail
-from bisect_nn.steps.shortcut import Exposures, Shortcut, slow_sides, suspect_quick_sides
+from bisect_nn.steps.shortcut import Shortcut, suspect_quick_sides
 from bisect_nn.tensors.compare import magnitude
 from bisect_nn.tensors.store import Held
 
@@ -50,7 +51,7 @@ class Investigation:
         self._settled = 0
         self._too_small: list[Culprit] = []
 
-    def run(self, symptom: Outcome, exposures: Exposures | None = None) -> None:
+    def run(self, symptom: Outcome, scanner: Scanner | None = None) -> None:
         """Raises Stuck unless what remains after the culprits is shown to agree."""
         self.trail.update("record", len(self.graph.operators))
         recording = record(self.graph, self.feeds, self.pair.runner, recorders([self.pair.a, self.pair.b]))
@@ -64,7 +65,7 @@ class Investigation:
             rest = hunt.clear_failures()
         self.settle()
         if rest is not None and not rest.agrees:
-            self._explain_difference(hunt, rest, exposures if rest is symptom else None)
+            self._explain_difference(hunt, rest, scanner if rest is symptom else None)
         if hunt.untested:
             raise Stuck(f"{len(hunt.untested)} of the nodes could not be tested on both sides once cut out")
         is_chance = bool(self.graph.random) and symptom.differs and not hunt.located
@@ -79,15 +80,16 @@ class Investigation:
                 hunt.add(Located(((node,),)))
         hunt.pin(self.graph.random)
 
-    def _explain_difference(self, hunt: Hunt, rest: Outcome, exposures: Exposures | None) -> None:
+    def _explain_difference(self, hunt: Hunt, rest: Outcome, scanner: Scanner | None) -> None:
         nodes, before = hunt.remaining, len(self.culprits)
         recording = hunt.prober.recording
-        can_scan = self.strategy == "auto" and recording.is_trusted and slow_sides(self.pair)
-        if can_scan and not self._is_unsteady(rest, suspect_quick_sides(self.pair, rest, recording)):
+        can_scan = self.strategy == "auto" and recording.is_trusted and self.pair.slow
+        quick_suspects = suspect_quick_sides(self.pair, rest.results, recording) if can_scan else []
+        if can_scan and not self._is_unsteady(rest, quick_suspects):
             self.trail.update("scan")
             shortcut = Shortcut(hunt, rest)
             self.scans = shortcut.scans
-            if shortcut.run(exposures) and self._conclude(nodes, rest, before):
+            if shortcut.run(quick_suspects, scanner) and self._conclude(nodes, rest, before):
                 return
         self.trail.update("bisect")
         if self._is_unsteady(rest, [self.pair.a, self.pair.b]):

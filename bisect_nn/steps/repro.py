@@ -10,6 +10,7 @@ from bisect_nn.errors import Stopped, Stuck
 from bisect_nn.report.issue import write_issue
 from bisect_nn.report.repro import Repro, write_case, write_repro
 from bisect_nn.results import Finding, Mismatch
+from bisect_nn.search.pair import Pair
 from bisect_nn.search.shrink.driver import retained, shrink
 from bisect_nn.search.shrink.problem import Problem
 from bisect_nn.steps.diagnosis import Diagnosis
@@ -24,8 +25,7 @@ def make_finding(diagnosis: Diagnosis, session: Session, folder: Path, shrinks: 
     pair, problem = session.finishing, diagnosis.problem
     shrinks = shrinks and diagnosis.mismatch.kind != "timeout"
     if shrinks:
-        with suppress(Stopped):
-            shrink(problem, keep_shapes=pair.a.backend.needs_exact_shapes or pair.b.backend.needs_exact_shapes)
+        shrink_diagnosed(diagnosis, pair)
     unshrunk = Problem(diagnosis.original, lambda _: [], lambda _: None, 1)
     title = title_of(
         diagnosis.essence, diagnosis.mismatch, diagnosis.blame, diagnosis.origin, diagnosis.precision, pair
@@ -48,6 +48,11 @@ def make_finding(diagnosis: Diagnosis, session: Session, folder: Path, shrinks: 
     shutil.rmtree(folder, ignore_errors=True)
     last_line = (printed.strip().splitlines() or ["nothing"])[-1][:200]
     raise Stuck(f"a fault was seen ({title}), but its repro.py did not reproduce it, and printed: {last_line}")
+
+
+def shrink_diagnosed(diagnosis: Diagnosis, pair: Pair) -> None:
+    with suppress(Stopped):
+        shrink(diagnosis.problem, keep_shapes=pair.a.backend.needs_exact_shapes or pair.b.backend.needs_exact_shapes)
 
 
 def reproduces(mismatch: Mismatch, status: int | None, printed: str) -> bool:

@@ -7,7 +7,7 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +18,7 @@ import bisect_nn
 from bisect_nn.backends.pool import Pool
 from bisect_nn.backends.runner import Runner, in_background
 from bisect_nn.backends.spec import REFERENCE, TRUSTED, Spec, parse_spec
+from bisect_nn.backends.watching import Watch
 from bisect_nn.errors import CannotRun
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.inputs import InputsArgument, Sample, resolve_inputs
@@ -85,11 +86,11 @@ class Session:
         versions = {side: in_background(start, side) for side in SIDES}
         self.backends = {side: _info(self.pair.spec(side), version.result()) for side, version in versions.items()}
 
-    def confirm(self, sample: Sample) -> Outcome:
+    def confirm(self, sample: Sample, watches: Mapping[Spec, Watch] | None = None) -> Outcome:
         """Run the untouched model on both sides."""
         self.sample = sample
         self.trail.update("confirm", len(self.graph.operators))
-        outcome = self.pair.judge(whole(self.graph, sample.feeds))
+        outcome = self.pair.judge(whole(self.graph, sample.feeds), watches)
         self.notes = self.notes or outcome.notes
         if not outcome.testable:
             failures = [(self.pair.spec(side), outcome.results[side].failure) for side in SIDES]

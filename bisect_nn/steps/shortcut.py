@@ -1,20 +1,19 @@
-"""`--strategy auto`: explains a difference with one slow compile, and leaves the rest to bisection."""
+"""`--strategy auto`: explains a difference with one run of a slow side, and leaves the rest to bisection."""
 
 from collections.abc import Hashable, Mapping
-from concurrent.futures import Future
 from dataclasses import replace
 
-from bisect_nn.backends.runner import in_background
+from bisect_nn.backends.runner import Result, in_background
 from bisect_nn.backends.spec import Spec
 from bisect_nn.errors import Stuck
-from bisect_nn.graph.index import Graph, Nodes
-from bisect_nn.results import SIDES
+from bisect_nn.graph.index import Nodes
+from bisect_nn.results import SIDES, Side
 from bisect_nn.search.hunt import Hunt, Located
 from bisect_nn.search.pair import Outcome, Outputs, Pair
 from bisect_nn.search.probe import Prober
-from bisect_nn.search.recording import Recording, recorders
-from bisect_nn.search.replay import replay
-from bisect_nn.search.scan import Scan, expose_side, noise_site, scan
+from bisect_nn.search.recording import Recording
+from bisect_nn.search.scan import Scan, noise_site
+from bisect_nn.search.scanner import Scanner
 from bisect_nn.search.shrink.tidy import tidy_versions
 from bisect_nn.search.trail import Trail
 from bisect_nn.search.twins import signature
@@ -24,33 +23,28 @@ from bisect_nn.tensors.store import Held
 # A fault that shows at a node but needs more of its ancestors than this is left to bisection.
 MOST_ANCESTORS = 32
 
-Exposures = dict[Spec, "Future[dict[str, Held] | None]"]
 
-
-def slow_sides(pair: Pair) -> list[Spec]:
-    return [spec for spec in dict.fromkeys((pair.a, pair.b)) if spec.backend.slow]
-
-
-def suspect_quick_sides(pair: Pair, outcome: Outcome, recording: Recording) -> list[Spec]:
-    """The quick sides, less those whose outputs in `outcome` the recording bears out."""
+def suspect_quick_sides(pair: Pair, results: Mapping[Side, Result], recording: Recording) -> list[Spec]:
+    """The quick sides, less those whose results the recording bears out."""
 
     def is_borne_out(outputs: Outputs) -> bool:
         recorded = {name: recording.values[name] for name in outputs if name in recording.values}
         return len(recorded) == len(outputs) and not compare_all(recorded, outputs, pair.tolerance)
 
     quick = (side for side in SIDES if not pair.spec(side).backend.slow)
-    return [pair.spec(side) for side in quick if not all(map(is_borne_out, outcome.results[side].runs))]
+    return [pair.spec(side) for side in quick if not all(map(is_borne_out, results[side].runs))]
 
 
-def start_exposing(graph: Graph, nodes: Nodes, boundary: Mapping[str, Held], pair: Pair) -> Exposures:
-    def expose(spec: Spec) -> dict[str, Held] | None:
-        own = expose_side(graph, nodes, boundary, pair.runner, spec)
-        if own is not None and pair.runner.pool.jobs > 1:
-            # The scan's first replay needs no recording, so it can run beside it. The runner remembers the result.
-            in_background(next, replay(graph, nodes, own, pair.runner, recorders([pair.a, pair.b])[0]), None)
-        return own
-
-    return {spec: in_background(expose, spec) for spec in slow_sides(pair)}
+def hunt_against_trusted(prober: Prober, spec: Spec, nodes: Nodes) -> Hunt | None:
+    """A quick side is bisected against the trusted runner, where a probe costs milliseconds."""
+    trusted = prober.recording.runner
+    pair = replace(prober.pair, a=trusted, b=spec)
+    trail = Trail(prober.trail.count_compiles, steps=prober.trail.steps)
+    hunt = Hunt(Prober(prober.graph, prober.recording, pair, trail, f"{spec.public} against {trusted.public}"), nodes)
+    try:
+        return hunt if spec == trusted else hunt.run()
+    except Stuck:
+        return None
 
 
 class Shortcut:
@@ -60,18 +54,16 @@ class Shortcut:
         self.prober, self.graph, self.pair = hunt.prober, hunt.graph, hunt.prober.pair
         self.scans: list[Scan] = []
 
-    def run(self, exposures: Exposures | None) -> bool:
-        """Adds what it locates to the hunt. True when every other node was shown to agree."""
-        exposures = exposures or start_exposing(self.graph, self.nodes, self._boundary(), self.pair)
-        quick = suspect_quick_sides(self.pair, self.outcome, self.prober.recording)
-        self_hunts = [in_background(self._hunt_against_trusted, spec) for spec in quick]
-        complete = True
-        for spec, exposure in exposures.items():
-            if (own := exposure.result()) is None:
-                complete = False
-                continue
-            self.scans.append(scan(self.graph, self.nodes, spec, own, self.prober.recording, self.pair))
-            complete &= self._is_faithful(self.scans[-1])
+    def run(self, quick_suspects: list[Spec], scanner: Scanner | None) -> bool:
+        """Adds what it locates to the hunt. True when every other node was shown to agree.
+
+        `scanner` is one for the same nodes that may have a head start.
+        """
+        scanner = scanner or Scanner(self.graph, self.nodes, self._boundary(), self.pair)
+        scans = scanner.start(lambda: self.prober.recording)
+        self_hunts = [in_background(hunt_against_trusted, self.prober, spec, self.nodes) for spec in quick_suspects]
+        self.scans += filter(None, (future.result() for future in scans))
+        complete = len(self.scans) == len(scans) and all(map(self._is_faithful, self.scans))
         suspects = self._suspect_groups()
         groups = [in_background(self._confirm, group) for group in suspects]
         if 0 < len(suspects) < self.pair.runner.pool.jobs:
@@ -98,19 +90,6 @@ class Shortcut:
         plain = self.outcome.results[next(side for side in SIDES if self.pair.spec(side) == found.spec)].outputs
         shown = {name: value for name, value in plain.items() if name in found.own}
         return not compare_all(shown, found.own, Tolerance()) and not compare_all(shown, found.own, self.pair.tolerance)
-
-    def _hunt_against_trusted(self, spec: Spec) -> Hunt | None:
-        """A quick side is bisected against the trusted runner, where a probe costs milliseconds."""
-        recording = self.prober.recording
-        pair = replace(self.pair, a=recording.runner, b=spec)
-        trail = Trail(self.prober.trail.count_compiles, steps=self.prober.trail.steps)
-        hunt = Hunt(
-            Prober(self.graph, recording, pair, trail, f"{spec.public} against {recording.runner.public}"), self.nodes
-        )
-        try:
-            return hunt if spec == recording.runner else hunt.run()
-        except Stuck:
-            return None
 
     def _adopt(self, self_hunt: Hunt | None) -> bool:
         if self_hunt is None:

@@ -1,0 +1,49 @@
+"""Starts the scan of each slow side once, for whoever asks first."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+
+from bisect_nn.backends.runner import in_background
+from bisect_nn.backends.spec import Spec
+from bisect_nn.backends.watching import Unseen, Watch
+from bisect_nn.graph.index import Graph, Nodes
+from bisect_nn.search.pair import Pair
+from bisect_nn.search.recording import Recording
+from bisect_nn.search.scan import Scan, scan
+from bisect_nn.search.sight import exposed, watched
+from bisect_nn.tensors.store import Held
+
+
+class Scanner:
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: Nodes,
+        boundary: Mapping[str, Held],
+        pair: Pair,
+        watches: Mapping[Spec, Watch] | None = None,
+    ) -> None:
+        """`watches` are on runs of the whole model, so they serve only when `nodes` is all of it."""
+        self.graph, self.nodes, self.boundary, self.pair = graph, nodes, boundary, pair
+        self.watches = watches or {}
+        self._scans: list[Future[Scan | None]] = []
+        self._lock = threading.Lock()
+
+    def start(
+        self, recording: Callable[[], Recording], on_suspect: Callable[[int], None] = lambda _: None
+    ) -> list[Future[Scan | None]]:
+        """A scan is None when its side cannot show its tensors. `recording` may wait until there is one."""
+        with self._lock:
+            if not self._scans:
+                self._scans = [in_background(self._scan, spec, recording, on_suspect) for spec in self.pair.slow]
+            return self._scans
+
+    def _scan(self, spec: Spec, recording: Callable[[], Recording], on_suspect: Callable[[int], None]) -> Scan | None:
+        if watch := self.watches.get(spec):
+            with suppress(Unseen):
+                batches = watched(self.graph, self.boundary, watch)
+                return scan(self.graph, spec, batches, recording(), self.pair, on_suspect)
+        batch = exposed(self.graph, self.nodes, self.boundary, self.pair.runner, spec)
+        return None if batch is None else scan(self.graph, spec, [batch], recording(), self.pair, on_suspect)

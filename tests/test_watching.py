@@ -1,0 +1,101 @@
+"""The scan reads TVM's inner tensors off its plain run."""
+
+import numpy as np
+import onnx
+import pytest
+
+from bisect_nn.backends.pool import Pool
+from bisect_nn.backends.watching import Unseen
+from bisect_nn.graph.slicing import whole
+from bisect_nn.search.sight import exposed, watch_for, watched
+from bisect_nn.settings import Settings
+from bisect_nn.steps.session import Session
+from bisect_nn.tensors.compare import EXACT, compare_all
+from tests.conftest import named
+from tests.models import Builder, cnn, host, text_model
+
+AWKWARD = """m (float[4,6] x, int32[2,3] i) => (float[6,4] y, float[4,2] r, int32[2,1] mean, float[4,6] same)
+<int64[2] to = {6, 4}, int64[3] sizes = {2, 2, 2}, int64 zero = {0}, int64[1] one = {1}, float c = {2}> {
+    same = Identity(x)  n = Neg(x)  again = Neg(n)  p, q, r = Split <axis = 1> (again, sizes)
+    joined = Concat <axis = 1> (q, p, r)  view = Reshape(joined, to)  folded = Mul(c, c)  y = Mul(view, folded)
+    shape = Shape(x)  rows = Gather(shape, zero)  mean = ReduceMean(i, one) }"""
+
+
+def seen_both_ways(pool, model, feeds=None):
+    with Session(pool, Settings(), model, feeds) as session:
+        graph, feeds, tvm = session.graph, session.sample.feeds, session.pair.b
+        watch = watch_for(graph, tvm)
+        assert session.pair.run("b", whole(graph, feeds), watch).failure is None
+        batches = list(watched(graph, feeds, watch))
+        seen = {name: value for batch in batches for name, value in batch.values.items()}
+        difference = compare_all(seen, exposed(graph, graph.operators, feeds, session.runner, tvm).values, EXACT)
+        return difference, {name for batch in batches for name in batch.missed}
+
+
+def test_watching_shows_what_exposing_shows(pool):
+    assert seen_both_ways(pool, text_model(AWKWARD)) == (None, set())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_watching_keeps_apart_the_calls_of_one_kernel(pool, seed):
+    """TVM reorders the nodes, shares their kernels and uses their memory again."""
+    b = Builder(seed)
+    tensors = [b.input((4, 4))]
+    for _ in range(60):
+        op = b.rng.choice(["Neg", "Tanh", "Transpose", "Add", "Sub"])
+        tensors.append(b.op(str(op), *map(str, b.rng.choice(tensors[-6:], 1 + (op in ("Add", "Sub"))))))
+    read = {name for node in b.nodes for name in node.input}
+    assert seen_both_ways(pool, b.model(*(name for name in tensors if name not in read)), b.feeds) == (None, set())
+
+
+def test_a_healthy_model_is_compiled_once(bisect):
+    report = bisect(*cnn())
+    assert (report.verdict, report.compiles["b"]) == ("agree", 1)
+
+
+@pytest.mark.parametrize("jobs", [1, 3])
+def test_a_fault_is_found_with_no_bisection_on_any_number_of_cores(bisect, jobs):
+    model, feeds, culprits = host("lppool_ceil")
+    with Pool(jobs) as pool:
+        report = bisect(model, feeds, pool=pool, shrink=False)
+    assert (named(report), report.rest_agrees) == (culprits, True)
+    assert [step.nodes for step in report.steps] == [report.nodes, 1]
+
+
+def test_a_later_sample_is_watched_on_the_same_compile(bisect, tmp_path):
+    model = text_model("m (float[4] x) => (float[4] y) { t = Neg(x)  [relu] u = Relu(t)  y = Neg(u) }")
+    for k, x in enumerate(([1, 2, 3, 4], [1, np.nan, 3, 4])):
+        (tmp_path / f"test_data_set_{k}").mkdir()
+        onnx.save_tensor(onnx.numpy_helper.from_array(np.float32(x)), tmp_path / f"test_data_set_{k}/input_0.pb")
+    report = bisect(model, tmp_path, shrink=False)
+    assert (named(report), [step.stage for step in report.steps[1:]]) == ([["relu"]], ["confirm"])
+
+
+def test_a_tensor_that_tvm_never_computes_is_probed(bisect, pool):
+    model = text_model("""m (float[4,4] x) => (float[4,4] y) {
+        t = Tanh(x)  s = Shape(t)  r = Reshape(x, s)  [l1] y = ReduceL1 <noop_with_empty_axes = 1> (r) }""")
+    assert seen_both_ways(pool, model) == (None, {"t"})
+    report = bisect(model, shrink=False)
+    assert (named(report), report.rest_agrees) == ([["l1"]], True)
+
+
+@pytest.mark.parametrize("trouble", ["plan", "error", "crash"])
+def test_trouble_in_the_watching_is_never_the_models(bisect, pool, trouble):
+    model, feeds, culprits = host("lppool_ceil", blocks=0)
+    assert bisect(*cnn(blocks=1), b=f"illwatched:trouble={trouble}").verdict == "agree"
+    report = bisect(model, feeds, b=f"illwatched:trouble={trouble}", shrink=False)
+    assert (named(report), report.findings[0].kind, report.rest_agrees) == (culprits, "values", True)
+    with Session(pool, Settings(b=f"illwatched:trouble={trouble}"), model, feeds) as session:
+        watch = watch_for(session.graph, session.pair.b)
+        session.confirm(session.sample, {session.pair.b: watch})
+        with pytest.raises(Unseen):
+            list(watch)
+
+
+def test_branches_and_fusing_pipelines_are_not_watched(pool):
+    branch = text_model("""m (float[2] x, bool c) => (float[2] y) {
+        y = If(c) <then_branch = g () => (float[2] p) { p = Neg(x) },
+                   else_branch = h () => (float[2] q) { q = Abs(x) }> }""")
+    for model, spec in (branch, "tvm"), (cnn()[0], "tvm:pipeline=fused"):
+        with Session(pool, Settings(b=spec), model) as session:
+            assert watch_for(session.graph, session.pair.b) is None
