@@ -29,6 +29,11 @@ def long_axes(case: Case) -> list[Axis]:
     return [(name, k) for name in names for k, size in enumerate(arrays[name].shape) if size > 1]
 
 
+def small_groups(axes: Sequence[Axis]) -> Iterator[tuple[Axis, ...]]:
+    """None of the axes, then each alone, then pairs."""
+    return itertools.islice((g for count in (0, 1, 2) for g in itertools.combinations(axes, count)), MOST_GROUPS)
+
+
 def cropped_arrays(arrays: dict[str, np.ndarray], windows: dict[Axis, slice]) -> dict[str, np.ndarray]:
     changed: dict[str, np.ndarray] = {}
     for (name, k), window in windows.items():
@@ -91,10 +96,9 @@ def _consistent_crops(problem: Problem, case: Case, axis: Axis, window: slice) -
     size = arrays[axis[0]].shape[axis[1]]
     equal = [(name, k) for name, array in arrays.items() for k, n in enumerate(array.shape) if n == size]
     others = [other for other in equal if other != axis and other[0] not in settings]
-    small_groups = (group for count in (0, 1, 2) for group in itertools.combinations(others, count))
     elsewhere = tuple(other for other in others if other[0] != axis[0])
     everything = tuple(other for other in equal if other != axis)
-    for group in dict.fromkeys([*itertools.islice(small_groups, MOST_GROUPS), elsewhere, tuple(others), everything]):
+    for group in dict.fromkeys([*small_groups(others), elsewhere, tuple(others), everything]):
         windows = dict.fromkeys([axis, *group], window)
         following = (_cropped(case, windows, (axis, size, window.stop - window.start, way)) for way in (True, False))
         variants = {c.key: c for c in (_cropped(case, windows), *following) if c is not None and problem.runs(c)}

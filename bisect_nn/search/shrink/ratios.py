@@ -1,6 +1,5 @@
 """Divides sizes that must keep a ratio, such as an LSTM's gates and its hidden size, or channels and groups."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from bisect_nn.graph import edit, walk
 from bisect_nn.graph.case import Case
-from bisect_nn.search.shrink.dims import MOST_GROUPS, SIZE_ATTRIBUTES, SMALL_ENOUGH, Axis, cropped_arrays, long_axes
+from bisect_nn.search.shrink.dims import SIZE_ATTRIBUTES, SMALL_ENOUGH, Axis, cropped_arrays, long_axes, small_groups
 from bisect_nn.search.shrink.problem import Problem
 
 # Each factor that leaves a working model can cost a slow compile.
@@ -24,13 +23,12 @@ def divide_dims(problem: Problem) -> None:
 def _divided(problem: Problem, axis: Axis, case: Case) -> Iterator[Case]:
     if case.elements <= SMALL_ENOUGH:
         return
-    arrays = edit.arrays_of(case)
+    arrays, axes = edit.arrays_of(case), long_axes(case)
     size = arrays[axis[0]].shape[axis[1]]
     factors = [size // n for n in range(1, min(size, SMALL_ENOUGH)) if size % n == 0]
     for factor in factors[:MOST_FACTORS]:
-        others = [o for o in long_axes(case) if o != axis and arrays[o[0]].shape[o[1]] % factor == 0]
-        small_groups = (group for count in (0, 1, 2) for group in itertools.combinations(others, count))
-        for group in dict.fromkeys([tuple(others), *itertools.islice(small_groups, MOST_GROUPS)]):
+        others = [o for o in axes if o != axis and arrays[o[0]].shape[o[1]] % factor == 0]
+        for group in dict.fromkeys([tuple(others), *small_groups(others)]):
             versions = (_scaled(case, [axis, *group], factor, follows) for follows in (False, True))
             if working := {c.key: c for c in versions if c is not None and problem.runs(c)}:
                 yield from working.values()
