@@ -1,8 +1,10 @@
 """The errors that users see, and the ones that end a search early."""
 
+import errno
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UsageError(Exception):
@@ -19,6 +21,17 @@ class Stopped(Exception):
 
 class Stuck(Exception):
     """The search cannot go on. The message says why."""
+
+
+@contextmanager
+def full_disk_explained() -> Iterator[None]:
+    """A full disk is no fault of a backend, nor of bisect-nn."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UsageError("The disk is full. Free some space, or point TMPDIR and --out at a larger disk.") from None
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

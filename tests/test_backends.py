@@ -242,6 +242,14 @@ def test_one_compile_serves_new_input_values(runner):
     assert runner.compiles[spec] == 1
 
 
+def test_a_full_disk_is_no_backends_fault(runner, monkeypatch):
+    case = Case(text_model("m () => (float[1] y) <float[1] c = {1}> { y = Neg(c) }"), {}, runner.scratch)
+    exchange = runner._exchange
+    monkeypatch.setattr(runner, "_exchange", lambda s, r, *a, **k: exchange(s, r | {"out": "/dev/full"}, *a, **k))
+    with pytest.raises(UsageError, match="The disk is full"):
+        runner.run(parse_spec("ort"), case)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("packages", "name"),
@@ -254,6 +262,7 @@ def test_an_older_tvm_against_todays(bisect, tmp_path, packages, name):
     report = bisect(model, feeds, a="tvm", b=f"tvm:python={tmp_path}/old/bin/python")
     assert (named(report), report.findings[0].blame) == (culprits, "b")
     assert run_script(report.out / "finding-1").returncode == 1
+    assert bisect(*cnn(), b=f"tvm:python={tmp_path}/old/bin/python").compiles["b"] == 1  # it can be watched
 
 
 @pytest.mark.slow

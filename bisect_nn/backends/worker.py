@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import runpy
+import shutil
 import socket
 import sys
 import traceback
@@ -20,7 +21,7 @@ import onnx
 from bisect_nn.backends import wire
 from bisect_nn.backends.protocol import Backend, Job, Run
 from bisect_nn.backends.spec import backend_class
-from bisect_nn.backends.watching import WatchedJob, WatchedRun, Witness
+from bisect_nn.backends.watching import Unseen, WatchedJob, WatchedRun, Witness
 from bisect_nn.errors import UsageError
 from bisect_nn.tensors import store
 
@@ -138,9 +139,15 @@ def _feeds(request: dict[str, Any]) -> dict[str, Any]:
 def _run_watched(run: Run, names: list[str], request: dict[str, Any], channel: socket.socket) -> Sequence[Any] | None:
     """None when that fails. The watching may be to blame, so only a plain run's error counts."""
     path = request["watch"]["out"]
+    room = shutil.disk_usage(os.path.dirname(path)).free // 2  # the outputs may agree, and then none of it is needed
 
     def save(name: str, value: Any) -> Any:
-        return store.write({name: _normalised(value)}, path)[name]
+        nonlocal room
+        held = _normalised(value)
+        room -= sum(tensor.nbytes for tensor in store.tensors_in(held))
+        if room < 0:
+            raise Unseen
+        return store.write({name: held}, path)[name]
 
     if isinstance(run, WatchedRun):
         witness = Witness(request["watch"]["groups"], save, lambda entries: wire.send(channel, {"seen": entries}))

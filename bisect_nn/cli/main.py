@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from bisect_nn.cli.arguments import COMMANDS, parser_for
-from bisect_nn.errors import UsageError
+from bisect_nn.errors import UsageError, full_disk_explained
 from bisect_nn.report.text import plain
 
 BAD_USAGE, OWN_FAULT, INTERRUPTED = 2, 4, 130
@@ -23,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's names may not fit the locale
     for_git = "--git-bisect" in words
     try:
-        return import_module(f"bisect_nn.cli.{command}").run(parser_for(command).parse_args(words))
+        with full_disk_explained():
+            return import_module(f"bisect_nn.cli.{command}").run(parser_for(command).parse_args(words))
     except UsageError as error:
         print(f"bisect-nn: {plain(error)}", file=sys.stderr)
         return ABORT_GIT_BISECT if for_git else BAD_USAGE

@@ -13,6 +13,8 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from bisect_nn.errors import full_disk_explained
+
 # A tensor, a sequence, or an empty optional.
 Value: TypeAlias = "np.ndarray | list[Value] | None"
 # A value whose tensors may still be on disk.
@@ -87,7 +89,7 @@ def identity(held: Held) -> str:
 
 def write(values: Mapping[str, Held], path: str) -> dict[str, Any]:
     """Append the arrays to `path`. Returns JSON that `read` turns back into the values."""
-    with open(path, "ab") as file:
+    with full_disk_explained(), open(path, "ab") as file:
         return {name: _write(value, file, path) for name, value in values.items()}
 
 
