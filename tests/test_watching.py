@@ -7,7 +7,7 @@ import pytest
 from bisect_nn.backends.pool import Pool
 from bisect_nn.backends.watching import Unseen
 from bisect_nn.graph.slicing import whole
-from bisect_nn.search.sight import exposed, watch_for, watched
+from bisect_nn.search.sight import LEAST_NODES_IN_A_PART, exposed, watch_for, watched
 from bisect_nn.settings import Settings
 from bisect_nn.steps.session import Session
 from bisect_nn.tensors.compare import EXACT, compare_all
@@ -60,6 +60,13 @@ def test_a_fault_is_found_with_no_bisection_on_any_number_of_cores(bisect, jobs)
         report = bisect(model, feeds, pool=pool, shrink=False)
     assert (named(report), report.rest_agrees) == (culprits, True)
     assert [step.nodes for step in report.steps] == [report.nodes, 1]
+
+
+def test_a_crash_is_looked_for_where_the_run_ended(bisect):
+    model, feeds, culprits = host("mod_int_min", blocks=8)
+    report = bisect(model, feeds, shrink=False)
+    assert (named(report), report.findings[0].kind) == (culprits, "crash")
+    assert max(step.nodes for step in report.steps[1:-1]) <= LEAST_NODES_IN_A_PART < report.nodes / 4
 
 
 def test_a_later_sample_is_watched_on_the_same_compile(bisect, tmp_path):

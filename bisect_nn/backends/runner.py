@@ -171,7 +171,10 @@ class Runner:
 
         def on_seen(entries: dict[str, Any] | None) -> None:
             assert watch is not None
-            watch.close() if entries is None else watch.deliver(store.read(entries, inner))
+            if entries is None:
+                watch.close()
+            else:
+                watch.deliver(store.read(entries, inner))
 
         with self._request(case) as request:
             request |= {"watch": {"groups": watch.groups, "out": inner.path}} if watch else {}

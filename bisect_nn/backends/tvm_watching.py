@@ -38,17 +38,19 @@ class Tracer:
         """`from_onnx` throws its importer away, and with it the tensors' names."""
         from tvm.relax.frontend.onnx import onnx_frontend
 
-        usual: Any = getattr(onnx_frontend, "ONNXGraphImporter", None)
+        # On a TVM without this class nothing is remembered, and the import goes on as usual.
+        kind: Any = getattr(onnx_frontend, "ONNXGraphImporter", type("Absent", (), {}))
+        usual = kind.__init__
 
-        def remembered(*arguments: Any, **options: Any) -> Any:
-            self._importers.append(usual(*arguments, **options))
-            return self._importers[-1]
+        def remember(importer: Any, *arguments: Any, **options: Any) -> None:
+            self._importers.append(importer)
+            usual(importer, *arguments, **options)
 
-        onnx_frontend.ONNXGraphImporter = remembered
+        kind.__init__ = remember
         try:
             yield
         finally:
-            onnx_frontend.ONNXGraphImporter = usual
+            kind.__init__ = usual
 
     def instrument(self) -> Any:
         import tvm

@@ -49,9 +49,11 @@ class Watch:
 
     def __init__(self, groups: Sequence[Sequence[str]]) -> None:
         self.groups = groups
+        self.delivered = 0
         self._arrived: queue.SimpleQueue[dict[str, Held] | None] = queue.SimpleQueue()
 
     def deliver(self, values: dict[str, Held]) -> None:
+        self.delivered += 1
         self._arrived.put(values)
 
     def close(self) -> None:

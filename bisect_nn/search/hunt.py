@@ -63,10 +63,14 @@ class Hunt:
         self.prober.log(nodes, outcome.case, not outcome.agrees and outcome.testable, outcome.agrees, outcome.testable)
         return outcome
 
-    def clear_failures(self) -> Outcome | None:
-        """Locate and pin errors, crashes and hangs until both sides run what remains."""
+    def clear_failures(self, likely: Sequence[int] = ()) -> Outcome | None:
+        """Locate and pin errors, crashes and hangs until both sides run what remains.
+
+        The first is looked for among the `likely` nodes before the others.
+        """
         while (outcome := self.probe_rest()) and outcome.mismatch and outcome.mismatch.failure:
-            self._locate_failure(outcome.mismatch)
+            self._locate_failure(outcome.mismatch, likely)
+            likely = ()
         return outcome
 
     def run(self) -> "Hunt":
@@ -138,11 +142,11 @@ class Hunt:
         drifts = len(window) >= LEAST_NODES_IN_A_DRIFT and last in rounding
         return NoiseSite(min(computing or [last]), None if drifts else last)
 
-    def _locate_failure(self, mismatch: Mismatch) -> None:
+    def _locate_failure(self, mismatch: Mismatch, likely: Sequence[int]) -> None:
         side, failure = mismatch.side, mismatch.failure
         assert side is not None and failure is not None
         fails = self.prober.fails_like(side, failure)
-        window = halve(self.remaining, fails)
+        window = halve(likely if likely and fails(likely) else self.remaining, fails)
         if failure.kind == "timeout" and len(window) > MOST_NODES_IN_A_HANG:
             raise Stuck(f"{self.prober.pair.spec(side).public} is slow on the model as a whole. Raise --timeout")
         near = gallop(nearest_first(self.graph, shortest_prefix(window, fails)), fails)

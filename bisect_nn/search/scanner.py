@@ -1,7 +1,7 @@
 """Starts the scan of each slow side once, for whoever asks first."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -9,10 +9,10 @@ from bisect_nn.backends.runner import in_background
 from bisect_nn.backends.spec import Spec
 from bisect_nn.backends.watching import Unseen, Watch
 from bisect_nn.graph.index import Graph, Nodes
-from bisect_nn.search.pair import Pair
+from bisect_nn.search.pair import Outcome, Pair
 from bisect_nn.search.recording import Recording
 from bisect_nn.search.scan import Scan, scan
-from bisect_nn.search.sight import exposed, watched
+from bisect_nn.search.sight import exposed, watched, where_it_ended
 from bisect_nn.tensors.store import Held
 
 
@@ -39,6 +39,12 @@ class Scanner:
             if not self._scans:
                 self._scans = [in_background(self._scan, spec, recording, on_suspect) for spec in self.pair.slow]
             return self._scans
+
+    def failing_nodes(self, outcome: Outcome) -> Sequence[int]:
+        """A guess at where the watched run of `outcome` failed. Empty when there is none."""
+        side, failure = (outcome.mismatch.side, outcome.mismatch.failure) if outcome.mismatch else (None, None)
+        watch = self.watches.get(self.pair.spec(side)) if side and failure and failure.stage == "run" else None
+        return where_it_ended(self.graph, watch) if watch else ()
 
     def _scan(self, spec: Spec, recording: Callable[[], Recording], on_suspect: Callable[[int], None]) -> Scan | None:
         if watch := self.watches.get(spec):

@@ -40,6 +40,11 @@ def watched(graph: Graph, feeds: Mapping[str, Held], watch: Watch) -> Iterator[B
         yield Batch(part, values if k else {**feeds, **values}, frozenset(names) - values.keys())
 
 
+def where_it_ended(graph: Graph, watch: Watch) -> Sequence[int]:
+    """The first nodes that a failed run did not get through."""
+    return next(iter(_parts(graph)[watch.delivered :]), ())
+
+
 def exposed(
     graph: Graph, nodes: Sequence[int], boundary: Mapping[str, Held], runner: Runner, spec: Spec
 ) -> Batch | None:

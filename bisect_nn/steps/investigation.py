@@ -59,7 +59,7 @@ class Investigation:
         hunt = self.hunt = Hunt(prober, self.graph.operators, (s for s in SIDES if symptom.results[s].failure))
         prober.remember(hunt.remaining, symptom)
         self.trail.update("bisect")
-        rest = hunt.clear_failures()
+        rest = hunt.clear_failures(scanner.failing_nodes(symptom) if scanner else ())
         if self.graph.random:
             self._pin_random_ops(hunt)
             rest = hunt.clear_failures()
