@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -165,19 +166,15 @@ class Runner:
                 future.exception(_TICK)
 
     def _run(self, spec: Spec, case: Case, how: dict[str, Any], watch: Watch | None) -> Result:
-        outputs, inner = self._new_pack(), self._new_pack()
+        outputs = self._new_pack()
         is_large = weights.external_bytes(case.model, case.folder) + case.model.ByteSize() > _LARGE_BYTES
         key = f"{spec} {case.compile_key}{' large' * is_large}"
-
-        def on_seen(entries: dict[str, Any] | None) -> None:
-            assert watch is not None
-            if entries is None:
-                watch.close()
-            else:
-                watch.deliver(store.read(entries, inner))
-
+        on_seen = None
         with self._request(case) as request:
-            request |= {"watch": {"groups": watch.groups, "out": inner.path}} if watch else {}
+            if watch:
+                inner = self._new_pack()
+                request["watch"] = {"groups": watch.groups, "out": inner.path}
+                on_seen = partial(_pass_on, watch, inner)
             request |= {"do": "run", **how, "key": key, "out": outputs.path}
             reply = self._exchange(spec, request, self.timeout, on_seen=on_seen)
         if reply.get("usage"):
@@ -278,3 +275,10 @@ def _failure(reply: dict[str, Any], timeout: float) -> Failure:
     number = -ended["status"]
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
     return Failure("crash", stage, "ran out of memory" if ended["out_of_memory"] else f"killed by {name}", number)
+
+
+def _pass_on(watch: Watch, pack: store.Pack, entries: dict[str, Any] | None) -> None:
+    if entries is None:
+        watch.close()
+    else:
+        watch.deliver(store.read(entries, pack))

@@ -58,6 +58,10 @@ class Pair:
     def slow(self) -> list[Spec]:
         return [spec for spec in dict.fromkeys((self.a, self.b)) if spec.backend.slow]
 
+    @property
+    def quick_sides(self) -> list[Side]:
+        return [side for side in SIDES if not self.spec(side).backend.slow]
+
     def on(self, runner: Runner) -> "Pair":
         return replace(self, runner=runner)
 

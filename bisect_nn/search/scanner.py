@@ -1,6 +1,5 @@
 """Starts the scan of each slow side once, for whoever asks first."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -29,16 +28,14 @@ class Scanner:
         self.graph, self.nodes, self.boundary, self.pair = graph, nodes, boundary, pair
         self.watches = watches or {}
         self._scans: list[Future[Scan | None]] = []
-        self._lock = threading.Lock()
 
     def start(
         self, recording: Callable[[], Recording], on_suspect: Callable[[int], None] = lambda _: None
     ) -> list[Future[Scan | None]]:
         """A scan is None when its side cannot show its tensors. `recording` may wait until there is one."""
-        with self._lock:
-            if not self._scans:
-                self._scans = [in_background(self._scan, spec, recording, on_suspect) for spec in self.pair.slow]
-            return self._scans
+        if not self._scans:
+            self._scans = [in_background(self._scan, spec, recording, on_suspect) for spec in self.pair.slow]
+        return self._scans
 
     def failing_nodes(self, outcome: Outcome) -> Sequence[int]:
         """A guess at where the watched run of `outcome` failed. Empty when there is none."""

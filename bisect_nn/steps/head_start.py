@@ -14,7 +14,6 @@ from bisect_nn.diagnose.cause import settle
 from bisect_nn.graph.index import Nodes
 from bisect_nn.graph.inputs import Sample
 from bisect_nn.graph.slicing import whole
-from bisect_nn.results import SIDES
 from bisect_nn.search.pair import Outcome
 from bisect_nn.search.probe import Prober
 from bisect_nn.search.recording import Recording, record, recorders
@@ -73,7 +72,7 @@ class _HeadStart:
 
     def _hunt_quick_sides(self) -> None:
         case = whole(self.graph, self.feeds)
-        results = {side: self.pair.run(side, case) for side in SIDES if not self.pair.spec(side).backend.slow}
+        results = {side: self.pair.run(side, case) for side in self.pair.quick_sides}
         for spec in suspect_quick_sides(self.pair, results, self._recording.result()):
             hunt = hunt_against_trusted(self._prober(), spec, self.graph.operators)
             for located in hunt.located if hunt else ():

@@ -31,8 +31,7 @@ def suspect_quick_sides(pair: Pair, results: Mapping[Side, Result], recording: R
         recorded = {name: recording.values[name] for name in outputs if name in recording.values}
         return len(recorded) == len(outputs) and not compare_all(recorded, outputs, pair.tolerance)
 
-    quick = (side for side in SIDES if not pair.spec(side).backend.slow)
-    return [pair.spec(side) for side in quick if not all(map(is_borne_out, results[side].runs))]
+    return [pair.spec(side) for side in pair.quick_sides if not all(map(is_borne_out, results[side].runs))]
 
 
 def hunt_against_trusted(prober: Prober, spec: Spec, nodes: Nodes) -> Hunt | None:
