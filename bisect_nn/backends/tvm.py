@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from bisect_nn.backends import tvm_importing, tvm_tuning
+from bisect_nn.backends import tvm_codegen, tvm_importing, tvm_tuning, tvm_weights
 from bisect_nn.backends.importing import Followable, Following
 from bisect_nn.backends.protocol import TRIAL_MODEL, Backend, Job, Options, Run, Script, content_id
 from bisect_nn.backends.tvm_helpers import pack, skip_passes, unpack
@@ -156,10 +156,9 @@ class Tvm(Backend, Watchable, Followable):
         from tvm.relax.frontend.onnx import from_onnx
 
         job.stage("import")
-        model = job.model()
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        return from_onnx(model, shape_dict={name: list(shape) for name, shape in job.shapes.items()})
+        with tvm_weights.importable(job) as model:
+            flat = onnx.inliner.inline_local_functions(model) if model.functions else model
+            return from_onnx(flat, shape_dict={name: list(shape) for name, shape in job.shapes.items()})
 
     def _build(self, module: Any, job: Job, *onlookers: Any) -> Any:
         import tvm
@@ -186,7 +185,9 @@ class Tvm(Backend, Watchable, Followable):
         tracer = Tracer()
         with tracer.importing():
             module = self._import(job)
-        machine, run = self._load(self._build(module, job, tracer.instrument()), job)
+        with tvm_codegen.on_threads(job.threads):
+            built = self._build(module, job, tracer.instrument())
+        machine, run = self._load(built, job)
         try:
             plan = tracer.plan(module, job.names)
         except Exception:  # the scan then compiles the model again, with its tensors exposed

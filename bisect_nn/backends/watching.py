@@ -32,6 +32,7 @@ class Watchable:
 @dataclass(frozen=True)
 class WatchedJob(Job):
     names: Collection[str]  # the tensors to show
+    threads: int  # that the compile may use
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,9 @@ def trace_of(case: Case, spec: Spec, pair: Pair) -> ImportTrace | None:
         return None
     graph = Graph(case.model, case.folder)
     with suppress(Stuck):
-        values = record(graph, case.feeds, pair.runner, recorders([pair.a, pair.b])).values
+        # The side at fault cannot vouch for a model that the others refuse.
+        others = [each for each in recorders([pair.a, pair.b]) if each != spec]
+        values = record(graph, case.feeds, pair.runner, others).values
         return follow_import(graph, graph.operators, values, pair.runner, spec)
     return None
 

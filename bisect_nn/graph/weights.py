@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,20 @@ def to_array(tensor: onnx.TensorProto, folder: Path) -> np.ndarray:
     if tensor.data_location == _EXTERNAL:
         tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=_read(tensor, folder))
     return onnx.numpy_helper.to_array(tensor)
+
+
+def mapped_initializers(model: onnx.ModelProto, folder: Path, alignment: int) -> dict[str, np.ndarray]:
+    """The external ones whose type NumPy has, and whose offset is aligned. Writing to them changes no file."""
+    files: dict[Path, np.ndarray] = {}
+    mapped = {}
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.data_location == _EXTERNAL):
+        path, offset, size = _extent(tensor, folder)
+        dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+        if dtype.isbuiltin == 1 and dtype.kind in "fiu" and offset % alignment == 0 and 0 < size == length(tensor):
+            with suppress(OSError):  # a file larger than the memory cannot be mapped, but its parts can be read
+                file = files[path] = files[path] if path in files else np.memmap(path, mode="c")
+                mapped[tensor.name] = file[offset : offset + size].view(dtype).reshape(tensor.dims)
+    return mapped
 
 
 def with_weights(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:

@@ -3,12 +3,12 @@
 That is a guess. Each place is confirmed by a probe, and what is not is left to bisection.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
-from bisect_nn.bisection import minimise
-from bisect_nn.graph.index import Nodes
+from bisect_nn.bisection import Fails, minimise
+from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.locate.ledger import Fault, Ledger
 from bisect_nn.locate.same_pattern import failing_places
 from bisect_nn.locate.search import Search
@@ -102,8 +102,9 @@ def _guesses(trace: ImportTrace, error: _Error) -> Iterator[Nodes]:
     yield trace.chain(error.node)
 
 
-def _raises_at(search: Search, side: Side, error: _Error, nodes: Sequence[int], /, *_: Sequence[int]) -> bool:
-    trace = _follow(search, side, tuple(nodes)) if error.node in nodes else None
+def _raises_at(search: Search, side: Side, error: _Error, nodes: Nodes) -> bool:
+    """Once cut, an op further up may fail in the same words. That does not count."""
+    trace = _follow(search, side, nodes)
     return (
         trace is not None
         and trace.raising == error.node
@@ -111,27 +112,51 @@ def _raises_at(search: Search, side: Side, error: _Error, nodes: Sequence[int], 
     )
 
 
+def _fewest(graph: Graph, error: _Error, nodes: Nodes, raises: Callable[[Nodes], bool]) -> Nodes:
+    """A node goes with all that only it reads. A root that the error needs stays, and so does a way down from it."""
+
+    def without(node: int) -> Nodes:
+        return tuple(sorted([error.node, *graph.ancestors(error.node, set(nodes) - {node})]))
+
+    top = error.root.node if error.root and error.root.node in nodes else error.node
+    top = error.node if top == error.node or raises(without(top)) else top
+    while True:
+        before = nodes
+        for node in reversed(before[:-1]):
+            if node in nodes and top in (fewer := without(node)) and raises(fewer):
+                nodes = fewer
+        if nodes == before:
+            return nodes
+
+
+def _first_place(search: Search, side: Side, trace: ImportTrace, error: _Error, fails: Fails) -> Nodes | None:
+    raises = cache(partial(_raises_at, search, side, error))
+    if guess := next(filter(raises, _guesses(trace, error)), None):
+        nodes = _fewest(search.graph, error, guess, raises)
+        if fails(nodes):
+            return nodes
+    guess = next(filter(fails, _guesses(trace, error)), None)
+    return guess and minimise(guess, fails)
+
+
 def _confirm(search: Search, trace: ImportTrace, side: Side, region: Nodes, errors: list[_Error]) -> _Confirmed:
     prober = search.new_prober("confirm")
     first, *others = errors
     fails = prober.fails_like(first.symptom)
-    level, guess = next(((k, guess) for k, guess in enumerate(_guesses(trace, first)) if fails(guess)), (0, None))
-    if guess is None:
-        return _Confirmed()
-    nodes = minimise(guess, fails)
-    if first.node not in nodes:  # once cut, an op further up fails in the same words
-        raises_there = partial(_raises_at, search, side, first)
-        nodes = minimise(trace.chain(first.node), raises_there) if raises_there(trace.chain(first.node)) else nodes
+    nodes = _first_place(search, side, trace, first, fails)
     prober.stop_looking_ahead()
+    if nodes is None:
+        return _Confirmed()
     require_steady(search.pair, prober.slice(nodes), first.symptom, attempts=1)
+    is_chain = len(nodes) > 1
     needed = needed_node(search, side, nodes)
     is_at_root = first.root is not None and first.root.node == needed
-    if first.root and not is_at_root and level:  # the guessed root has no part in it, and may stand for more of these
+    if first.root and not is_at_root and is_chain:  # the guessed root has no part in it, and may stand for more of these
         places = failing_places(prober, nodes, region, fails)
         return _Confirmed(list(places), [place[nodes.index(needed)] for place in places])
     confirmed = _Confirmed([nodes], [needed])
     for error in others:
-        if place := next((guess for guess in list(_guesses(trace, error))[level:] if fails(guess)), None):
+        if place := next((guess for guess in list(_guesses(trace, error))[is_chain:] if fails(guess)), None):
             confirmed.places.append(place)
             confirmed.needed.append(error.root.node if is_at_root and error.root else error.node)
     return confirmed

@@ -1,7 +1,7 @@
 """An error often surfaces far below its root: the first node at which an importer parts from the recording."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -38,6 +38,7 @@ class ImportTrace:
     views: Mapping[str, View]
     errors: Mapping[int, Failure]  # in graph order
     last: int
+    _losses: dict[str, str | None] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def raising(self) -> int:
@@ -46,6 +47,11 @@ class ImportTrace:
 
     def loss(self, name: str) -> str | None:
         """How the importer's view of a tensor parts from the recording."""
+        if name not in self._losses:
+            self._losses[name] = self._find_loss(name)
+        return self._losses[name]
+
+    def _find_loss(self, name: str) -> str | None:
         view, value = self.views.get(name), self.values.get(name)
         if view is None or not isinstance(value, TENSOR) or view.form == "sequence":
             return None

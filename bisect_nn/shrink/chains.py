@@ -39,7 +39,9 @@ class _Way:
 def shorten_chain(problem: Problem, trace_of: Callable[[Case], ImportTrace | None]) -> None:
     while trace := trace_of(problem.case):
         case, size = problem.case, len(trace.graph.operators)
-        sized = ((len(_kept(trace, way)) + len(way.nodes), way) for way in _ways(trace))
+        roots = {root.node for root in trace.roots(trace.raising)}
+        ways = ((_kept(trace, way), way) for way in _ways(trace))
+        sized = ((len(kept) + len(way.nodes), way) for kept, way in ways if not roots or roots.intersection(kept))
         shorter = sorted((each for each in sized if each[0] < size), key=lambda each: each[0])
         if not problem.attempt(_rewired(case, trace, way) for _, way in shorter):
             return
@@ -97,6 +99,10 @@ def _bridges(trace: ImportTrace, source: str, name: str, value: np.ndarray) -> I
     for k in places[-1:]:
         plans.append([*cast, *unsqueeze([*range(k), *range(k + start.ndim, value.ndim)])])
         plans.append([*cast, *unsqueeze([*range(start.ndim, value.ndim - k)]), spread])
+    if not places and start.ndim <= value.ndim:  # its first element fits anywhere
+        ends = {f"{name}/starts": np.zeros(start.ndim, np.int64), f"{name}/ends": np.ones(start.ndim, np.int64)}
+        plans.append([*cast, *unsqueeze([*range(value.ndim - start.ndim)])])
+        plans.append([*cast, ("Slice", ends, {}), spread])
     for plan in plans:
         nodes, arrays, last = [], dict[str, np.ndarray](), source
         for k, (op_type, operands, attributes) in enumerate(plan):

@@ -136,17 +136,16 @@ class Runner:
         fresh: bool = False,
     ) -> Result:
         outputs = self._new_pack()
-        is_large = weights.external_bytes(case.model, case.folder) + case.model.ByteSize() > _LARGE_BYTES
+        files = weights.weight_files(case.model, case.folder)
+        size = case.model.ByteSize() + (weights.external_bytes(case.model, case.folder) if files else 0)
         # A pool outlives a run, and weight files can be written again under the same name.
-        stamps = [
-            (s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, weights.weight_files(case.model, case.folder))
-        ]
-        key = f"{spec} {case.compile_key} {stamps}{' large' * is_large}"
+        stamps = [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, files)]
+        key = f"{spec} {case.compile_key} {stamps}{' large' * (size > _LARGE_BYTES)}"
         on_seen = None
         with self._request(case) as request:
             if watch:
                 inner = self._new_pack()
-                request["watch"] = {"groups": watch.groups, "out": inner.path}
+                request["watch"] = {"groups": watch.groups, "out": inner.path, "threads": self.pool.jobs}
                 on_seen = partial(_pass_on, watch, inner)
             request |= {"do": "run", **how, "key": key, "out": outputs.path}
             reply = self._exchange(spec, request, timeout, fresh, on_seen)
@@ -231,7 +230,7 @@ class Runner:
             worker = self.pool.borrow(spec, request.get("key", ""), fresh)
             was_used, worker.used = worker.used, worker.used or "model" in request
             reply = self._converse(spec, worker, request, timeout, on_seen)
-            if "ended" in reply and (was_used or ("watch" in request and reply["stage"] == "run")):
+            if "ended" in reply and (was_used or ("watch" in request and reply["stage"] != "import")):
                 return self._ask_after_crash(spec, request, timeout, _failure(reply, timeout))
             return reply
         finally:

@@ -140,7 +140,8 @@ def _job(request: dict[str, Any], channel: socket.socket, said: list[dict[str, A
         cover=lambda coverage: say({"coverage": asdict(coverage)}),
     )
     if "watch" in request:
-        return WatchedJob(**vars(job), names=[name for group in request["watch"]["groups"] for name in group])
+        names = [name for group in request["watch"]["groups"] for name in group]
+        return WatchedJob(**vars(job), names=names, threads=request["watch"]["threads"])
     return job
 
 
