@@ -3,7 +3,7 @@
 Nothing here writes to a ledger, so a wrong guess costs time only, and without it every result is the same.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -12,8 +12,8 @@ from bisect_nn.diagnose.diagnosis import diagnose
 from bisect_nn.errors import Stuck, UsageError
 from bisect_nn.findings import shrink_diagnosed
 from bisect_nn.graph.index import Nodes
-from bisect_nn.graph.slicing import whole
-from bisect_nn.locate.by_scan import bisect_against_trusted, suspect_quick_sides
+from bisect_nn.graph.slicing import cut, whole
+from bisect_nn.locate import by_scan
 from bisect_nn.locate.causes import settle_place
 from bisect_nn.locate.ledger import Ledger, Settled
 from bisect_nn.locate.same_pattern import signature
@@ -41,11 +41,23 @@ def prefetch(session: Session, known: Collection[str] = ()) -> Iterator[Guesser]
         prefetcher.scope.stop(NOT_NEEDED)
 
 
+class _WatchKeeper(Guesser):
+    """The runner passes on what a run showed only while its watch is kept."""
+
+    def __init__(self) -> None:
+        self._scanners: list[Scanner] = []
+
+    def run_begins(self, search: Search, scanner: Scanner) -> None:
+        self._scanners.append(scanner)
+
+
 class _Prefetcher(Guesser):
     def __init__(self, session: Session, known: Collection[str]) -> None:
         self.session, self.known = session, known
         self.scope = Scope(lets_finish=True)
         self._recording, self._scanning = self.scope.child(), self.scope.child()
+        self._deferred = self.scope.child()
+        self._keeper = _WatchKeeper()
         self._begun: set[Hashable] = set()
         self.scope.start(precompile_for_findings)
         if not session.sample.recipe:  # generated inputs may yet change
@@ -92,8 +104,8 @@ class _Prefetcher(Guesser):
                 scope.start(self._rehearse, own, (node,))
 
         scanner.start(scope, recording, on_suspect)
-        if scanner.specs and scanner.nodes == search.graph.operators:
-            scope.start(self._bisect_quick_sides, own, recording)
+        if scanner.specs:
+            scope.start(self._bisect_quick_sides, own, scanner.nodes, recording)
         search.pair.runner.pool.warm([REFERENCE])
 
     def run_ends(self, search: Search, outcome: Outcome) -> None:
@@ -103,12 +115,15 @@ class _Prefetcher(Guesser):
             self._scanning.cancel()
         if outcome.agrees:
             self._recording.cancel()
+        if outcome.mismatch and outcome.mismatch.failure:  # more nodes will be set apart
+            self._deferred.cancel()
 
     def step_ends(self, search: Search, ledger: Ledger) -> None:
-        """While the rest is probed, run the nodes that were set apart, and finish the causes so far."""
+        """While the rest is probed, search the nodes that were set apart, and finish the causes so far."""
         groups = ledger.deferred
         if ledger.region and not ledger.unsettled and groups and self._is_new(tuple(groups)):
-            self.scope.start(lambda: [search.pair.judge(search.prober.slice(nodes)) for nodes in groups])
+            self._deferred = self.scope.child()
+            self._deferred.start(self._search_apart, search, groups)
         for cause in ledger.causes if ledger.region or ledger.deferred else ():
             if not ledger.graph.has_body(cause.position[0]) and self._is_new(cause):
                 self.scope.start(self._finish, cause)
@@ -119,11 +134,21 @@ class _Prefetcher(Guesser):
         search.recorded = search.recorded or record(search.graph, search.feeds, search.pair.runner, trusted)
         return search.recorded
 
-    def _bisect_quick_sides(self, search: Search, recording: Callable[[], Recording]) -> None:
-        case = whole(search.graph, search.feeds)
+    def _search_apart(self, search: Search, groups: Sequence[Nodes]) -> None:
+        own = replace(search, progress=ProgressLog(), guesser=self._keeper)
+        for nodes in groups:
+            ledger = Ledger.of_only(search.graph, nodes)
+            own.probe_rest(ledger)
+            if ledger.rest and ledger.rest.differs:
+                by_scan.locate(own, ledger)
+
+    def _bisect_quick_sides(self, search: Search, nodes: Nodes, recording: Callable[[], Recording]) -> None:
+        is_whole = nodes == search.graph.operators
+        case = whole(search.graph, search.feeds) if is_whole else cut(search.graph, nodes, recording().values)
         results = {side: search.pair.run(side, case) for side in search.pair.quick_sides}
-        for spec in suspect_quick_sides(search.pair, results, recording()):
-            ledger = bisect_against_trusted(search, spec, search.graph.operators)
+        for spec in by_scan.suspect_quick_sides(search.pair, results, recording()):
+            replace(search.pair, a=spec, b=spec).judge(case)  # to see whether it is steady
+            ledger = by_scan.bisect_against_trusted(search, spec, nodes)
             for fault in ledger.unsettled if ledger else ():
                 self._rehearse(search, fault.places[0])
 

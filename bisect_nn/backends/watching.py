@@ -63,6 +63,11 @@ class Watch:
             self._arrived.append(values)
             self._changed.notify_all()
 
+    def take_from(self, earlier: Watch) -> None:
+        """Of the same run, which has ended."""
+        for values in earlier._arrived if earlier.groups == self.groups else ():
+            self.deliver(values)
+
     def close(self) -> None:
         with self._changed:
             self._is_closed = True

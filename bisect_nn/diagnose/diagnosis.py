@@ -62,8 +62,10 @@ class Diagnosis:
     is_final: bool  # no stop cut it short
 
     def is_same_bug(self, other: "Diagnosis") -> bool:
-        """The fingerprint of a lone op's error leaves out its words and its line, which tell two bugs apart."""
+        """An error's fingerprint leaves out its words and its line, which tell two bugs apart."""
         own, theirs = self.evidence, other.evidence
+        if self.chain and self.source and other.source:
+            return (self.fingerprint, self.source) == (other.fingerprint, other.source)
         if self.chain or not own.mismatch.failure:
             return self.fingerprint == other.fingerprint
         symptom = Symptom.of(own.mismatch, names_in(own.original.case))

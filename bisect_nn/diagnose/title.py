@@ -47,7 +47,7 @@ def _subjects(diagnosis: Diagnosis) -> Iterator[str]:
         yield f"{chain.roots[0].op_type} + {chain.raising.op_type}"
         return
     if chain:
-        yield f"{chain.raising.op_type} of a {chain.operands[0][1]} from Shape"
+        yield f"{chain.raising.op_type} of a {chain.operands[0][1]} from {essence.operators[0].op_type}"
         return
     op_types = [node.op_type for node in essence.operators]
     ends = f"{op_types[0]} + {len(op_types) - 2} more + {op_types[-1]}"

@@ -63,8 +63,7 @@ def suspect_quick_sides(pair: Pair, results: Mapping[Side, Result], recording: R
 
 def bisect_against_trusted(search: Search, spec: Spec, nodes: Nodes) -> Ledger | None:
     """For a quick side, where a probe costs milliseconds. None when that did not get to the end."""
-    trusted, ledger = search.recording.runner, Ledger(search.graph)
-    ledger.mark(ledger.known.keys() - set(nodes), State.PINNED, "it is not part of this search")
+    trusted, ledger = search.recording.runner, Ledger.of_only(search.graph, nodes)
     progress, stage = replace(search.progress, listener=None), f"{spec.public} against {trusted.public}"
     own = replace(search, pair=replace(search.pair, a=trusted, b=spec), progress=progress, stage=stage)
     try:

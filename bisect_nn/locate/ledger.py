@@ -79,6 +79,12 @@ class Ledger:
         self._deferred: list[set[int]] = []
         self._probed: tuple[Nodes, Outcome] | None = None
 
+    @classmethod
+    def of_only(cls, graph: Graph, nodes: Iterable[int]) -> "Ledger":
+        ledger = cls(graph)
+        ledger.mark(ledger.known.keys() - set(nodes), State.PINNED, "it is not part of this search")
+        return ledger
+
     def mark(self, nodes: Iterable[int], state: State, evidence: str) -> None:
         self.known |= dict.fromkeys(nodes, Knowledge(state, evidence))
 

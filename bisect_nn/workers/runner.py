@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from bisect_nn.backends.importing import Followable, View
 from bisect_nn.backends.protocol import Backend, Coverage
@@ -60,6 +61,7 @@ class Runner:
         self.compiles: Counter[Spec] = Counter()
         self.failed: dict[Spec, tuple[Case, Failure]] = {}  # the first failure of each, a guess's included
         self._results: dict[object, Future[Any]] = {}
+        self._watches: WeakValueDictionary[object, Watch] = WeakValueDictionary()
         self._serial = itertools.count()
         self._lock = threading.Lock()
 
@@ -95,12 +97,23 @@ class Runner:
         """Compile and run, or stop after the stage `until`. The same question is never asked twice.
 
         `reuse=False` starts from a new compile, so that seeded random ops start from their seeds.
-        A `watch` gets the inner tensors as they come, unless the answer is known already.
+        A `watch` gets the inner tensors as they come. If the answer is known already, it gets them only from the
+        watch of that run, and only while somebody keeps that one: they can fill a disk.
         """
         how, timeout = {"until": until, "repeats": repeats, "reuse": reuse}, timeout or self.timeout
         if not reuse:  # many runs of one model take room, and are not asked for again
             return self._run(spec, case, how, timeout)
-        return self._once((spec, case.key, until, repeats), lambda: self._run(spec, case, how, timeout, watch))
+        key = spec, case.key, until, repeats
+
+        def ask() -> Result:
+            if watch:
+                self._watches[key] = watch
+            return self._run(spec, case, how, timeout, watch)
+
+        result = self._once(key, ask)
+        if watch and (earlier := self._watches.get(key, watch)) is not watch:
+            watch.take_from(earlier)
+        return result
 
     def run_anew(self, spec: Spec, case: Case, attempt: int, until: str = "run", timeout: float = 0) -> Result:
         """In a new process. Each `attempt` is a question of its own."""
