@@ -17,6 +17,8 @@ from bisect_nn.results import Failure, Source
 if TYPE_CHECKING:
     import onnx
 
+_AFTER_AN_OP = " with a message: "
+
 
 class OpenVino(Backend):
     name = "openvino"
@@ -24,6 +26,7 @@ class OpenVino(Backend):
     package = "openvino"
     distribution = DISTRIBUTION
     issue_form = ISSUE_FORM
+    varying_words = r"Exception from src/.*? detailed log:"  # so long that it would leave no room for the reason
     install = "pip install openvino"
     options_help: ClassVar[Options] = {
         "device": "CPU (the default), GPU, NPU, ...",
@@ -90,8 +93,9 @@ class OpenVino(Backend):
         return [Switch({"precision": "f32"}, how, "arithmetic in fewer bits than float32 has")]
 
     def raised_at(self, failure: Failure) -> Source | None:
-        """Each layer that passes the error on adds its own line before the first."""
-        lines = re.findall(r"\b(src/[\w/.-]+\.[ch]pp):(\d+)", failure.message)
+        """Each layer that passes the error on adds its own line before the first. Of several ops, the first counts."""
+        first_op = _AFTER_AN_OP.join(failure.message.split(_AFTER_AN_OP)[:2])
+        lines = re.findall(r"\b(src/[\w/.-]+\.[ch]pp):(\d+)", first_op)
         return Source(lines[-1][0], int(lines[-1][1]), Path(lines[-1][0]).stem) if lines else None
 
     def script(self, model: onnx.ModelProto) -> Script:

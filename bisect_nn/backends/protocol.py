@@ -91,7 +91,7 @@ class Backend:
     package: ClassVar[str] = ""  # the runtime's module: triage redoes its work when those files change
     distribution: ClassVar[Distribution | str] = ""  # its name on the package index, for `version=` and `releases`
     issue_form: ClassVar[IssueForm] = IssueForm()
-    varying_words: ClassVar[str] = ""  # a regular expression for the parts of its errors that change with the model
+    varying_words: ClassVar[str] = ""  # a regular expression for the parts of its errors that tell no fault apart
     records_pass: ClassVar[str] = ""  # the one of `passes` that applies tuning records
     slow: ClassVar[bool] = False  # compiles take seconds, so the search scans it and spares it
 

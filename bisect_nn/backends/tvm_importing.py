@@ -81,8 +81,10 @@ def _view(expression: Any) -> View:
 
 
 def converter_of(op_type: str, opset: int) -> Any:
-    from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map
+    from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map
 
+    if op_type == "If":  # the importer handles it itself
+        return ONNXGraphImporter._convert_subgraph
     kind = _get_convert_map().get(op_type)
     return inspect.unwrap(kind.get_converter(opset)) if kind else _get_convert_map
 

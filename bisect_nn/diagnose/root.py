@@ -77,4 +77,6 @@ def source_of(
     if failure and not is_above and (raised := spec.backend.raised_at(failure)):
         return raised
     node = root if chain is None or is_above else chain.raising
+    if node and any((f.domain, f.name) == (node.domain, node.op_type) for f in case.model.functions):
+        return None  # a call is inlined, and has no converter
     return node and pair.runner.converter(spec, node.op_type, opset_of(case.model))

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 from bisect_nn.graph import walk, weights
+from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import add_constant, declare, empty_like, untyped
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
@@ -33,6 +34,20 @@ def bodies(graph: Graph, index: int, values: Mapping[str, Held], step: Step) -> 
         yield from opener.loop(step)
     elif node.op_type == "Scan" and walk.opset_of(graph.model) > 8:
         yield from opener.scan(step)
+
+
+def inside_an_if(case: Case) -> Case:
+    """With its nodes in both branches of an If."""
+    model, condition = walk.copy_of(case.model), "bisect_nn/condition"
+    graph = model.graph
+    branch = helper.make_graph(graph.node, "branch", [], graph.output)
+    for entry in graph.output:
+        entry.name += "/bisect_nn/outside"
+    del graph.node[:]
+    outputs = [entry.name for entry in graph.output]
+    graph.node.append(helper.make_node("If", [condition], outputs, then_branch=branch, else_branch=branch))
+    graph.input.append(declare(condition, np.array(True)))
+    return Case(model, {**case.feeds, condition: np.array(True)}, case.folder)
 
 
 class _Opener:

@@ -22,6 +22,7 @@ InputSource = str | os.PathLike[str] | Mapping[str, Any] | np.ndarray
 InputsArgument = InputSource | Sequence[InputSource] | None
 MOST_NAMED_DIMS = 8
 _BY_DEFAULT = "Dynamic dims were set by default"
+_BY_SEARCH = "The model refused the default dims, and accepts these"
 
 
 @dataclass(frozen=True)
@@ -192,8 +193,8 @@ def regenerated(graph: Graph, sample: Sample, recipe: Recipe) -> Sample:
     """With its generated inputs made by another recipe, and notes that say how."""
     notes = list(sample.notes)
     if sample.recipe and recipe.shapes != sample.recipe.shapes:
-        notes = [note for note in notes if not note.startswith(_BY_DEFAULT)]
-        notes.append(f"The model refused the default dims, and accepts these{_show_sizes(graph, recipe)}")
+        notes = [note for note in notes if not note.startswith((_BY_DEFAULT, _BY_SEARCH))]
+        notes.append(f"{_BY_SEARCH}{_show_sizes(graph, recipe)}")
     if recipe.fills:
         held = "; ".join(f"{name!r} holds {show_fill(fill)}" for name, fill in recipe.fills.items())
         notes.append(f"The model refused the default values, so {held}. Real --inputs are a better test.")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bisect_nn.errors import UsageError
-from bisect_nn.graph.bodies import Body, bodies
+from bisect_nn.graph.bodies import Body, bodies, inside_an_if
 from bisect_nn.graph.slicing import declare, whole
 from bisect_nn.locate.effects import effect_of
 from bisect_nn.locate.ledger import Doubt, Ledger, Settled
@@ -35,6 +35,11 @@ def search_next(locate: Locate, search: Search, ledger: Ledger) -> None:
         return
     for inner in found:
         for cause in (cause for cause in inner.causes if cause not in alike):
+            if in_a_branch := _otherwise_in_a_branch(search, node, cause):
+                if not in_a_branch.agrees and not (outer and _is_alike(in_a_branch, outer)):
+                    reason = "an op in a branch fails in another way once it is taken out"
+                    ledger.add_doubt(Doubt(reason, (cause.nodes, in_a_branch.case)))
+                continue
             hidden = _seen_from(node, cause, _effect_outside(search, node, inner, cause))
             (ledger.causes if hidden.effect.is_cause else ledger.harmless).append(hidden)
     ledger.add_doubts(inner.doubt for inner in found)
@@ -70,6 +75,15 @@ def _searched_bodies(locate: Locate, search: Search, node: int, outer: Settled |
             yield inner
             if outer and any(_is_alike(cause.outcome, outer) for cause in inner.causes):
                 return
+
+
+def _otherwise_in_a_branch(search: Search, node: int, cause: Settled) -> Outcome | None:
+    """An importer may have other code for a branch. None when the cause's error shows there too."""
+    mismatch, case = cause.outcome.mismatch, cause.outcome.case
+    if search.graph.nodes[node].op_type != "If" or not (mismatch and mismatch.failure) or mismatch.kind != "error":
+        return None
+    outcome = search.pair.judge(inside_an_if(case))
+    return None if Symptom.of(mismatch, names_in(case)).matches(outcome.mismatch) else outcome
 
 
 def _is_refused_itself(outer: Settled) -> bool:

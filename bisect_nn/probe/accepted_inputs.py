@@ -6,9 +6,11 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from bisect_nn.backends.spec import REFERENCE, Spec
 from bisect_nn.errors import Stuck
+from bisect_nn.graph import walk
 from bisect_nn.graph.generate import Recipe
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import Sample, regenerated
@@ -25,6 +27,14 @@ _NODE_NAME = "bisect_nn_node_"
 _NUMBER = re.compile(r"(?<![\w.])(?<!\.h:)(?<!\.cc:)\d+(?!\w|\.\d)")
 
 
+class _Said(NamedTuple):
+    """What an error says."""
+
+    node: int | None
+    step: int  # among the nodes in its bodies
+    numbers: list[int]
+
+
 def accepted_sample(graph: Graph, sample: Sample, runner: Runner, sides: Sequence[Spec]) -> Sample | None:
     """`sample` with other generated sizes or values, which the trusted runner takes. What the user gave stays.
 
@@ -34,7 +44,8 @@ def accepted_sample(graph: Graph, sample: Sample, runner: Runner, sides: Sequenc
         return None
     numbered, trusted = whole(graph, sample.feeds).model, recorders(sides)[0]
     for index, node in enumerate(numbered.graph.node):
-        node.name = f"{_NODE_NAME}{index}"  # so that an error says how far the run got
+        for step, inner in enumerate(walk.nested_nodes([node])):
+            inner.name = f"{_NODE_NAME}{index}_{step}"  # so that an error says how far the run got
 
     def failure_on(recipe: Recipe) -> Failure | None:
         feeds = regenerated(graph, sample, recipe).feeds
@@ -43,7 +54,7 @@ def accepted_sample(graph: Graph, sample: Sample, runner: Runner, sides: Sequenc
     first = failure_on(sample.recipe)
     if first is None or (first.kind, first.stage) != ("error", "run"):
         return None
-    if sides and _is_valid_after_all(graph, sample, _read(first.message)[0], runner, sides):
+    if sides and _is_valid_after_all(graph, sample, _read(first.message).node, runner, sides):
         return None
     found = _search(graph, sample.recipe, first, failure_on)
     return None if found is None else regenerated(graph, sample, found)
@@ -67,16 +78,16 @@ def _search(
     graph: Graph, start: Recipe, failure: Failure, failure_on: Callable[[Recipe], Failure | None]
 ) -> Recipe | None:
     """One change at a time. It goes on from a recipe that met a new node, and from the furthest of those first."""
-    pending: list[tuple[int, int, int, Iterator[Recipe]]] = []
-    met: Counter[int | None] = Counter()
+    pending: list[tuple[int, int, int, int, Iterator[Recipe]]] = []
+    met: Counter[tuple[int | None, int]] = Counter()
     order, tried, limit = itertools.count(), {repr(start)}, time.monotonic() + MOST_SECONDS
 
     def go_on_from(recipe: Recipe, failure: Failure) -> None:
-        node, numbers = _read(failure.message)
+        node, step, numbers = _read(failure.message)
         refusal = Refusal(graph, recipe, node, numbers)
         for doubt, changes in enumerate((refusal.likely(), refusal.usual(), refusal.with_ones())):
-            heapq.heappush(pending, (met[node] + doubt, -(node or 0), next(order), changes))
-        met[node] += 1
+            heapq.heappush(pending, (met[node, step] + doubt, -(node or 0), -step, next(order), changes))
+        met[node, step] += 1
 
     go_on_from(start, failure)
     while pending:
@@ -91,7 +102,8 @@ def _search(
     return None
 
 
-def _read(message: str) -> tuple[int | None, list[int]]:
-    """The node that an error names, and the numbers in what it says of it."""
-    named = re.search(rf"{_NODE_NAME}(\d+)", message)
-    return int(named[1]) if named else None, list(map(int, _NUMBER.findall(message, named.end() if named else 0)))
+def _read(message: str) -> _Said:
+    """The last node that it names is the innermost."""
+    named = [*re.finditer(rf"{_NODE_NAME}(\d+)_(\d+)", message)]
+    numbers = list(map(int, _NUMBER.findall(message, named[-1].end() if named else 0)))
+    return _Said(int(named[0][1]), int(named[-1][2]), numbers) if named else _Said(None, 0, numbers)

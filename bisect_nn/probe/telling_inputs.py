@@ -1,16 +1,19 @@
 """Chooses generated inputs that could show a fault: the model takes them, responds, and runs each branch."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from bisect_nn.backends.spec import Spec
 from bisect_nn.errors import listing
+from bisect_nn.graph import weights
 from bisect_nn.graph.generate import generate_by
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample
+from bisect_nn.graph.inputs import Sample, regenerated
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.accepted_inputs import accepted_sample
 from bisect_nn.probe.branches import Branch, all_branches, branches_taken, if_holders
@@ -40,7 +43,7 @@ def telling_samples(
     """`samples` with better generated values, more samples for other branches, and notes on what is left untested."""
     chooser = _Chooser(graph, runner, sides)
     better = [chooser.responsive(chooser.accepted(sample)) if sample.recipe else sample for sample in samples]
-    more, missed = chooser.for_other_branches(better)
+    better[0], more, missed = chooser.for_other_branches(better)
     not_run = listing((f"{branch} of If {label}" for label, branch in missed), most=4)
     return better, more, [f"Not run, so not tested: {not_run}. Give --inputs that lead there."] * bool(missed)
 
@@ -73,20 +76,29 @@ class _Chooser:
                 best, blanks = replace(other, notes=(*sample.notes, note)), fewer
         return best
 
-    def for_other_branches(self, samples: Sequence[Sample]) -> tuple[list[Sample], list[Branch]]:
-        missed, more = all_branches(self.graph), list[Sample]()
+    def for_other_branches(self, samples: Sequence[Sample]) -> tuple[Sample, list[Sample], list[Branch]]:
+        """The first sample, perhaps with other dims; more samples; and the branches that none of them takes."""
+        first, missed, more = samples[0], all_branches(self.graph), list[Sample]()
         for sample in samples if missed else ():
             missed = self._still_missed(missed, sample)
         pending = list(samples[:1]) if missed else []
         for base in pending:  # a branch that is new may hold another If
             for other in itertools.islice(self._variants(base), MOST_TRIALS):
                 if missed and self._still_missed(missed, other) != missed:
-                    other = self.accepted(other)
-                    if self._blanks(other) is not None and (left := self._still_missed(missed, other)) != missed:
-                        missed = left
-                        more.append(other)
-                        pending.append(other)
-        return more, missed
+                    fitted = self.accepted(other)
+                    if self._blanks(fitted) is not None and (left := self._still_missed(missed, fitted)) != missed:
+                        missed, first = left, first if fitted is other else self._at_dims_of(fitted, first)
+                        more.append(fitted)
+                        pending.append(fitted)
+        return first, more, missed
+
+    def _at_dims_of(self, other: Sample, sample: Sample) -> Sample:
+        """Where that takes the same branches. A backend may refuse dims that do not suit the branch that is idle."""
+        if sample.recipe is None or other.recipe is None or sample.recipe.shapes == other.recipe.shapes:
+            return sample
+        resized = regenerated(self.graph, sample, replace(sample.recipe, shapes=other.recipe.shapes))
+        old, new = (branches_taken(self.graph, each.feeds, self.runner, self.trusted) for each in (sample, resized))
+        return resized if self._blanks(resized) == self._blanks(sample) and old == new else sample
 
     def _still_missed(self, missed: list[Branch], sample: Sample) -> list[Branch]:
         taken = branches_taken(self.graph, sample.feeds, self.runner, self.trusted)
@@ -102,6 +114,8 @@ class _Chooser:
         reads = set(graph.inputs) if not is_flat else _inputs_behind(graph, [node.input[0] for node in ifs])
         names = sorted((name for name in recipe.names if name in reads), key=lambda name: np.prod(recipe.shapes[name]))
         for name in names:
+            for value in _compared_with(graph, name):
+                yield _changed(sample, [name], f"set to {value}", partial(np.full_like, fill_value=value))
             yield from (_changed(sample, [name], *change) for change in _changes(sample, name).items())
         for size, new in itertools.product(dict.fromkeys(recipe.shapes[name][k] for name, k in recipe.free), (0, 1, 2)):
             axes = {(name, k) for name, k in recipe.free if recipe.shapes[name][k] == size != new}
@@ -124,6 +138,14 @@ def _inputs_behind(graph: Graph, names: list[str]) -> set[str]:
         seen.update(fresh)
         names += fresh
     return seen & graph.inputs.keys()
+
+
+def _compared_with(graph: Graph, name: str) -> list[int | float]:
+    """The lone constants that an Equal sets this input against, such as a sample rate."""
+    readers = (graph.nodes[i] for i in graph.consumers.get(name, ()))
+    literals = (graph.literal(other) for node in readers if node.op_type == "Equal" for other in node.input)
+    lone = (tensor for tensor in literals if tensor is not None and math.prod(tensor.dims) == 1)
+    return list(dict.fromkeys(weights.to_array(tensor, graph.folder).item() for tensor in lone))
 
 
 def _changes(sample: Sample, name: str) -> dict[str, Change]:

@@ -65,6 +65,14 @@ def find_essence(problem: Problem) -> None:
         shrink_pass(problem)
 
 
+def _run(shrink_pass: Pass, problem: Problem) -> None:
+    if not shrink_pass.changes_shapes:
+        return shrink_pass.run(problem)
+    # ONNX's checks miss many sizes that do not fit, so a crop must leave every branch able to run.
+    with problem.also_running(with_idle_branches_taken), problem.while_it_pays():
+        shrink_pass.run(problem)
+
+
 def shrink(problem: Problem, keep_shapes: bool) -> None:
     """Runs every pass, and again while the size falls: plainer values can make more of a tensor needless."""
     passes = [each for each in PASSES if not (keep_shapes and each.changes_shapes)]
@@ -75,9 +83,7 @@ def shrink(problem: Problem, keep_shapes: bool) -> None:
         for each in passes:
             is_good = getattr(size, each.lowers) <= getattr(GOOD_ENOUGH, each.lowers)
             if each not in left_at or not (is_good or left_at[each] == size):
-                # ONNX's checks miss many sizes that do not fit, so a crop must leave every branch able to run.
-                with problem.also_running(with_idle_branches_taken if each.changes_shapes else lambda _: ()):
-                    each.run(problem)
+                _run(each, problem)
                 size = left_at[each] = size_of(problem)
         if size >= before:
             return

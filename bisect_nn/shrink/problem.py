@@ -1,5 +1,6 @@
 """The thing being shrunk, and the test that every candidate must pass."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,12 @@ from bisect_nn.workers.scope import Scope, raise_if_stopped
 Edit = Callable[[Case], Iterable[Case | None]]
 # Other values can keep a loop from ending. Such a candidate is given up long before the probe's timeout.
 MOST_LOOP_SECONDS = 10.0
+# A pass gives up once its candidates since the last gain have had this many nodes in all.
+MOST_FRUITLESS_NODES = 10_000
+
+
+class _Fruitless(Exception):
+    pass
 
 
 class Problem:
@@ -34,12 +41,16 @@ class Problem:
         self.renamed = False
         self._variants: Edit = lambda _: ()
         self._endless: set[str] = set()
+        self._nodes_left = self._patience = math.inf
 
     @property
     def case(self) -> Case:
         return self.best.case
 
     def runs(self, case: Case) -> bool:
+        self._nodes_left -= sum(1 for _ in edit.all_nodes(case.model))
+        if self._nodes_left < 0:
+            raise _Fruitless
         runs = (self.run_in_time(each) for each in (case, *filter(None, self._variants(case))))
         return all(results is not None and not any(result.failure for result in results) for results in runs)
 
@@ -63,6 +74,16 @@ class Problem:
         finally:
             self._variants = before
 
+    @contextmanager
+    def while_it_pays(self) -> Iterator[None]:
+        """Around a pass that tries combinations of axes. On a large case, that could take hours."""
+        self._nodes_left = self._patience = MOST_FRUITLESS_NODES
+        try:
+            with suppress(_Fruitless):
+                yield
+        finally:
+            self._nodes_left = self._patience = math.inf
+
     def attempt(self, candidates: Iterable[Case | None], at_once: int | None = None) -> Case | None:
         """Keep and return the first candidate that still fails. Later ones are tested ahead on idle cores."""
         usable = (case for case in candidates if case is not None and self.runs(case))
@@ -74,7 +95,7 @@ class Problem:
                 if not testing:
                     return None
                 if outcome := testing.popleft().result():
-                    self.best = outcome
+                    self.best, self._nodes_left = outcome, self._patience
                     return outcome.case
 
     def attempt_each(self, edits: Iterable[Edit]) -> None:
