@@ -93,6 +93,20 @@ MODELS = {
         ),
         lambda x: x.size >= 280,
     ),
+    "a window and a state, refused inside a branch": (
+        model(
+            "float[?,?] x, float[1,?,2] state",
+            """yes = Cast<to=9>(zero)  y = If(yes) <then_branch = a () => (float[] p) { p = Identity(state) },
+            else_branch = b () => (float[] q) { u = Unsqueeze(x, axes)  c = Conv<strides=[100]>(u, k)
+                t = Transpose<perm=[2,0,1]>(c)  all, q = RNN<hidden_size=2>(t, w, r, "", "", state) }>""",
+            zero=0,
+            axes=[1],
+            k=(3, 1, 100),
+            w=(1, 2, 3),
+            r=(1, 2, 2),
+        ),
+        lambda x, state: x.shape[0] == state.shape[1] == 1 and x.shape[1] >= 100,
+    ),
     "indices that are shifted first": (
         model("int64[1,32] ids", "i = Add(ids, two)  y = Gather(table, i)", table=(4, 2), two=2),
         lambda ids: set(ids.flat) == {0, 1},

@@ -14,6 +14,7 @@ import pytest
 
 from bisect_nn import UsageError
 from bisect_nn.backends.spec import parse_spec
+from bisect_nn.graph import weights
 from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.slicing import whole
@@ -140,3 +141,23 @@ def test_a_link_that_leaves_the_hub_cache_is_refused(tmp_path, place, link):
     (tmp_path / link).symlink_to(tmp_path / place)
     with pytest.raises(UsageError, match="links out of it"):
         load_graph(model, tmp_path)
+
+
+def test_tvm_gets_the_same_weights_whether_they_can_be_mapped_or_not(bisect, tmp_path):
+    """Kernels need aligned data, and NumPy has no bfloat16."""
+    model = text_model("""m (float[2,80] x) => (float[2,160] y) {
+        a = MatMul(x, aligned)  b = MatMul(a, shifted)  wide = Cast<to=1>(narrow)  y = MatMul(b, wide) }""")
+    rng, content = np.random.default_rng(0), b""
+    for name, columns, dtype, gap in ("aligned", 80, 1, 0), ("narrow", 160, 16, 0), ("shifted", 80, 1, 4):
+        array = rng.normal(size=(80, columns)).astype(onnx.helper.tensor_dtype_to_np_dtype(dtype))
+        tensor, content = onnx.numpy_helper.from_array(array, name), content + bytes(gap)
+        onnx.external_data_helper.set_external_data(tensor, "weights.bin", len(content), array.nbytes)
+        content += tensor.raw_data
+        tensor.ClearField("raw_data")
+        model.graph.initializer.append(tensor)
+    (tmp_path / "weights.bin").write_bytes(content)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    mapped = weights.mapped_initializers(model, tmp_path, 64)
+    mapped["aligned"][:] = 0
+    assert (list(mapped), (tmp_path / "weights.bin").read_bytes()) == (["aligned"], content)
+    assert bisect(tmp_path / "model.onnx").verdict == "agree"

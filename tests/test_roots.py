@@ -124,6 +124,21 @@ def test_openvinos_source_line_is_the_innermost_in_its_error():
     assert found == Source("src/frontends/op/conv.cpp", 36, "conv")
 
 
+def test_openvinos_errors_are_told_apart_by_the_reason_of_their_first_op():
+    def failure(reason):
+        message = (
+            "RuntimeError: Exception from src/core.cpp:105: Check 'false' failed at src/report.cpp:150: FrontEnd API "
+            "failed with OpConversionFailure: Model wasn't fully converted. Failed operations detailed log: "
+            f"-- Conv-16 with a message: While validating ONNX node 'n': Check 'c' failed at src/conv.cpp:36: {reason} "
+            "-- ReduceMean-16 with a message: Check 'd' failed at src/reduce.cpp:131: Unsupported input type"
+        )
+        return Failure("error", "import", message)
+
+    rank, kernel = failure("The rank has to be known"), failure("The kernel is larger than the data")
+    assert parse_spec("openvino").backend.raised_at(rank) == Source("src/conv.cpp", 36, "conv")
+    assert not Symptom("error", "b", rank).matches_failure(kernel)
+
+
 def test_what_pytorchs_exporters_leave_on_a_node():
     node = onnx.helper.make_node("Range", [], [], doc_string="/home/me/net.py(12): forward\n/home/me/run.py(3): main\n")
     assert exported_from(node) == ("/home/me/run.py:3 in main", "/home/me/net.py:12 in forward")
@@ -161,7 +176,52 @@ def test_a_real_export_keeps_the_error_that_an_op_further_up_mimics_once_cut(bis
     """An earlier Expand imports in the model, but fails in the same words when its shape is cut short."""
     report = bisect(FIXTURES / "gpt2-tiny.onnx", shrink=False)
     assert [(f.root.op_type, f.nodes[-1].op_type) for f in report.findings] == [
-        ("Range", "Expand"),
         ("Reshape", "Reshape"),
+        ("Range", "Expand"),
     ]
     assert report.rest_agrees
+
+
+def test_a_chain_is_minimised_with_about_one_import_for_each_node_beside_its_path(bisect):
+    b = Builder(seed=1)
+    report = bisect(b.model(ranged(b, b.input((1, 4)), between=["Tanh", "Neg"] * 20)), b.feeds, shrink=False)
+    assert (len(report.findings[0].nodes), report.compiles["b"] < 25) == (47, True)
+
+
+def test_a_root_whose_size_fits_nothing_below_it_still_gives_a_short_repro(bisect):
+    model = text_model("""m (float[5] x, float[2,3] w) => (float[6] y)
+    <int64 zero = {0}, int64 one = {1}, int64[1] from = {1}, int64[1] to = {4}, int64[1] flat = {-1}> {
+        s = Shape(x)  n = Squeeze(s)  r = Range(zero, n, one)  f = Cast<to=1>(r)  twice = Concat<axis=0>(f, f)
+        part = Slice(twice, from, to)  sum = Add(w, part)  y = Reshape(sum, flat) }""")
+    report = bisect(model)
+    repro = onnx.load(report.out / report.findings[0].repro / "model.onnx")
+    assert "Concat" not in [node.op_type for node in repro.graph.node]
+    assert report.findings[0].root.op_type == "Range"
+
+
+def test_two_ops_that_cannot_take_a_run_time_shape_are_two_bugs(bisect):
+    b = Builder()
+    x = b.input((1, 4))
+    counted = b.op("Range", b.const(0, np.int64), b.input(np.array(3)), b.const(1, np.int64))
+    spread = b.op("Add", b.input((1, 2, 3)), b.op("Cast", counted, to=1))
+    model = b.model(ranged(b, x, limit=b.input(np.array(4))), b.op("Resize", spread, "", b.const([1, 1, 2])))
+    findings = bisect(model, b.feeds, shrink=False).findings
+    assert sorted(f.source.symbol.partition(".")[0] for f in findings) == ["Reshape", "Resize"]
+
+
+def test_a_title_names_the_op_that_made_the_shape(bisect):
+    model = text_model("""m (float[2,3] x) => (float[4,3] y) <int64[1] two = {2}, int64[1] one = {1}> {
+        times = Concat<axis=0>(two, one)  y = Tile(x, times) }""")
+    assert [f.title for f in bisect(model, shrink=False).findings] == [
+        "Tile of a shape from Concat fails to import on TVM"
+    ]
+
+
+def test_an_error_that_a_branch_has_only_once_it_is_taken_out_is_no_finding(bisect):
+    """At the top level TVM refuses a shape before Size sees it. In a branch, Size itself raises."""
+    model = text_model("""m (bool c, float[2,3] x) => (int64 y) {
+        [outer] y = If(c) <then_branch = g () => (int64 p) { s = Shape(x)  p = Size(s) },
+                           else_branch = h () => (int64 q) { q = Size(x) }> }""")
+    report = bisect(model, {"c": np.array(True)}, shrink=False)
+    assert (named(report), report.rest_agrees) == ([["outer"]], True)
+    assert report.findings[0].source.symbol == "ONNXGraphImporter._convert_subgraph"

@@ -13,13 +13,14 @@ from bisect_nn.backends.spec import TRUSTED
 from bisect_nn.graph import edit
 from bisect_nn.graph.case import Case
 from bisect_nn.probe.pair import Outcome
-from bisect_nn.results import Retained
+from bisect_nn.results import Failure, Retained
 from bisect_nn.shrink import driver
+from bisect_nn.shrink.dims import shrink_dims
 from bisect_nn.shrink.forest import Forest
 from bisect_nn.shrink.holdings import holdings
-from bisect_nn.shrink.problem import Problem
+from bisect_nn.shrink.problem import MOST_FRUITLESS_NODES, Problem
 from bisect_nn.tensors.store import fetch_tensor
-from bisect_nn.workers.runner import Runner
+from bisect_nn.workers.runner import Result, Runner
 from tests.models import text_model
 
 
@@ -204,3 +205,22 @@ def test_a_small_repro_is_not_asked_about_twice(runner, monkeypatch):
     monkeypatch.setattr(driver, "PASSES", counted)
     problem = shrunk(runner, model, {"x": np.full((3, 5), 0.123, "f")}, lambda case: case.elements >= 6)
     assert problem.case.elements < 20 and len(runs) == len(counted)
+
+
+def test_cropping_gives_up_on_a_large_case_that_no_crop_helps():
+    names = [f"x{k}" for k in range(12)]
+    steps = " ".join(f"t{k + 1} = Neg(t{k})" for k in range(198))
+    inputs = ", ".join(f"float[9,9] {name}" for name in names)
+    model = text_model(f"m ({inputs}) => (float[9,9] y) {{ t0 = Sum({', '.join(names)}) {steps} y = Neg(t198) }}")
+    tried = []
+
+    def refuse(case):
+        tried.append(case)
+        return [Result(Failure("error", "run", "no"))]
+
+    case = Case(model, dict.fromkeys(names, np.ones((9, 9), np.float32)), Path())
+    problem = Problem(Outcome(case, {}, None), refuse, lambda _: None, 1)
+    with problem.while_it_pays():
+        shrink_dims(problem)
+    assert (len(tried), problem.case) == (MOST_FRUITLESS_NODES // 200, case)
+    assert not problem.runs(case)  # the passes that follow are not held back

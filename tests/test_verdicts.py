@@ -103,6 +103,19 @@ def test_every_branch_that_generated_inputs_choose_is_run(bisect):
     assert (healthy.verdict, healthy.notes) == ("agree", ("All 3 samples agree.",))
 
 
+def test_a_branch_for_one_value_is_run_and_the_dims_suit_both_branches(pool):
+    model = text_model("""m (int64 rate, float[1,1,?] x) => (float[1,1,?] y) <int64 usual = {16000}> {
+        c = Equal(rate, usual)
+        y = If(c) <then_branch = g () => (float[1,1,?] p) { p = Conv(x, window) },
+                   else_branch = h () => (float[1,1,?] q) { q = Neg(x) }> }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((1, 1, 64), np.float32), "window"))
+    with Session(pool, Settings(b="ort:opt=off"), model) as session:
+        session.start_backends()
+        first, second = (sample.feeds for sample in session.samples)
+    assert (first["rate"] != second["rate"] == 16000, session.untested) == (True, [])
+    assert first["x"].size == second["x"].size >= 64
+
+
 def test_a_branch_that_given_inputs_skip_is_named(bisect):
     report = bisect(branching("Abs", "Sin"), {"flag": np.array([True])}, b=SIN)
     assert report.verdict == "agree"

@@ -1,11 +1,15 @@
 """The scan reads TVM's inner tensors off its plain run."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bisect_nn.backends.tvm_codegen import KERNELS_IN_A_PART
 from bisect_nn.backends.watching import Unseen
 from bisect_nn.graph.slicing import whole
 from bisect_nn.locate import scanner
@@ -15,7 +19,7 @@ from bisect_nn.settings import Settings
 from bisect_nn.tensors.compare import EXACT, compare_all
 from bisect_nn.workers.pool import Pool
 from tests.conftest import named
-from tests.models import Builder, cnn, host, text_model
+from tests.models import FIXTURES, Builder, cnn, host, text_model
 
 AWKWARD = """m (float[4,6] x, int32[2,3] i) => (float[6,4] y, float[4,2] r, int32[2,1] mean, float[4,6] same)
 <int64[2] to = {6, 4}, int64[3] sizes = {2, 2, 2}, int64 zero = {0}, int64[1] one = {1}, float c = {2}> {
@@ -123,3 +127,45 @@ def test_branches_and_fusing_pipelines_are_not_watched(pool):
     for model, spec in (branch, "tvm"), (cnn()[0], "tvm:pipeline=fused"):
         with Session(pool, Settings(b=spec), model) as session:
             assert watch_for(session.graph, session.graph.operators, session.pair.b) is None
+
+
+def test_kernels_that_are_built_on_threads_give_the_same_bits(pool):
+    b = Builder()
+    x = b.input((2, 40))
+    for width in range(40, 40 - 3 * KERNELS_IN_A_PART // 2, -1):  # each width has kernels of its own
+        x = b.op("Tanh", b.op("MatMul", x, b.const(b.rng.normal(size=(width, width - 1)))))
+    with Session(pool, Settings(), b.model(x), b.feeds) as session:
+        graph, runner, tvm = session.graph, session.runner, session.pair.b
+        case, watch = whole(graph, b.feeds), watch_for(graph, graph.operators, tvm)
+        threaded, plain = runner.run(tvm, case, watch=watch), runner.run(tvm, case, reuse=False)
+        assert (watch.delivered, runner.compiles[tvm]) == (len(watch.groups), 2)
+        assert compare_all(threaded.outputs, plain.outputs, EXACT) is None
+
+
+def test_the_kernels_really_are_built_in_parts():
+    script = f"""
+import tvm
+from tvm.relax.frontend.onnx import from_onnx
+from bisect_nn.backends.tvm_codegen import on_threads
+from tests.models import Builder
+b = Builder()
+module = from_onnx(b.model(*(b.op("Neg", b.input((n + 1,))) for n in range({2 * KERNELS_IN_A_PART}))))
+with on_threads(2):
+    split = tvm.compile(module, target="llvm")
+print([len(built.mod.imports[0].imports) for built in (split, tvm.compile(module, target="llvm"))])"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=FIXTURES.parent, text=True) == "[1, 0]\n"
+
+
+def test_a_run_that_is_known_already_is_passed_on_while_its_watch_is_kept(pool):
+    with Session(pool, Settings(), text_model(AWKWARD)) as session:
+        graph, tvm = session.graph, session.pair.b
+
+        def watch_a_run():
+            watch = watch_for(graph, graph.operators, tvm)
+            session.pair.run("b", whole(graph, session.sample.feeds), watch)
+            return watch
+
+        first = watch_a_run()
+        assert list(watch_a_run()) == list(first)
+        del first
+        assert watch_a_run().delivered == 0

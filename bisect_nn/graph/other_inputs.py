@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from bisect_nn.graph import weights
+from bisect_nn.graph import walk, weights
 from bisect_nn.graph.generate import Axis, Fill, Recipe, dims_of, dtype_of
 from bisect_nn.graph.index import Graph
 from bisect_nn.tensors.compare import is_float
@@ -25,8 +25,11 @@ Group = tuple[Axis, ...]  # axes of one size, which change together
 class Refusal:
     """A recipe with the node that refused it, if that is known, and the numbers in the error."""
 
-    def __init__(self, graph: Graph, recipe: Recipe, node: int | None, numbers: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, recipe: Recipe, node: int | None, step: int, numbers: Sequence[int]) -> None:
+        """`step` counts on from the node, through those in its bodies."""
         self.graph, self.recipe, self.node = graph, recipe, node
+        if node is not None and [*walk.nested_nodes([graph.nodes[node]])][step].op_type in ("RNN", "GRU", "LSTM"):
+            self.recipe = next(self._with_sizes(dict.fromkeys(self._batches_of_states, 1)))
         self.said = _distinct(numbers)[:MOST_NUMBERS]
 
     @cached_property
@@ -51,6 +54,7 @@ class Refusal:
 
     def likely(self) -> Iterator[Recipe]:
         """What the other inputs, the error and the nodes nearby point to."""
+        yield self.recipe
         yield from self._resized([self._sums(group) for group in self.groups])
         yield from self._resized([self._grids(group) for group in self.groups])
         yield from self._refilled()
@@ -68,6 +72,12 @@ class Refusal:
         """The last resort, since a dim of 1 broadcasts, and so passes where it tests little."""
         for group in self.groups:
             yield from self._with_sizes(dict.fromkeys(group, 1))
+
+    @property
+    def _batches_of_states(self) -> list[Axis]:
+        """A recurrent state is [layers, batch, width], and by default its batch is taken for a length."""
+        free, shapes = self.recipe.free, self.recipe.shapes
+        return [(name, k) for name, k in free if k == 1 and len(shapes[name]) == 3 and (name, 0) not in free]
 
     def _size(self, axis: Axis) -> int:
         return self.recipe.shapes[axis[0]][axis[1]]

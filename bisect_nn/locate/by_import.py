@@ -103,13 +103,11 @@ def _guesses(trace: ImportTrace, error: _Error) -> Iterator[Nodes]:
 
 
 def _raises_at(search: Search, side: Side, error: _Error, nodes: Nodes) -> bool:
-    """Once cut, an op further up may fail in the same words. That does not count."""
+    """At the same node and line. Once cut, an op further up may fail in the same words."""
     trace = _follow(search, side, nodes)
-    return (
-        trace is not None
-        and trace.raising == error.node
-        and error.symptom.matches_failure(trace.errors.get(error.node))
-    )
+    found = trace.errors.get(error.node) if trace and trace.raising == error.node else None
+    in_model = error.symptom.failure
+    return bool(found and in_model and error.symptom.matches_failure(found) and found.traceback == in_model.traceback)
 
 
 def _fewest(graph: Graph, error: _Error, nodes: Nodes, raises: Callable[[Nodes], bool]) -> Nodes:
@@ -151,7 +149,8 @@ def _confirm(search: Search, trace: ImportTrace, side: Side, region: Nodes, erro
     is_chain = len(nodes) > 1
     needed = needed_node(search, side, nodes)
     is_at_root = first.root is not None and first.root.node == needed
-    if first.root and not is_at_root and is_chain:  # the guessed root has no part in it, and may stand for more of these
+    if first.root and not is_at_root and is_chain:
+        # The guessed root has no part in it, and may stand for more of these.
         places = failing_places(prober, nodes, region, fails)
         return _Confirmed(list(places), [place[nodes.index(needed)] for place in places])
     confirmed = _Confirmed([nodes], [needed])

@@ -84,7 +84,7 @@ def _search(
 
     def go_on_from(recipe: Recipe, failure: Failure) -> None:
         node, step, numbers = _read(failure.message)
-        refusal = Refusal(graph, recipe, node, numbers)
+        refusal = Refusal(graph, recipe, node, step, numbers)
         for doubt, changes in enumerate((refusal.likely(), refusal.usual(), refusal.with_ones())):
             heapq.heappush(pending, (met[node, step] + doubt, -(node or 0), -step, next(order), changes))
         met[node, step] += 1

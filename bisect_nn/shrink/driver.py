@@ -66,10 +66,11 @@ def find_essence(problem: Problem) -> None:
 
 
 def _run(shrink_pass: Pass, problem: Problem) -> None:
-    if not shrink_pass.changes_shapes:
-        return shrink_pass.run(problem)
-    # ONNX's checks miss many sizes that do not fit, so a crop must leave every branch able to run.
-    with problem.also_running(with_idle_branches_taken), problem.while_it_pays():
+    if shrink_pass.changes_shapes:
+        # ONNX's checks miss many sizes that do not fit, so a crop must leave every branch able to run.
+        with problem.also_running(with_idle_branches_taken), problem.while_it_pays():
+            shrink_pass.run(problem)
+    else:
         shrink_pass.run(problem)
 
 
