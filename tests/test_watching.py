@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bisect_nn.backends.tvm_codegen import KERNELS_IN_A_PART
+from bisect_nn.backends.tvm_codegen import LEAST_KERNELS_IN_A_PART
 from bisect_nn.backends.watching import Unseen
 from bisect_nn.graph.slicing import whole
 from bisect_nn.locate import scanner
@@ -132,7 +132,7 @@ def test_branches_and_fusing_pipelines_are_not_watched(pool):
 def test_kernels_that_are_built_on_threads_give_the_same_bits(pool):
     b = Builder()
     x = b.input((2, 40))
-    for width in range(40, 40 - 3 * KERNELS_IN_A_PART // 2, -1):  # each width has kernels of its own
+    for width in range(40, 40 - 2 * LEAST_KERNELS_IN_A_PART, -1):  # each width has kernels of its own
         x = b.op("Tanh", b.op("MatMul", x, b.const(b.rng.normal(size=(width, width - 1)))))
     with Session(pool, Settings(), b.model(x), b.feeds) as session:
         graph, runner, tvm = session.graph, session.runner, session.pair.b
@@ -149,7 +149,7 @@ from tvm.relax.frontend.onnx import from_onnx
 from bisect_nn.backends.tvm_codegen import on_threads
 from tests.models import Builder
 b = Builder()
-module = from_onnx(b.model(*(b.op("Neg", b.input((n + 1,))) for n in range({2 * KERNELS_IN_A_PART}))))
+module = from_onnx(b.model(*(b.op("Neg", b.input((n + 1,))) for n in range({2 * LEAST_KERNELS_IN_A_PART}))))
 with on_threads(2):
     split = tvm.compile(module, target="llvm")
 print([len(built.mod.imports[0].imports) for built in (split, tvm.compile(module, target="llvm"))])"""

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 _BUILD = "target.build.llvm"
-# Small parts keep the threads evenly busy. Each costs a few milliseconds.
-KERNELS_IN_A_PART = 8
+# A part costs about as much as one more kernel.
+LEAST_KERNELS_IN_A_PART = 4
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def on_threads(threads: int) -> Iterator[None]:
 
     def build(module: Any, target: Any) -> Any:
         kernels = sorted(module.functions.items(), key=lambda kernel: kernel[0].name_hint)
-        parts = len(kernels) // KERNELS_IN_A_PART
+        parts = min(threads, len(kernels) // LEAST_KERNELS_IN_A_PART)
 
         def build_part(k: int) -> Any:
             built = usual(tvm.IRModule(dict(kernels[k::parts]), attrs=module.attrs), target)
@@ -37,7 +37,7 @@ def on_threads(threads: int) -> Iterator[None]:
 
         if parts > 1:
             # Only the usual way may give an error that is put down to TVM.
-            with contextlib.suppress(Exception), ThreadPoolExecutor(threads) as executor:
+            with contextlib.suppress(Exception), ThreadPoolExecutor(parts) as executor:
                 first, *others = executor.map(build_part, range(parts))
                 for other in others:
                     first.import_module(other)

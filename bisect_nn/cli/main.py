@@ -1,5 +1,7 @@
 """The entry point. Heavy imports wait until the workers have been started."""
 
+import atexit
+import gc
 import sys
 import traceback
 from collections.abc import Sequence
@@ -16,6 +18,7 @@ ABORT_GIT_BISECT = 255
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # Python's last collections take a tenth of a second
     with guarded_streams() as stdout:
         return _run(list(sys.argv[1:] if argv is None else argv), stdout)
 

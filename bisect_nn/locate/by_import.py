@@ -6,9 +6,10 @@ That is a guess. Each place is confirmed by a probe, and what is not is left to 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import islice
 
 from bisect_nn.bisection import Fails, minimise
-from bisect_nn.graph.index import Graph, Nodes
+from bisect_nn.graph.index import Nodes
 from bisect_nn.locate.ledger import Fault, Ledger
 from bisect_nn.locate.same_pattern import failing_places
 from bisect_nn.locate.search import Search
@@ -110,27 +111,29 @@ def _raises_at(search: Search, side: Side, error: _Error, nodes: Nodes) -> bool:
     return bool(found and in_model and error.symptom.matches_failure(found) and found.traceback == in_model.traceback)
 
 
-def _fewest(graph: Graph, error: _Error, nodes: Nodes, raises: Callable[[Nodes], bool]) -> Nodes:
+def _fewest(search: Search, error: _Error, nodes: Nodes, raises: Callable[[Nodes], bool]) -> Nodes:
     """A node goes with all that only it reads. A root that the error needs stays, and so does a way down from it."""
 
     def without(node: int) -> Nodes:
-        return tuple(sorted([error.node, *graph.ancestors(error.node, set(nodes) - {node})]))
+        return tuple(sorted([error.node, *search.graph.ancestors(error.node, set(nodes) - {node})]))
 
-    top = error.root.node if error.root and error.root.node in nodes else error.node
-    top = error.node if top == error.node or raises(without(top)) else top
+    root = error.root.node if error.root else None
+    top = root if root is not None and root in nodes and not raises(without(root)) else error.node
+    look_ahead, last = search.guesser.look_ahead(), error.node
     while True:
-        before = nodes
-        for node in reversed(before[:-1]):
-            if node in nodes and top in (fewer := without(node)) and raises(fewer):
-                nodes = fewer
-        if nodes == before:
+        options = ((node, without(node)) for node in reversed(nodes) if node < last)
+        turns = [*islice(((node, fewer) for node, fewer in options if top in fewer), search.pair.runner.pool.jobs)]
+        if not turns:
             return nodes
+        (last, fewer), *likely = turns
+        look_ahead(fewer, {later: partial(raises, later) for _, later in likely})
+        nodes = fewer if raises(fewer) else nodes
 
 
 def _first_place(search: Search, side: Side, trace: ImportTrace, error: _Error, fails: Fails) -> Nodes | None:
     raises = cache(partial(_raises_at, search, side, error))
     if guess := next(filter(raises, _guesses(trace, error)), None):
-        nodes = _fewest(search.graph, error, guess, raises)
+        nodes = _fewest(search, error, guess, raises)
         if fails(nodes):
             return nodes
     guess = next(filter(fails, _guesses(trace, error)), None)
