@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from bisect_nn.backends.spec import REFERENCE
+from bisect_nn.backends.spec import REFERENCE, Spec
 from bisect_nn.diagnose.diagnosis import diagnose
 from bisect_nn.errors import Stuck, UsageError
 from bisect_nn.findings import shrink_diagnosed
@@ -22,6 +22,7 @@ from bisect_nn.locate.search import Guesser, Search
 from bisect_nn.probe.pair import Outcome
 from bisect_nn.probe.prober import LookAhead
 from bisect_nn.probe.recording import Recording, record, recorders
+from bisect_nn.probe.roots import follow_import
 from bisect_nn.progress import ProgressLog
 from bisect_nn.report.templating import precompile_for_findings
 from bisect_nn.session import Session
@@ -104,6 +105,8 @@ class _Prefetcher(Guesser):
                 scope.start(self._rehearse, own, (node,))
 
         scanner.start(scope, recording, on_suspect)
+        for spec in scanner.watches:
+            self.scope.start(self._follow_if_refused, scanner, spec, recording)
         if scanner.specs:
             scope.start(self._bisect_quick_sides, own, scanner.nodes, recording)
         search.pair.runner.pool.warm([REFERENCE])
@@ -133,6 +136,10 @@ class _Prefetcher(Guesser):
         trusted = recorders([search.pair.a, search.pair.b])[:1]
         search.recorded = search.recorded or record(search.graph, search.feeds, search.pair.runner, trusted)
         return search.recorded
+
+    def _follow_if_refused(self, scanner: Scanner, spec: Spec, recording: Callable[[], Recording]) -> None:
+        if scanner.watches[spec].failed_at() == "import":
+            follow_import(scanner.graph, scanner.nodes, recording().values, self.session.runner, spec)
 
     def _search_apart(self, search: Search, groups: Sequence[Nodes]) -> None:
         own = replace(search, progress=ProgressLog(), guesser=self._keeper)

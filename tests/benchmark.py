@@ -21,6 +21,8 @@ import onnx
 import psutil
 from onnx import helper, numpy_helper
 
+from bisect_nn.graph.slicing import cut
+from bisect_nn.probe.recording import record, recorders
 from bisect_nn.session import Session
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
@@ -149,23 +151,32 @@ def speed(root, names):
             )
 
 
+def plain_rest_seconds(session, report, folder):
+    """One plain run of the model less the findings' nodes. No search that tests those others can take much less."""
+    graph, pair = session.graph, session.pair
+    places = (place for finding in report["findings"] for place in finding["places"])
+    found = {graph.producer[next(filter(None, node["outputs"]))] for place in places for node in place}
+    values = record(graph, session.sample.feeds, pair.runner, recorders([pair.a])).values
+    rest = cut(graph, set(graph.operators) - found, values).in_memory()
+    save(rest.model, rest.feeds, folder, "rest")
+    started = time.perf_counter()
+    printed = subprocess.run([*PLAIN_RUN, "rest.onnx", "rest.npz"], cwd=folder, capture_output=True, text=True).stdout
+    return "fails" if printed.split()[-1] == "error" else f"{time.perf_counter() - started:.1f}"
+
+
 def exports(root, paths):
-    header("Model", "Nodes", "Floor s", "s", "Floors", "Findings", "Longest repro", "Rest agrees")
+    header("Model", "Nodes", "Findings", "Longest repro", "Rest agrees", "Floor s", "Rest s", "s", "Floors")
     for path in (Path(path).resolve() for path in paths):
         with Pool() as pool, Session(pool, Settings(b="ort"), path) as session:
             session.start_backends()
             np.savez(root / "generated.npz", **session.sample.feeds)
-        floor = float(np.median([measure([*PLAIN_RUN, path, "generated.npz"], root, False).seconds for _ in range(3)]))
-        out = root / path.stem
-        seconds, report = (
-            measure([*TOOL, path, "--out", out], root, False).seconds,
-            json.loads((out / "report.json").read_text()),
-        )
-        longest = max(
-            (len(onnx.load(out / f["repro"] / "model.onnx").graph.node) for f in report["findings"]), default=""
-        )
-        found = len(report["findings"]), longest, "yes" if report["rest_agrees"] else "not shown"
-        row(path.stem, f"{report['nodes']:,}", f"{floor:.1f}", f"{seconds:.1f}", f"{seconds / floor:.1f}", *found)
+            commands = [*PLAIN_RUN, path, "generated.npz"], [*TOOL, path, "--out", out := root / path.stem]
+            floor, seconds = np.median([[measure(c, root, False).seconds for c in commands] for _ in range(3)], axis=0)
+            report = json.loads((out / "report.json").read_text())
+            rest = plain_rest_seconds(session, report, root) if report["findings"] else ""
+        repros = [onnx.load(out / finding["repro"] / "model.onnx").graph.node for finding in report["findings"]]
+        found = len(repros), max(map(len, repros), default=""), "yes" if report["rest_agrees"] else "not shown"
+        row(path.stem, f"{report['nodes']:,}", *found, f"{floor:.1f}", rest, f"{seconds:.1f}", f"{seconds / floor:.1f}")
 
 
 def long_chain(folder, length):

@@ -52,6 +52,7 @@ class Watch:
         self.groups = groups
         self._arrived: list[dict[str, Held]] = []
         self._is_closed = False
+        self._failed_at: str | None = None
         self._changed = threading.Condition()
 
     @property
@@ -68,10 +69,16 @@ class Watch:
         for values in earlier._arrived if earlier.groups == self.groups else ():
             self.deliver(values)
 
-    def close(self) -> None:
+    def close(self, failed_at: str | None = None) -> None:
         with self._changed:
-            self._is_closed = True
+            self._is_closed, self._failed_at = True, failed_at
             self._changed.notify_all()
+
+    def failed_at(self) -> str | None:
+        """Waits until nothing more will arrive. The stage at which the run had failed by then."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_closed)
+            return self._failed_at
 
     def __iter__(self) -> Iterator[dict[str, Held]]:
         """Waits for each group. After `Unseen`, the earlier groups are not to be trusted."""

@@ -50,5 +50,7 @@ class Scanner:
             with suppress(Unseen):
                 batches = watched(self.nodes, self.boundary, watch)
                 return scan(self.graph, spec, batches, recording(), self.pair, on_suspect)
+            if watch.failed_at():
+                return None
         batch = exposed(self.graph, self.nodes, self.boundary, self.pair.runner, spec)
         return None if batch is None else scan(self.graph, spec, [batch], recording(), self.pair, on_suspect)

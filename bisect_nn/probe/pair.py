@@ -85,11 +85,13 @@ class Pair:
     def run(self, side: Side, case: Case, watch: Watch | None = None) -> Result:
         # One more run makes it a question of its own when a backend is set against itself.
         repeats = self.repeats + (side == "b" and self.a == self.b)
+        result = Result()
         try:
-            return self.runner.run(self.spec(side), case, repeats=repeats, watch=watch)
+            result = self.runner.run(self.spec(side), case, repeats=repeats, watch=watch)
+            return result
         finally:
             if watch:
-                watch.close()
+                watch.close(result.failure.stage if result.failure else None)
 
     def judge(self, case: Case, watches: Mapping[Spec, Watch] | None = None) -> Outcome:
         unclaimed = dict(watches or {})

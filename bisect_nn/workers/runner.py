@@ -34,6 +34,8 @@ T = TypeVar("T")
 # A crash that may be another model's doing is forgiven only after this many good runs in new processes.
 _RUNS_TO_CLEAR_A_CRASH = 3
 _STARTUP_SECONDS = 300
+# Cancelling ends the worker, and a new one costs more than most small probes.
+_LEFT_TO_FINISH_SECONDS = 0.1
 _LARGE_BYTES = 4 << 20
 Followed = tuple[dict[str, View], dict[str, Failure]]
 _OnSeen = Callable[[dict[str, Any] | None], None]
@@ -264,14 +266,15 @@ class Runner:
         self, spec: Spec, worker: Worker, request: dict[str, Any], timeout: float, on_seen: _OnSeen | None = None
     ) -> dict[str, Any]:
         so_far: dict[str, Any] = {"stage": "compile", "notes": []}
-        limit = time.monotonic() + timeout
+        limit, cancellable = time.monotonic() + timeout, time.monotonic() + _LEFT_TO_FINISH_SECONDS
         try:
             with suppress(ConnectionError):
                 wire.send(worker.channel, request)
             poller = select.poll()
             poller.register(worker.channel, select.POLLIN)
             while time.monotonic() < limit:
-                raise_if_stopped(is_starting=False)
+                if time.monotonic() > cancellable:
+                    raise_if_stopped(is_starting=False)
                 if not poller.poll(1000 * TICK):
                     continue
                 message = wire.receive(worker.channel)
