@@ -27,10 +27,8 @@ def run_tvm(model, feeds):
     module = from_onnx(model, shape_dict={name: list(value.shape) for name, value in given.items()})
     machine = tvm.relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())
     result = machine["main"](*map(tvm.runtime.tensor, given.values()))
-    return [
-        y.numpy() if hasattr(y, "numpy") else np.array(y)
-        for y in ([result] if len(model.graph.output) == 1 else result)
-    ]
+    results = [result] if len(model.graph.output) == 1 else result
+    return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in results]
 
 
 def compare(model, feeds):

@@ -29,7 +29,7 @@ class Refusal:
         """`step` counts on from the node, through those in its bodies."""
         self.graph, self.recipe, self.node = graph, recipe, node
         if node is not None and [*walk.nested_nodes([graph.nodes[node]])][step].op_type in ("RNN", "GRU", "LSTM"):
-            self.recipe = next(self._with_sizes(dict.fromkeys(self._batches_of_states, 1)))
+            self.recipe = next(self._with_sizes(dict.fromkeys(self._batches_of_states, 1)), recipe)
         self.said = _distinct(numbers)[:MOST_NUMBERS]
 
     @cached_property

@@ -106,4 +106,4 @@ def _read(message: str) -> _Said:
     """The last node that it names is the innermost."""
     named = [*re.finditer(rf"{_NODE_NAME}(\d+)_(\d+)", message)]
     numbers = list(map(int, _NUMBER.findall(message, named[-1].end() if named else 0)))
-    return _Said(int(named[0][1]), int(named[-1][2]), numbers) if named else _Said(None, 0, numbers)
+    return _Said(int(named[-1][1]), int(named[-1][2]), numbers) if named else _Said(None, 0, numbers)
