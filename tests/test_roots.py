@@ -180,6 +180,7 @@ def test_a_real_export_keeps_the_error_that_an_op_further_up_mimics_once_cut(bis
         ("Range", "Expand"),
     ]
     assert report.rest_agrees
+    assert len(report.findings[1].nodes) == 11  # 8 more are needed until others have gone
 
 
 def test_a_chain_is_minimised_with_about_one_import_for_each_node_beside_its_path(bisect):

@@ -119,15 +119,17 @@ def _fewest(search: Search, error: _Error, nodes: Nodes, raises: Callable[[Nodes
 
     root = error.root.node if error.root else None
     top = root if root is not None and root in nodes and not raises(without(root)) else error.node
-    look_ahead, last = search.guesser.look_ahead(), error.node
+    look_ahead, turn = search.guesser.look_ahead(), error.node
+    needed = {error.node}  # as the nodes now stand: once others are gone, one of these may go too
     while True:
-        options = ((node, without(node)) for node in reversed(nodes) if node < last)
-        turns = [*islice(((node, fewer) for node, fewer in options if top in fewer), search.pair.runner.pool.jobs)]
+        untried = sorted(set(nodes) - needed, key=lambda node: (node >= turn, -node))
+        options = ((node, fewer) for node in untried if top in (fewer := without(node)))
+        turns = [*islice(options, search.pair.runner.pool.jobs)]
         if not turns:
             return nodes
-        (last, fewer), *likely = turns
+        (turn, fewer), *likely = turns
         look_ahead(fewer, {later: partial(raises, later) for _, later in likely})
-        nodes = fewer if raises(fewer) else nodes
+        nodes, needed = (fewer, {error.node}) if raises(fewer) else (nodes, needed | {turn})
 
 
 def _first_place(search: Search, side: Side, trace: ImportTrace, error: _Error, fails: Fails) -> Nodes | None:
