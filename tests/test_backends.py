@@ -74,6 +74,21 @@ def test_the_ops_that_really_run_are_listed(runner):
     assert runner.optimised_ops(parse_spec("reference"), case) is None
 
 
+def test_listing_the_ops_copies_no_weights(tmp_path, monkeypatch):
+    b = Builder()
+    model = weights.spill(b.model(b.op("MatMul", b.input((2, 80)), b.const(np.ones((80, 80))))), tmp_path / "weights")
+    backend, load, written = parse_spec("ort").backend, onnx.load, []
+
+    def measure_and_load(path, **options):
+        written.extend(file.stat().st_size for file in path.parent.iterdir())
+        return load(path, **options)
+
+    monkeypatch.setattr(onnx, "load", measure_and_load)
+    backend.load()
+    assert backend.optimised_ops(Job(model, tmp_path, {}, str, str, tmp_path)) == [("", "MatMul")]
+    assert 0 < sum(written) < (tmp_path / "weights").stat().st_size
+
+
 def test_a_side_names_the_users_code_that_it_loads():
     specs = "ort", "tvm:pipeline=fused", f"ort:custom_ops={__file__}", f"tvm:pipeline={__file__}:f"
     assert [parse_spec(spec).backend.user_code for spec in specs] == [(), (), (__file__,), (__file__,)]

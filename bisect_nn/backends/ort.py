@@ -131,7 +131,14 @@ class OnnxRuntime(Backend):
         build += [f"custom ops {content_id(self.library)}"] if self.library else []
         return ", ".join([ort.__version__, *build])
 
-    def _session(self, model: onnx.ModelProto, folder: Path, log_level: int = 3, save_to: Path | None = None) -> Any:
+    def _session(
+        self,
+        model: onnx.ModelProto,
+        folder: Path,
+        log_level: int = 3,
+        save_to: Path | None = None,
+        copy_weights: bool = False,
+    ) -> Any:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
@@ -144,7 +151,9 @@ class OnnxRuntime(Backend):
             own["session.record_ep_graph_assignment_info"] = "1"
         if save_to:
             options.optimized_model_filepath = str(save_to)
-            own["session.optimized_model_external_initializers_file_name"] = "weights"  # a model file holds 2 GB
+            own["session.disable_prepacking"] = "1"  # this session never runs
+        if copy_weights:
+            own["session.optimized_model_external_initializers_file_name"] = "weights"
         for key, value in (own | self.config).items():
             options.add_session_config_entry(key, value)
         if self.library:
@@ -219,7 +228,10 @@ class OnnxRuntime(Backend):
 
         with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
             path = Path(folder, "optimised.onnx")
-            self._session(job.skeleton, job.folder, save_to=path)
+            try:
+                self._session(job.skeleton, job.folder, save_to=path)
+            except Exception:  # the weights that it changed go into the model file, which holds 2 GB
+                self._session(job.skeleton, job.folder, save_to=path, copy_weights=True)
             nodes = onnx.load(path, load_external_data=False).graph.node
         return [(node.domain, node.op_type) for node in nested_nodes(nodes)]
 
