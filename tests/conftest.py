@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,8 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+# A shell ignores SIGINT in what it starts in the background, and children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 COMMAND = [sys.executable, "-m", "bisect_nn"]
 _WITHOUT_PRODUCT = "import runpy, sys; sys.modules['bisect_nn'] = None; runpy.run_path('repro.py', run_name='__main__')"
