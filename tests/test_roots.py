@@ -226,3 +226,17 @@ def test_an_error_that_a_branch_has_only_once_it_is_taken_out_is_no_finding(bise
     report = bisect(model, {"c": np.array(True)}, shrink=False)
     assert (named(report), report.rest_agrees) == ([["outer"]], True)
     assert report.findings[0].source.symbol == "ONNXGraphImporter._convert_subgraph"
+
+
+@pytest.mark.parametrize(("dtype", "to"), [("float", 1), ("int32", 6), ("float16", 10)])
+def test_a_python_number_from_tvm_has_the_dtype_that_tvm_declares(bisect, dtype, to):
+    model = text_model(f"""m (float[2,3] x) => ({dtype} y, float[2,3] z) <int64 one = {{1}}> {{
+        s = Shape(x)  d = Gather(s, one)  y = Cast<to={to}>(d)  z = Neg(x) }}""")
+    assert bisect(model).verdict == "agree"
+
+
+def test_a_python_number_that_tvm_declares_wrongly_is_a_finding(bisect):
+    model = text_model("""m (float[2,3] x) => (float y) <int64 one = {1}, float half = {0.5}> {
+        s = Shape(x)  d = Gather(s, one)  f = Cast<to=1>(d)  [scale] y = Mul(f, half) }""")
+    (finding,) = bisect(model).findings
+    assert (finding.kind, finding.mismatch.difference.b, finding.root.name) == ("dtype", "float64", "scale")

@@ -25,7 +25,8 @@ AWKWARD = """m (float[4,6] x, int32[2,3] i) => (float[6,4] y, float[4,2] r, int3
 <int64[2] to = {6, 4}, int64[3] sizes = {2, 2, 2}, int64 zero = {0}, int64[1] one = {1}, float c = {2}> {
     same = Identity(x)  n = Neg(x)  again = Neg(n)  p, q, r = Split <axis = 1> (again, sizes)
     joined = Concat <axis = 1> (q, p, r)  view = Reshape(joined, to)  folded = Mul(c, c)  y = Mul(view, folded)
-    shape = Shape(x)  rows = Gather(shape, zero)  mean = ReduceMean(i, one) }"""
+    shape = Shape(x)  rows = Gather(shape, zero)  count = Cast <to = 1> (rows)  narrow = Cast <to = 6> (rows)
+    mean = ReduceMean(i, one) }"""
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from bisect_nn.backends import tvm_codegen, tvm_importing, tvm_tuning, tvm_weights
 from bisect_nn.backends.importing import Followable, Following
 from bisect_nn.backends.protocol import TRIAL_MODEL, Backend, Job, Options, Run, Script, content_id
-from bisect_nn.backends.tvm_helpers import pack, skip_passes, unpack
+from bisect_nn.backends.tvm_helpers import pack, skip_passes, type_of, unpack
 from bisect_nn.backends.tvm_issue import ISSUE_FORM
 from bisect_nn.backends.tvm_releases import DISTRIBUTION
 from bisect_nn.backends.tvm_script import write_script
@@ -179,7 +179,8 @@ class Tvm(Backend, Watchable, Followable):
     def compile(self, job: Job) -> Run:
         if isinstance(job, WatchedJob):
             return self._compile_watched(job)
-        return self._load(self._build(self._import(job), job), job)[1]
+        module = self._import(job)
+        return self._load(self._build(module, job), module, job)[1]
 
     def _compile_watched(self, job: WatchedJob) -> Run:
         tracer = Tracer()
@@ -187,7 +188,7 @@ class Tvm(Backend, Watchable, Followable):
             module = self._import(job)
         with tvm_codegen.on_threads(job.threads):
             built = self._build(module, job, tracer.instrument())
-        machine, run = self._load(built, job)
+        machine, run = self._load(built, module, job)
         try:
             plan = tracer.plan(module, job.names)
         except Exception:  # the scan then compiles the model again, with its tensors exposed
@@ -199,16 +200,16 @@ class Tvm(Backend, Watchable, Followable):
 
         return WatchedRun(run, watched, plan.names)
 
-    def _load(self, built: Any, job: Job) -> tuple[Any, Run]:
+    def _load(self, built: Any, imported: Any, job: Job) -> tuple[Any, Run]:
         import tvm
 
         device, single = self._device(), len(job.skeleton.graph.output) == 1
         machine = tvm.relax.VirtualMachine(built, device)
-        main = machine["main"]
+        main, declared = machine["main"], type_of(imported["main"]).ret
 
         def run(feeds: dict[str, Any]) -> list[Any]:
-            result = main(*(pack(value, device) for value in feeds.values()))
-            return [unpack(item) for item in ([result] if single else result)]
+            result = unpack(main(*(pack(value, device) for value in feeds.values())), declared)
+            return [result] if single else list(result)
 
         return machine, run
 

@@ -24,13 +24,21 @@ def pack(value: Any, device: Any) -> Any:
     return None if value is None else tvm.runtime.tensor(value, device)
 
 
-def unpack(value: Any) -> Any:
-    """An output is a Tensor, an Array, a Shape, a Python number or nothing."""
+def type_of(expression: Any) -> Any:
+    """Older releases have another name for it."""
+    return expression.ty if hasattr(expression, "ty") else getattr(expression, "struct_info", None)
+
+
+def unpack(value: Any, declared: Any = None) -> Any:
+    """An output is a Tensor, an Array, a Shape, nothing, or a Python number, whose dtype only TVM's type tells."""
     import numpy as np
     import tvm
 
     if isinstance(value, tvm.ir.Array):
-        return [unpack(item) for item in value]
+        fields = dict(enumerate(getattr(declared, "fields", ())))
+        return [unpack(item, fields.get(k)) for k, item in enumerate(value)]
     if isinstance(value, tuple):
         return np.array(value, np.int64)
+    if isinstance(value, int | float) and hasattr(declared, "dtype"):
+        return np.array(value).astype(str(declared.dtype))
     return value.numpy() if hasattr(value, "numpy") else None if value is None else np.array(value)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from bisect_nn.backends.importing import MOST_SHOWN_ELEMENTS, Following, View
+from bisect_nn.backends.tvm_helpers import type_of
 from bisect_nn.backends.tvm_watching import literal_of
 from bisect_nn.results import Source
 
@@ -63,7 +64,7 @@ def _view(expression: Any) -> View:
     import numpy as np
     import tvm
 
-    kind: Any = expression.ty if hasattr(expression, "ty") else getattr(expression, "struct_info", None)
+    kind = type_of(expression)
     literal, form = literal_of(expression), type(kind).__name__
     if form.startswith("Tensor"):
         dims = getattr(kind.shape, "values", None)

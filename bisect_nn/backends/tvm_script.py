@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bisect_nn.backends.protocol import Script, source_of
-from bisect_nn.backends.tvm_helpers import pack, skip_passes, unpack
+from bisect_nn.backends.tvm_helpers import pack, skip_passes, type_of, unpack
 from bisect_nn.backends.tvm_tuning import compile_tuned, fuse_as_tuned, open_database
 
 if TYPE_CHECKING:
@@ -33,10 +33,11 @@ def write_script(side: Tvm, model: onnx.ModelProto) -> Script:
         lines.append('main = tvm.relax.VirtualMachine(built, device)["main"]')
         lines += [source_of(pack), "result = main(*(pack(x, device) for x in feeds.values()))"]
     results = "[result]" if len(model.graph.output) == 1 else "result"
-    if all(entry.type.HasField("tensor_type") for entry in model.graph.output):
+    if all(entry.type.tensor_type.shape.dim for entry in model.graph.output):  # no sequence, and no scalar
         lines.append(f'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in {results}]')
     else:
-        lines += [source_of(unpack), f"return [unpack(y) for y in {results}]"]
+        lines += [source_of(type_of), source_of(unpack), 'result = unpack(result, type_of(module["main"]).ret)']
+        lines.append(f"return {results}")
     paths = {name: path for name, path in (("pipeline", side.file), ("tuning", side.tuning)) if path}
     return Script(
         imports + "from tvm.relax.frontend.onnx import from_onnx",

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bisect_nn.backends.tvm_helpers import type_of, unpack
 from bisect_nn.backends.watching import See, Unseen
 
 # After this pass the calls are final, and the next one replaces the variables.
@@ -97,7 +98,7 @@ class Plan:
             elif found in inputs:
                 self._fed[name] = inputs[found]
             elif (value := literal_of(found)) is not None:
-                self._known[name] = value
+                self._known[name] = unpack(value, type_of(found)) if isinstance(value, int | float) else value
             else:
                 continue
             self.names.add(name)
@@ -124,7 +125,7 @@ class Plan:
             return None
         kernel, first = call.args[0].name_hint, len(call.args[1].fields)
         self._calls[kernel] += 1
-        fields = getattr(call.ty if hasattr(call, "ty") else call.struct_info, "fields", None)
+        fields = getattr(type_of(call), "fields", None)
         results = [_Source(kernel, self._calls[kernel], first + k) for k in range(1 if fields is None else len(fields))]
         return results[0] if fields is None else results
 
