@@ -137,6 +137,28 @@ def test_openvinos_errors_are_told_apart_by_the_reason_of_their_first_op():
     rank, kernel = failure("The rank has to be known"), failure("The kernel is larger than the data")
     assert parse_spec("openvino").backend.raised_at(rank) == Source("src/conv.cpp", 36, "conv")
     assert not Symptom("error", "b", rank).matches_failure(kernel)
+    alone = rank.message.partition(" -- ReduceMean")[0] + " Summary: -- Conversion is failed for: Conv-16"
+    assert Symptom("error", "b", rank).matches_failure(Failure("error", "import", alone))
+
+
+# As PyTorch exports squeeze(-1) of a dynamic dim. OpenVINO cannot know the rank of the result.
+SQUEEZED = """h = Relu(x)  s = Shape(h)  n = Gather(s, last)  is_one = Equal(n, one)
+    [squeeze] q = If(is_one) <then_branch = a () => (float[?,?] p) { p = Squeeze(h, last) },
+                              else_branch = b () => (float[?,?,?] r) { r = Identity(h) }>
+    u = Unsqueeze(q, last)  [conv] v = Conv(u, w)  [mean] z = ReduceMean(v)"""
+IN_A_BRANCH = f"""[outer] y = If(c) <then_branch = g () => (float[?,?,?] z) {{ {SQUEEZED} }},
+                                     else_branch = k () => (float[?,?,?] e) {{ e = Neg(x) }}>"""
+
+
+@pytest.mark.parametrize("nodes", [f"{SQUEEZED}  y = Neg(z)", IN_A_BRANCH], ids=["top level", "in a branch"])
+def test_errors_that_need_a_dynamic_dim_are_named_and_a_cut_adds_none(bisect, nodes):
+    """Cut out, Relu and the If fail in a third way, only because the Relu's result is then an output too."""
+    model = text_model(f"""m (bool c, float[1,2,frames] x) => (float[?,?,?] y)
+        <int64[1] last = {{-1}}, int64[1] one = {{1}}, float[1,2,1] w = {{1, 2}}> {{ {nodes} }}""")
+    report = bisect(model, {"c": np.array(True), "x": np.float32([[[1], [2]]])}, b="openvino", shrink=False)
+    found = {(f.nodes[0].name, f.nodes[-1].name, f.mismatch.failure.stage, f.source.symbol) for f in report.findings}
+    assert found == {("squeeze", "squeeze", "compile", "node"), ("squeeze", "conv", "import", "conv")}
+    assert (len(report.findings), report.rest_agrees) == (2, True)
 
 
 def test_what_pytorchs_exporters_leave_on_a_node():

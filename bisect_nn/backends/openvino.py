@@ -26,7 +26,10 @@ class OpenVino(Backend):
     package = "openvino"
     distribution = DISTRIBUTION
     issue_form = ISSUE_FORM
-    varying_words = r"Exception from src/.*? detailed log:"  # so long that it would leave no room for the reason
+    # The opening would leave no room for the reason. The ops after the first mostly fail because that one did.
+    varying_words = (
+        r"Exception from src/.*? detailed log:|(?<!log:) -- \w+-\d+ with a message: .*|Summary: -- Conversion .*"
+    )
     install = "pip install openvino"
     options_help: ClassVar[Options] = {
         "device": "CPU (the default), GPU, NPU, ...",

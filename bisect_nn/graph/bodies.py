@@ -10,7 +10,7 @@ from onnx import helper
 from bisect_nn.graph import walk, weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.slicing import add_constant, declare, empty_like, untyped
+from bisect_nn.graph.slicing import add_constant, as_declared, declare, empty_like, untyped
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 
 MOST_ITERATIONS = 256
@@ -75,13 +75,17 @@ class _Opener:
         model.graph.node.extend(body.node)
         model.graph.initializer.extend(body.initializer)
         model.graph.output.extend(body.output)
-        for inner, outer in ({name: name for name in walk.captures(body)} | bound).items():
+        captures = list(walk.captures(body))
+        for inner, outer in ({name: name for name in captures} | bound).items():
             if outer in self.graph.static and isinstance(self.value(outer), TENSOR):
                 add_constant(model, inner, self.tensor(outer))
             else:
                 feeds[inner] = self.value(outer)
         declared = {entry.name: entry for entry in body.input}
-        model.graph.input.extend(declare(name, value, declared.get(name)) for name, value in feeds.items())
+        for name, value in feeds.items():
+            # An importer may fail only while a dim is dynamic.
+            own = self.graph.inputs.get(name) if name in captures else None
+            model.graph.input.append(as_declared(own, value) if own else declare(name, value, declared.get(name)))
         where = f"{self.node.op_type} {self.node.name or self.node.output[0]}: {label}"
         return Graph(model, self.graph.folder, (*self.graph.inside, where)), feeds
 

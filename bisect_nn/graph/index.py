@@ -67,6 +67,14 @@ class Graph:
         """Tensors that follow from the weights and from shapes."""
         return self._derived(through=ops.READS_SHAPE_ONLY)
 
+    @cached_property
+    def open_conditions(self) -> set[str]:
+        """Of If nodes that shapes decide, in a model with dynamic dims. As constants they would close a branch."""
+        conditions = {node.input[0] for node in self.nodes if node.op_type == "If"}
+        dims = (dim for entry in self.inputs.values() for dim in entry.type.tensor_type.shape.dim)
+        is_open = conditions and any(dim.dim_value <= 0 for dim in dims)
+        return conditions & (self.static - self.constant) if is_open else set()
+
     @property
     def computed_outputs(self) -> list[str]:
         """Those that nodes make from the values of the inputs."""
@@ -133,8 +141,8 @@ class Graph:
         """Nearest first, without the node itself."""
         return _reach([node], self.parents, set(among))
 
-    def all_ancestors(self, nodes: Iterable[int]) -> list[int]:
-        return _reach(list(nodes), self.parents, set(self.operators))
+    def all_ancestors(self, nodes: Iterable[int], without: Iterable[int] = ()) -> list[int]:
+        return _reach(list(nodes), self.parents, set(self.operators).difference(without))
 
     def descendants(self, nodes: Iterable[int], among: Iterable[int]) -> list[int]:
         return _reach(list(nodes), self.children, set(among))

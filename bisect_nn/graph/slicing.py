@@ -53,9 +53,9 @@ def cut(
     """The slice of `nodes`, with its boundary taken from `values`.
 
     What follows from weights and shapes stays constant, since backends treat a run-time shape or
-    axis differently. Names in `fed` become inputs all the same.
+    axis differently. Names in `fed` become inputs all the same, and so do open conditions.
     """
-    inside = set(nodes)
+    inside, fed = set(nodes), {*fed, *graph.open_conditions}
     outputs = boundary_outputs(graph, inside) if outputs is None else outputs
     needed = dict.fromkeys(name for i in sorted(inside) for name in graph.reads[i])
     model = empty_like(graph)
@@ -65,7 +65,7 @@ def cut(
         if source in inside:
             continue
         if name in graph.inputs and name not in fed:
-            body.input.append(_as_declared(graph.inputs[name], values[name]))
+            body.input.append(as_declared(graph.inputs[name], values[name]))
             feeds[name] = values[name]
         elif source in graph.literals and name not in fed:
             carried.add(source)
@@ -120,7 +120,7 @@ def _add_weight(model: onnx.ModelProto, tensor: onnx.TensorProto, listed: bool) 
         model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
 
 
-def _as_declared(entry: onnx.ValueInfoProto, value: Held) -> onnx.ValueInfoProto:
+def as_declared(entry: onnx.ValueInfoProto, value: Held) -> onnx.ValueInfoProto:
     """A model input keeps its dynamic dims, which steer optimisers. The checker needs a rank."""
     return entry if entry.type.tensor_type.HasField("shape") else declare(entry.name, value, entry)
 

@@ -10,6 +10,7 @@ from itertools import islice
 
 from bisect_nn.bisection import Fails, minimise
 from bisect_nn.graph.index import Nodes
+from bisect_nn.graph.slicing import boundary_outputs, cut
 from bisect_nn.locate.ledger import Fault, Ledger
 from bisect_nn.locate.same_pattern import failing_places
 from bisect_nn.locate.search import Search
@@ -52,13 +53,19 @@ def needed_node(search: Search, side: Side, nodes: Nodes) -> int:
     return roots[0].node if roots else trace.raising if trace else nodes[-1]
 
 
-def is_refused_in_the_model(search: Search, side: Side, fault: Fault) -> bool:
-    """Pinning makes constants of tensors that the importer held otherwise, and may so lead it to a new error.
+def is_refused_in_the_model(search: Search, ledger: Ledger, side: Side, fault: Fault) -> bool:
+    """A cut makes constants, inputs and outputs of inner tensors, and may so lead an importer to a new error.
 
-    True too where the model's import cannot be followed.
+    One that cannot be followed gets the nodes with all that lies above them, as far as the located failures.
     """
-    trace = _follow_whole_model(search, side)
-    return trace is None or any(node in trace.errors for place in fault.places for node in place)
+    graph, nodes = search.graph, {node for place in fault.places for node in place}
+    if trace := _follow_whole_model(search, side):
+        return not nodes.isdisjoint(trace.errors)
+    nodes.update(graph.all_ancestors(nodes, without=ledger.failing))
+    inner = {name for node in nodes for name in graph.reads[node]} - graph.output_names
+    ends = [name for name in boundary_outputs(graph, nodes) if name not in inner]
+    uncut = cut(graph, nodes, search.recording.values, ends)
+    return search.pair.runner.run(search.pair.spec(side), uncut, until="import").failure is not None
 
 
 def hides_an_error(search: Search, ledger: Ledger, side: Side, pinned: Sequence[int]) -> bool:

@@ -49,7 +49,7 @@ def _record(search: Search, ledger: Ledger, side: Side, fault: Fault, needed: Se
     failure, is_the_models = results[side].failure, bool(ledger.symptom.results[side].failure)
     if failure is None or results[other(side)].failure:
         return False
-    if is_the_models and (failure.stage != "import" or is_refused_in_the_model(search, side, fault)):
+    if is_the_models and (failure.stage != "import" or is_refused_in_the_model(search, ledger, side, fault)):
         ledger.add_failure(fault, needed)
     elif len(nodes) > 1:
         ledger.set_apart(fault, needed)
