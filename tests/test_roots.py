@@ -151,14 +151,24 @@ IN_A_BRANCH = f"""[outer] y = If(c) <then_branch = g () => (float[?,?,?] z) {{ {
 
 
 @pytest.mark.parametrize("nodes", [f"{SQUEEZED}  y = Neg(z)", IN_A_BRANCH], ids=["top level", "in a branch"])
-def test_errors_that_need_a_dynamic_dim_are_named_and_a_cut_adds_none(bisect, nodes):
-    """Cut out, Relu and the If fail in a third way, only because the Relu's result is then an output too."""
+def test_errors_that_need_a_dynamic_dim_are_named(bisect, nodes):
     model = text_model(f"""m (bool c, float[1,2,frames] x) => (float[?,?,?] y)
         <int64[1] last = {{-1}}, int64[1] one = {{1}}, float[1,2,1] w = {{1, 2}}> {{ {nodes} }}""")
     report = bisect(model, {"c": np.array(True), "x": np.float32([[[1], [2]]])}, b="openvino", shrink=False)
     found = {(f.nodes[0].name, f.nodes[-1].name, f.mismatch.failure.stage, f.source.symbol) for f in report.findings}
     assert found == {("squeeze", "squeeze", "compile", "node"), ("squeeze", "conv", "import", "conv")}
     assert (len(report.findings), report.rest_agrees) == (2, True)
+
+
+@pytest.mark.parametrize("then", ["p = Neg(h)", "t = Squeeze(h)  p = Unsqueeze(t, first)"], ids=["values", "error"])
+def test_a_fault_that_only_a_new_output_brings_about_is_no_finding(bisect, then):
+    """With Det pinned, `h` is an output of the rest. Only then does OpenVINO get the If wrong, or refuse it."""
+    model = text_model(f"""m (bool c, float[1,2,2] x) => (float[1] z, float[1,2,2] y) <int64[1] first = {{0}}> {{
+        h = Abs(x)  [lacking] z = Det(h)
+        y = If(c) <then_branch = a () => (float[1,2,2] p) {{ {then} }},
+                   else_branch = b () => (float[1,2,2] r) {{ r = Identity(h) }}> }}""")
+    report = bisect(model, {"c": np.array(True)}, b="openvino", shrink=False)
+    assert (named(report), report.rest_agrees) == ([["lacking"]], True)
 
 
 def test_what_pytorchs_exporters_leave_on_a_node():

@@ -10,10 +10,10 @@ from itertools import islice
 
 from bisect_nn.bisection import Fails, minimise
 from bisect_nn.graph.index import Nodes
-from bisect_nn.graph.slicing import boundary_outputs, cut
 from bisect_nn.locate.ledger import Fault, Ledger
 from bisect_nn.locate.same_pattern import failing_places
 from bisect_nn.locate.search import Search
+from bisect_nn.probe.new_outputs import with_new_outputs_copied
 from bisect_nn.probe.roots import ImportTrace, Root, follow_import
 from bisect_nn.probe.steadiness import require_steady
 from bisect_nn.probe.symptom import Symptom
@@ -62,9 +62,7 @@ def is_refused_in_the_model(search: Search, ledger: Ledger, side: Side, fault: F
     if trace := _follow_whole_model(search, side):
         return not nodes.isdisjoint(trace.errors)
     nodes.update(graph.all_ancestors(nodes, without=ledger.failing))
-    inner = {name for node in nodes for name in graph.reads[node]} - graph.output_names
-    ends = [name for name in boundary_outputs(graph, nodes) if name not in inner]
-    uncut = cut(graph, nodes, search.recording.values, ends)
+    uncut = with_new_outputs_copied(search.prober.slice(nodes), graph)
     return search.pair.runner.run(search.pair.spec(side), uncut, until="import").failure is not None
 
 

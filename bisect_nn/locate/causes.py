@@ -8,6 +8,7 @@ from bisect_nn.locate.effects import effect_of, joint_effect
 from bisect_nn.locate.ledger import Doubt, Fault, Ledger, Settled
 from bisect_nn.locate.rounding import measure_noise, skipped_roundings
 from bisect_nn.locate.search import Search
+from bisect_nn.probe.new_outputs import needs_a_new_output
 from bisect_nn.probe.pair import Outcome
 from bisect_nn.probe.prober import Prober
 from bisect_nn.results import Effect
@@ -60,6 +61,11 @@ def settle_place(prober: Prober, place: Nodes, in_model: Outcome | None) -> Sett
     if measured is None:
         return None
     effect, finished = measured
+    if effect.is_cause and outcome.differs and needs_a_new_output(outcome, prober.graph, prober.pair):
+        effect, finished = (
+            Effect(False, "That needs an inner tensor to be an output, and in the model it is none."),
+            None,
+        )
     return Settled(prober.graph, place, nodes, (nodes,), outcome, effect, prober.recording, pair, in_model, finished)
 
 

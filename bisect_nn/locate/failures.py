@@ -11,6 +11,7 @@ from bisect_nn.locate.by_import import hides_an_error, import_errors, is_refused
 from bisect_nn.locate.ledger import Doubt, Fault, Ledger, State
 from bisect_nn.locate.same_pattern import failing_places
 from bisect_nn.locate.search import Search
+from bisect_nn.probe.new_outputs import needs_a_new_output
 from bisect_nn.probe.steadiness import require_steady
 from bisect_nn.probe.symptom import Symptom
 from bisect_nn.results import Side, other
@@ -43,13 +44,11 @@ def locate(search: Search, ledger: Ledger) -> None:
 
 def _record(search: Search, ledger: Ledger, side: Side, fault: Fault, needed: Sequence[int]) -> bool:
     """False for a failure that comes from the cut, and that no other cut avoids."""
-    assert ledger.symptom is not None
     nodes = fault.places[0]
     results = search.prober.probe(nodes).results
-    failure, is_the_models = results[side].failure, bool(ledger.symptom.results[side].failure)
-    if failure is None or results[other(side)].failure:
+    if results[side].failure is None or results[other(side)].failure:
         return False
-    if is_the_models and (failure.stage != "import" or is_refused_in_the_model(search, ledger, side, fault)):
+    if _is_the_models(search, ledger, side, fault):
         ledger.add_failure(fault, needed)
     elif len(nodes) > 1:
         ledger.set_apart(fault, needed)
@@ -58,6 +57,17 @@ def _record(search: Search, ledger: Ledger, side: Side, fault: Fault, needed: Se
     else:
         return False
     return True
+
+
+def _is_the_models(search: Search, ledger: Ledger, side: Side, fault: Fault) -> bool:
+    outcome = search.prober.probe(fault.places[0])
+    failure = outcome.results[side].failure
+    assert failure is not None and ledger.symptom is not None
+    if ledger.symptom.results[side].failure is None:
+        return False
+    if failure.stage == "import":
+        return is_refused_in_the_model(search, ledger, side, fault)
+    return not needs_a_new_output(outcome, search.graph, search.pair)
 
 
 def _bisect(search: Search, ledger: Ledger, side: Side, symptom: Symptom) -> Nodes:
