@@ -267,14 +267,13 @@ def test_openvino_never_loads_its_telemetry():
 
 
 PROGRAM = """#!{python}
-import os, sys, numpy as np, onnx
-from onnx.reference import ReferenceEvaluator
+import os, sys, numpy as np, onnx, onnxruntime as ort
 model = onnx.load(sys.argv[1])
 if any(node.op_type == "Cos" for node in model.graph.node):
     {on_cos}
 for node in model.graph.node:
     node.op_type = "Tan" if node.op_type == "Sin" else node.op_type
-values = ReferenceEvaluator(model).run(None, dict(np.load(sys.argv[2])))
+values = ort.InferenceSession(model.SerializeToString()).run(None, dict(np.load(sys.argv[2])))
 np.savez(sys.argv[3], **dict(zip((entry.name for entry in model.graph.output), values)))
 """
 

@@ -142,14 +142,14 @@ def test_flips_in_a_quantised_model_are_noise(bisect, qdq):
     assert report.noise.self_difference >= report.noise.observed / 4
 
 
-def test_a_real_fault_is_found_past_the_flips(bisect, qdq):
+@pytest.mark.parametrize("strategy", ["auto", pytest.param("bisect", marks=pytest.mark.slow)])
+def test_a_real_fault_is_found_past_the_flips(bisect, qdq, strategy):
     model, feeds = qdq
     last = model.graph.output[0].name
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, 1, 1.01, 1.04], np.float32), "scales"))
     model.graph.node.append(onnx.helper.make_node("Resize", [last, "", "scales"], ["y"], "resize", mode="linear"))
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, [1, 16, 32, 33]))
-    for strategy in "auto", "bisect":
-        assert named(bisect(model, feeds, a="ort:opt=off", strategy=strategy, shrink=False)) == [["resize"]]
+    assert named(bisect(model, feeds, a="ort:opt=off", strategy=strategy, shrink=False)) == [["resize"]]
 
 
 def test_a_users_tolerance_makes_rounding_a_finding_marked_as_such(bisect):
@@ -194,6 +194,7 @@ def test_an_opset_that_a_side_cannot_load_is_no_ops_fault(bisect):
         bisect(text_model("m (float[2] x) => (float[2] y) { y = Neg(x) }", opset=29))
 
 
+@pytest.mark.slow
 def test_a_sample_of_onnxs_node_cases(pool, tmp_path):
     answers = {
         case.name: sweep.sweep_one(case, pool, tmp_path / case.name, set()) for case in sweep.node_cases()[5::110]
