@@ -22,10 +22,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from bisect_nn.api import bisect
     from bisect_nn.backends.protocol import Backend, Job, Script
     from bisect_nn.errors import UsageError
     from bisect_nn.results import Finding, Report
+    from bisect_nn.run.method import bisect
     from bisect_nn.web.server import serve
     from bisect_nn.workflows.check import check
     from bisect_nn.workflows.compare.workflow import compare
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 # Resolved on first use: `--help` and the workers import this package and need none of them.
 _HOMES = {
-    "bisect": "api",
+    "bisect": "run.method",
     "check": "workflows.check",
     "compare": "workflows.compare.workflow",
     "fix": "workflows.fix.workflow",

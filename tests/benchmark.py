@@ -23,7 +23,7 @@ from onnx import helper, numpy_helper
 
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.recording import record, recorders
-from bisect_nn.session import Session
+from bisect_nn.run.session import Session
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
 from tests import models

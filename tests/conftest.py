@@ -14,8 +14,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGINS, os.environ.get
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
-from bisect_nn import api  # noqa: E402
-from bisect_nn.session import Session  # noqa: E402
+from bisect_nn.run import method as api  # noqa: E402
+from bisect_nn.run.session import Session  # noqa: E402
 from bisect_nn.settings import Settings  # noqa: E402
 from bisect_nn.workers.pool import Pool  # noqa: E402
 from bisect_nn.workers.runner import Runner  # noqa: E402

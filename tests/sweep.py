@@ -19,9 +19,10 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from bisect_nn import UsageError, api
-from bisect_nn.findings import reproduces
-from bisect_nn.session import Session
+from bisect_nn import UsageError
+from bisect_nn.run import method as api
+from bisect_nn.run.findings import reproduces
+from bisect_nn.run.session import Session
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from bisect_nn.backends.spec import REFERENCE, TRUSTED
 from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.accepted_inputs import accepted_sample
+from bisect_nn.runtimes.spec import REFERENCE, TRUSTED
 from tests.models import text_model
 
 

@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 from bisect_nn import UsageError
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.diagnose.annotations import find_stale
 from bisect_nn.graph.case import Case
 from bisect_nn.probe.pair import Pair
+from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.tensors.compare import Tolerance
 from tests.conftest import run_script
 from tests.models import text_model

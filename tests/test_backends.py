@@ -13,9 +13,9 @@ import onnx
 import pytest
 
 from bisect_nn import Job, UsageError
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
+from bisect_nn.runtimes.spec import parse_spec
 from tests.conftest import PLUGINS, named, run_script
 from tests.models import ROOT, Builder, chain, cnn, fault, host, text_model
 
@@ -253,14 +253,14 @@ def test_onnx_runtime_is_never_imported_with_its_telemetry_on(bisect, tmp_path, 
     report = bisect(*fault("ort_double_qdq"), a="ort:opt=off", b="ort", shrink=False)
     (tmp_path / "onnxruntime.py").write_text(SPY)
     options = {"env": {**bare_environment, "PYTHONPATH": f"{tmp_path}:{ROOT}"}}
-    load = "from bisect_nn.backends.ort import OnnxRuntime; OnnxRuntime.load()"
+    load = "from bisect_nn.runtimes.ort import OnnxRuntime; OnnxRuntime.load()"
     assert subprocess.check_output([sys.executable, "-c", load], text=True, **options) == "switch: 1\n"
     assert run_script(report.out / "finding-1", **options).stdout == "switch: 1\n"
 
 
 def test_openvino_never_loads_its_telemetry():
     script = parse_spec("openvino").backend.script(cnn()[0])
-    for code in "from bisect_nn.backends.openvino import *; OpenVino.load()", f"{script.setup}\n{script.imports}":
+    for code in "from bisect_nn.runtimes.openvino import *; OpenVino.load()", f"{script.setup}\n{script.imports}":
         listing = [sys.executable, "-c", f"import sys\n{code}\nprint(*sys.modules)"]
         modules = subprocess.check_output(listing, text=True).split()
         assert "openvino" in modules and "openvino_telemetry" not in modules

@@ -9,7 +9,7 @@ import pytest
 import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.cli.main import main
-from bisect_nn.session import Session
+from bisect_nn.run.session import Session
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.check import check_in
 from bisect_nn.workflows.repro_folder import ReproFolder

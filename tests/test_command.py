@@ -16,9 +16,10 @@ import onnx
 import psutil
 import pytest
 
-from bisect_nn import UsageError, api
+from bisect_nn import UsageError
 from bisect_nn.cli.main import main
 from bisect_nn.report.folder import OutFolder
+from bisect_nn.run import method as api
 from tests.conftest import COMMAND
 from tests.models import FIXTURES, chain, save
 
@@ -160,11 +161,12 @@ def test_a_signal_saves_the_smallest_slice_and_leaves_nothing_behind(tmp_path, n
 _WITH_ENDLESS_OVERTIME = """
 import os, sys, time
 import planted
-from bisect_nn import Script, session
+from bisect_nn import Script
+from bisect_nn.run import session
 from bisect_nn.cli.main import main
 from bisect_nn.report.folder import OutFolder
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workers.scope import Scope
+from bisect_nn.scope import Scope
 
 def announce(owner, name, pause=0):
     usual = getattr(owner, name)

@@ -12,7 +12,7 @@ import pytest
 from onnx import helper
 
 import bisect_nn
-from bisect_nn.session import Session
+from bisect_nn.run.session import Session
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.fix import output, remedies, repair, workflow
 from bisect_nn.workflows.fix.site import rewrite

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut
 from bisect_nn.tensors.compare import Tolerance, compare_all
+from bisect_nn.workflows.fix.curing import converted, other_opsets
 from bisect_nn.workflows.fix.dims import dynamic_dims
 from bisect_nn.workflows.fix.known import Knowledge
-from bisect_nn.workflows.fix.new_inputs import other_sizes
-from bisect_nn.workflows.fix.opsets import converted, other_opsets
 from bisect_nn.workflows.fix.patch import patched
+from bisect_nn.workflows.fix.proof import other_sizes
 from bisect_nn.workflows.fix.rewrites import REWRITES, neutral
 from bisect_nn.workflows.fix.site import NotApplicable, Site, require
 from tests import fix_nodes

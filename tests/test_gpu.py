@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from bisect_nn import UsageError
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.graph.case import Case
+from bisect_nn.runtimes.spec import parse_spec
 from tests.conftest import named, run_script
 from tests.models import Builder, cnn, fault, text_model
 from tests.test_tuning import tuned_model, write_database

@@ -8,9 +8,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 from bisect_nn import UsageError
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
+from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.tensors.shapes import parse_shapes
 from tests.models import Builder, text_model
 

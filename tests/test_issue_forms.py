@@ -6,12 +6,12 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.graph.index import Graph
 from bisect_nn.report import literals, text
 from bisect_nn.report.bisect_page import Evidence, write_page
 from bisect_nn.report.terminal import print_report
 from bisect_nn.results import Failure, Mismatch, Node, Precision, Source
+from bisect_nn.runtimes.spec import parse_spec
 from tests.models import ROOT, fault, text_model
 
 # What TVM's frontend suite gives a test. Unlike repro.py, it imports without shapes, and with weights as parameters.

@@ -13,11 +13,11 @@ import onnxruntime as ort
 import pytest
 
 from bisect_nn import UsageError
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.graph import weights
 from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.slicing import whole
+from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.tensors.store import fetch
 from tests.models import text_model
 

@@ -12,10 +12,10 @@ import pytest
 
 import bisect_nn
 from bisect_nn import UsageError
-from bisect_nn.backends.mslite import CONVERTER, LIBRARY
-from bisect_nn.backends.mslite_calls import checked, fit_ends
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.graph.case import Case
+from bisect_nn.runtimes.mslite import CONVERTER, LIBRARY
+from bisect_nn.runtimes.mslite.calls import checked, fit_ends
+from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.tensors.store import fetch
 from tests.conftest import named
 from tests.models import Builder, cnn, dims, dtype, text_model

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from bisect_nn import UsageError
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.graph.case import Case
 from bisect_nn.probe import recording
+from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
 from tests.conftest import named, run_script

@@ -1,8 +1,8 @@
 import numpy as np
 import psutil
 
-from bisect_nn.backends.spec import TRUSTED, parse_spec
 from bisect_nn.graph.case import Case
+from bisect_nn.runtimes.spec import TRUSTED, parse_spec
 from bisect_nn.tensors.store import fetch
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner

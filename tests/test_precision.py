@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import bisect_nn
 from bisect_nn import UsageError
-from bisect_nn.backends.spec import BUILT_IN
+from bisect_nn.runtimes.spec import BUILT_IN
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.precision import output, workflow
 from bisect_nn.workflows.precision.quality import relative_errors

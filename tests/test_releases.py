@@ -13,10 +13,9 @@ from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import Mismatch
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.releases.answer import Answer
-from bisect_nn.workflows.releases.blamed import blamed_side
 from bisect_nn.workflows.releases.results import Gap
-from bisect_nn.workflows.releases.search import Search, number_of
-from bisect_nn.workflows.releases.trials import Trial, Trials
+from bisect_nn.workflows.releases.trials import Search, Trial, Trials, number_of
+from bisect_nn.workflows.releases.workflow import blamed_side
 from bisect_nn.workflows.repro_folder import ReproFolder
 from tests.conftest import COMMAND, run_script
 from tests.models import FIXTURES, chain, fault

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from bisect_nn.backends.spec import parse_spec
+from bisect_nn.environments import package_index, release_cache
 from bisect_nn.errors import CannotRun, UsageError
-from bisect_nn.workers import package_index, release_cache
+from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
 from tests.toy_index import GOOD, WRONG, ToyIndex

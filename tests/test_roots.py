@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_nn.backends.spec import parse_spec
-from bisect_nn.graph.exporter_notes import exported_from
+from bisect_nn.graph.metadata import exported_from
 from bisect_nn.probe.symptom import Symptom
 from bisect_nn.results import Failure, Mismatch, Source
+from bisect_nn.runtimes.spec import parse_spec
 from tests.conftest import named
 from tests.models import FIXTURES, Builder, text_model
 

@@ -10,17 +10,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bisect_nn import api
 from bisect_nn.diagnose import diagnosis
 from bisect_nn.errors import Stopped
 from bisect_nn.graph.load import load_graph
 from bisect_nn.locate.ledger import Ledger, State, verdict_of
 from bisect_nn.locate.search import Guesser
 from bisect_nn.probe.pair import Outcome
-from bisect_nn.session import Session
+from bisect_nn.run import method as api
+from bisect_nn.run.session import Session
+from bisect_nn.scope import Scope, in_parallel, overtime, raise_if_stopped
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
-from bisect_nn.workers.scope import Scope, in_parallel, overtime, raise_if_stopped
 from tests.conftest import named
 from tests.models import Builder, chain
 
@@ -121,7 +121,7 @@ def test_a_slow_diagnosis_costs_no_other_finding(pool, tmp_path, monkeypatch):
 
     monkeypatch.setattr(diagnosis, "cast_votes", vote_for_ever_on_sin)
     monkeypatch.setattr(diagnosis, "HASTY_SECONDS", 1)
-    monkeypatch.setattr("bisect_nn.session.LEAST_GRACE", 60)
+    monkeypatch.setattr("bisect_nn.run.session.LEAST_GRACE", 60)
     with Session(pool, Settings(b="planted:faults=Sin.values+Cos.error"), *chain(6, {1: "Sin", 4: "Cos"})) as session:
         report = api.run(session, tmp_path)
     assert (named(report), report.findings[0].blame, report.findings[0].votes) == ([["n1"], ["n4"]], "undecided", ())

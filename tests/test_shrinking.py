@@ -9,16 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from bisect_nn.backends.spec import TRUSTED
 from bisect_nn.graph import edit
 from bisect_nn.graph.case import Case
 from bisect_nn.probe.pair import Outcome
 from bisect_nn.results import Failure, Retained
+from bisect_nn.runtimes.spec import TRUSTED
 from bisect_nn.shrink import driver
 from bisect_nn.shrink.dims import shrink_dims
-from bisect_nn.shrink.forest import Forest
 from bisect_nn.shrink.holdings import holdings
 from bisect_nn.shrink.problem import MOST_FRUITLESS_NODES, Problem
+from bisect_nn.shrink.trees import Forest
 from bisect_nn.tensors.store import fetch_tensor
 from bisect_nn.workers.runner import Result, Runner
 from tests.models import text_model

@@ -4,12 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from bisect_nn.backends.spec import TRUSTED
 from bisect_nn.graph import weights
 from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.slicing import cut, whole
 from bisect_nn.probe.recording import record
+from bisect_nn.runtimes.spec import TRUSTED
 from bisect_nn.tensors.compare import EXACT, compare_all
 from tests.models import Builder, text_model
 

@@ -17,8 +17,7 @@ from bisect_nn import UsageError
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.triage import cluster as cluster_module
 from bisect_nn.workflows.triage import local
-from bisect_nn.workflows.triage.collection import collect
-from bisect_nn.workflows.triage.finder import Finder
+from bisect_nn.workflows.triage.collection import Finder, collect
 from tests.conftest import COMMAND, run_script
 from tests.models import FIXTURES, Builder, chain, host, save
 from tests.test_command import start, wait_until

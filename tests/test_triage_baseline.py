@@ -8,8 +8,7 @@ import pytest
 
 import bisect_nn
 from bisect_nn import UsageError
-from bisect_nn.workflows.triage.baseline import Baseline, read_baseline
-from bisect_nn.workflows.triage.bugs import Fate, group
+from bisect_nn.workflows.triage.bugs import Baseline, Fate, group, read_baseline
 from bisect_nn.workflows.triage.results import Bug, Hit, ModelRow
 from tests.models import FIXTURES, chain, save
 

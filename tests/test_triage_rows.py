@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.diagnose import diagnosis
 from bisect_nn.errors import Stopped
-from bisect_nn.session import Session
+from bisect_nn.run.session import Session
+from bisect_nn.runtimes.spec import parse_spec
+from bisect_nn.scope import OUT_OF_BUDGET
 from bisect_nn.settings import Settings
-from bisect_nn.workers.scope import OUT_OF_BUDGET
 from bisect_nn.workflows.triage import child
 from bisect_nn.workflows.triage.builds import build_stamp, why_unstampable
 from bisect_nn.workflows.triage.collection import collect

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from bisect_nn import UsageError
-from bisect_nn.backends.spec import parse_spec
-from bisect_nn.backends.tvm_tuning import RECORDS, WORKLOADS, compile_tuned, fuse_as_tuned, open_database
 from bisect_nn.graph.case import Case
+from bisect_nn.runtimes.spec import parse_spec
+from bisect_nn.runtimes.tvm.tuning import RECORDS, WORKLOADS, compile_tuned, fuse_as_tuned, open_database
 from tests.conftest import named
 from tests.models import Builder
 

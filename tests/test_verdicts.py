@@ -4,17 +4,18 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_nn import UsageError, api, check
-from bisect_nn.backends.spec import TRUSTED, parse_spec
+from bisect_nn import UsageError, check
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.load import load_graph
 from bisect_nn.probe import steadiness
-from bisect_nn.probe.fusions import invents_a_fusion
+from bisect_nn.probe.cut_effects import invents_a_fusion
 from bisect_nn.probe.noise import self_difference
 from bisect_nn.probe.pair import Pair
 from bisect_nn.probe.recording import Recording
-from bisect_nn.session import Session
+from bisect_nn.run import method as api
+from bisect_nn.run.session import Session
+from bisect_nn.runtimes.spec import TRUSTED, parse_spec
 from bisect_nn.settings import Settings
 from bisect_nn.tensors.compare import Tolerance
 from bisect_nn.workers.pool import Pool

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bisect_nn.backends.tvm_codegen import LEAST_KERNELS_IN_A_PART
 from bisect_nn.backends.watching import Unseen
 from bisect_nn.graph.slicing import whole
 from bisect_nn.locate import scanner
-from bisect_nn.locate.inner_tensors import LEAST_NODES_IN_A_PART, exposed, watch_for, watched
-from bisect_nn.session import Session
+from bisect_nn.locate.scan import LEAST_NODES_IN_A_PART, exposed, watch_for, watched
+from bisect_nn.run.session import Session
+from bisect_nn.runtimes.tvm.codegen import LEAST_KERNELS_IN_A_PART
 from bisect_nn.settings import Settings
 from bisect_nn.tensors.compare import EXACT, compare_all
 from bisect_nn.workers.pool import Pool
@@ -147,7 +147,7 @@ def test_the_kernels_really_are_built_in_parts():
     script = f"""
 import tvm
 from tvm.relax.frontend.onnx import from_onnx
-from bisect_nn.backends.tvm_codegen import on_threads
+from bisect_nn.runtimes.tvm.codegen import on_threads
 from tests.models import Builder
 b = Builder()
 module = from_onnx(b.model(*(b.op("Neg", b.input((n + 1,))) for n in range({2 * LEAST_KERNELS_IN_A_PART}))))

@@ -3,8 +3,8 @@ import socket
 
 import pytest
 
+from bisect_nn.scope import Scope
 from bisect_nn.workers import wire
-from bisect_nn.workers.scope import Scope
 
 
 def test_messages_keep_their_bounds_and_their_descriptors():

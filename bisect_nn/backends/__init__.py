@@ -1,1 +1,1 @@
-"""Backends and their worker processes. Nothing else names a backend's API."""
+"""What a runtime implements to be a side. The built-in ones are in `runtimes`."""

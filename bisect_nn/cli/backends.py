@@ -5,16 +5,16 @@ from itertools import groupby
 
 from rich.filesize import decimal
 
-from bisect_nn.backends.spec import BUILT_IN, COMMON_OPTIONS, Spec, find_backend, plugins
+from bisect_nn.environments import release_cache
 from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.report.files import json_text
 from bisect_nn.report.terminal import say
 from bisect_nn.report.text import count, plain
+from bisect_nn.runtimes.spec import BUILT_IN, COMMON_OPTIONS, Spec, find_backend, plugins
+from bisect_nn.scope import in_parallel
 from bisect_nn.settings import DEFAULT_TIMEOUT
-from bisect_nn.workers import release_cache
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workers.scope import in_parallel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

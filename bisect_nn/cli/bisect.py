@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with started(arguments) as (session, protected):
-        from bisect_nn import api
         from bisect_nn.report.files import json_text
         from bisect_nn.report.terminal import print_report
+        from bisect_nn.run import method as api
 
         report = api.run(session, arguments.out, protected)
     if arguments.json:

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bisect_nn.backends.spec import TRUSTED, parse_spec
 from bisect_nn.cli.arguments import add_budget, add_model, add_search, add_sides, add_tolerance, settings_from
+from bisect_nn.runtimes.spec import TRUSTED, parse_spec
 from bisect_nn.workers.pool import Pool
 
 if TYPE_CHECKING:
-    from bisect_nn.session import Session
+    from bisect_nn.run.session import Session
 
 
 def add_search_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def started(arguments: argparse.Namespace) -> Iterator[tuple["Session", list[Pat
         pool.warm([parse_spec(settings.a), parse_spec(settings.b), TRUSTED])
         from bisect_nn.graph.inputs import input_files
         from bisect_nn.report.terminal import ProgressLine
-        from bisect_nn.session import Session
+        from bisect_nn.run.session import Session
 
         with (
             ProgressLine() as line,

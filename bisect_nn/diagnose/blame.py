@@ -2,20 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnx import helper
+import numpy as np
+import onnx
+from onnx import helper, version_converter
 
-from bisect_nn.backends.spec import REFERENCE, TRUSTED
-from bisect_nn.diagnose import reference
 from bisect_nn.graph import edit, walk
+from bisect_nn.graph.case import Case
 from bisect_nn.probe.noise import matches
 from bisect_nn.probe.pair import Outcome, Outputs, Pair
 from bisect_nn.results import SIDES, Blame, Failure, Side, Vote, other
-from bisect_nn.tensors.compare import EXACT, compare_all, magnitude
-from bisect_nn.tensors.store import TENSOR
+from bisect_nn.runtimes.spec import REFERENCE, TRUSTED
+from bisect_nn.tensors.compare import EXACT, compare_all, is_float, magnitude
+from bisect_nn.tensors.store import TENSOR, fetch_tensor
+from bisect_nn.workers.runner import Runner
 
 _EVALUATOR = "reference evaluator"
 # A voter that matches neither side still counts when it is this many times nearer to one.
 NEARER = 20
+# The evaluator loops in Python for some ops. Past this it abstains.
+REFERENCE_SECONDS = 30
+# The evaluator implements recent meanings of ops, and gets some earlier ones wrong or lacks them.
+LEAST_SOUND_OPSET, RECENT_OPSET = 15, 21
 
 
 def tally(votes: Sequence[Vote]) -> Blame:
@@ -35,7 +42,7 @@ def cast_votes(outcome: Outcome, pair: Pair) -> list[Vote]:
 
 
 def _failure_votes(outcome: Outcome, side: Side, failure: Failure, pair: Pair) -> Iterator[Vote]:
-    if problem := reference.validity_problem(outcome.case):
+    if problem := validity_problem(outcome.case):
         yield Vote("ONNX checker", "undecided", f"the model is not valid, so a backend may refuse it: {problem}")
         return
     yield Vote("ONNX checker", side, "the model is valid, and the other side runs it")
@@ -62,11 +69,11 @@ def _judged_by(voter: str, truth: Outputs, outcome: Outcome, pair: Pair) -> Vote
 
 def _evaluator_votes(outcome: Outcome, pair: Pair) -> Iterator[Vote]:
     case = outcome.case
-    if wide := reference.evaluate_in_float64(case, pair.runner):
-        vote = _judged_by(f"{_EVALUATOR} in float64", reference.as_declared(wide, case), outcome, pair)
+    if wide := evaluate_in_float64(case, pair.runner):
+        vote = _judged_by(f"{_EVALUATOR} in float64", as_declared(wide, case), outcome, pair)
     else:
         vote = Vote(_EVALUATOR, "undecided", "it cannot run this")
-    if vote.wrong == "undecided" and (native := reference.evaluate(case, pair.runner)):
+    if vote.wrong == "undecided" and (native := evaluate(case, pair.runner)):
         vote = _judged_by(_EVALUATOR, native, outcome, pair)
     if REFERENCE.name in (pair.a.name, pair.b.name):  # it cannot vouch for itself
         trusted = pair.runner.run(TRUSTED, case)
@@ -75,18 +82,18 @@ def _evaluator_votes(outcome: Outcome, pair: Pair) -> Iterator[Vote]:
         if vote.wrong in SIDES and pair.spec(vote.wrong).name != REFERENCE.name:
             vote = Vote(vote.voter, "undecided", "it is one of the sides")
     yield vote
-    is_doubtful = vote.wrong == "undecided" or walk.opset_of(case.model) < reference.LEAST_SOUND_OPSET
-    recent = reference.upgraded(case) if is_doubtful and REFERENCE.name not in (pair.a.name, pair.b.name) else None
-    outputs = recent and (reference.evaluate_in_float64(recent, pair.runner) or reference.evaluate(recent, pair.runner))
+    is_doubtful = vote.wrong == "undecided" or walk.opset_of(case.model) < LEAST_SOUND_OPSET
+    recent = upgraded(case) if is_doubtful and REFERENCE.name not in (pair.a.name, pair.b.name) else None
+    outputs = recent and (evaluate_in_float64(recent, pair.runner) or evaluate(recent, pair.runner))
     if outputs:
-        voter = f"{_EVALUATOR} at opset {reference.RECENT_OPSET}"
-        yield _judged_by(voter, reference.as_declared(outputs, case), outcome, pair)
+        voter = f"{_EVALUATOR} at opset {RECENT_OPSET}"
+        yield _judged_by(voter, as_declared(outputs, case), outcome, pair)
 
 
 def _inference_votes(outcome: Outcome) -> Iterator[Vote]:
     assert outcome.mismatch is not None and outcome.mismatch.difference is not None
     name, kind = outcome.mismatch.difference.tensor, outcome.mismatch.kind
-    inferred = reference.inferred_type(outcome.case, name) if kind in ("shape", "dtype") else None
+    inferred = inferred_type(outcome.case, name) if kind in ("shape", "dtype") else None
     if inferred is None or not inferred.elem_type or (kind == "shape" and not inferred.HasField("shape")):
         return
     dtype = helper.tensor_dtype_to_np_dtype(inferred.elem_type)
@@ -134,3 +141,62 @@ def cross_examine(votes: Sequence[Vote], outcome: Outcome, pair: Pair) -> Iterat
             )
             yield Vote("leaving out an attribute", other(accused), reason)
             return
+
+
+def evaluate(case: Case, runner: Runner) -> Outputs | None:
+    result = runner.run(REFERENCE, case, timeout=min(runner.timeout, REFERENCE_SECONDS))
+    return None if result.failure else result.outputs
+
+
+def evaluate_in_float64(case: Case, runner: Runner) -> Outputs | None:
+    """None where float64 would change the meaning. The outputs stay float64."""
+    wide = edit.retyped(case, is_float, np.float64) if edit.keeps_meaning_when_widened(case) else None
+    return None if wide is None else evaluate(wide, runner)
+
+
+def as_declared(outputs: Outputs, case: Case) -> Outputs:
+    """Float outputs in the dtypes that the case declares."""
+    narrowed = dict(outputs)
+    for entry in case.model.graph.output:
+        value, element = outputs[entry.name], entry.type.tensor_type.elem_type
+        if isinstance(value, TENSOR) and is_float(value.dtype) and element:
+            with np.errstate(all="ignore"):
+                narrowed[entry.name] = fetch_tensor(value).astype(onnx.helper.tensor_dtype_to_np_dtype(element))
+    return narrowed
+
+
+def upgraded(case: Case) -> Case | None:
+    """The case converted to a recent opset. None when it is recent already, or cannot be converted."""
+    if not 1 < walk.opset_of(case.model) < RECENT_OPSET:
+        return None
+    try:
+        return Case(version_converter.convert_version(case.model, RECENT_OPSET), case.feeds, case.folder)
+    except (*edit.INVALID, version_converter.ConvertError):
+        return None
+
+
+def inferred_type(case: Case, name: str) -> onnx.TypeProto.Tensor | None:
+    """An output's type by ONNX's inference, given the values of the small integer inputs."""
+    model = walk.copy_of(case.model)
+    for entry in list(model.graph.input):
+        value = case.feeds.get(entry.name)
+        if isinstance(value, TENSOR) and entry.type.HasField("tensor_type"):
+            element = entry.type.tensor_type.elem_type
+            entry.CopyFrom(onnx.helper.make_tensor_value_info(entry.name, element, value.shape))
+            if value.size <= edit.MOST_SETTING_ELEMENTS:
+                model.graph.initializer.append(onnx.numpy_helper.from_array(fetch_tensor(value), entry.name))
+    del model.graph.output[:]
+    del model.graph.value_info[:]
+    try:
+        entries = onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True).graph.value_info
+    except edit.INVALID:
+        return None
+    return next((e.type.tensor_type for e in entries if e.name == name and e.type.HasField("tensor_type")), None)
+
+
+def validity_problem(case: Case) -> str | None:
+    try:
+        onnx.checker.check_model(case.model, full_check=True)
+    except edit.INVALID as error:
+        return " ".join(str(error).split())[:200]
+    return None

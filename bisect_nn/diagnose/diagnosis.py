@@ -12,17 +12,17 @@ from bisect_nn.diagnose.root import Chain, chain_of, root_without_chain, source_
 from bisect_nn.diagnose.still_the_bug import problem_for
 from bisect_nn.errors import Stopped, Stuck
 from bisect_nn.graph.case import Case
-from bisect_nn.graph.exporter_notes import exported_from
+from bisect_nn.graph.metadata import exported_from
 from bisect_nn.locate.ledger import Settled
 from bisect_nn.probe.noise import is_rounding
 from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
 from bisect_nn.probe.symptom import Symptom, names_in
 from bisect_nn.results import SIDES, Blame, Mismatch, Node, Precision, Source, Vote
+from bisect_nn.scope import Scope, overtime, raise_if_stopped
 from bisect_nn.shrink.chains import shorten_chain
 from bisect_nn.shrink.driver import find_essence
 from bisect_nn.shrink.problem import Problem
 from bisect_nn.tensors.compare import EXACT, compare_all
-from bisect_nn.workers.scope import Scope, overtime, raise_if_stopped
 
 # After a stop the votes get this long, so that the repro can still be verified in the time that is left.
 HASTY_SECONDS = 2.5

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bisect_nn.diagnose import reference
+from bisect_nn.diagnose.blame import evaluate_in_float64
 from bisect_nn.graph import edit
 from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.results import SIDES, Blame, Precision
@@ -24,7 +24,7 @@ def precision_loss(outcome: Outcome, blame: Blame, pair: Pair) -> Precision | No
     is_narrow = wrong.dtype.name in ("float16", "bfloat16")
     if not is_narrow and (wrong.dtype != np.float32 or (difference.error or 1) > MOST_FLOAT32_LOSS):
         return None
-    truth = reference.evaluate_in_float64(case, pair.runner)
+    truth = evaluate_in_float64(case, pair.runner)
     wider = edit.retyped(case, lambda dtype: dtype == wrong.dtype, np.float32 if is_narrow else np.float64)
     if truth is None or wider is None:
         return None

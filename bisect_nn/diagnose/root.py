@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import onnx
 
 from bisect_nn.backends.importing import Followable
-from bisect_nn.backends.spec import Spec
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
@@ -15,6 +14,7 @@ from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.probe.recording import record, recorders
 from bisect_nn.probe.roots import RUN_TIME_SHAPE, ImportTrace, Root, follow_import
 from bisect_nn.results import Failure, Source
+from bisect_nn.runtimes.spec import Spec
 
 
 @dataclass(frozen=True)

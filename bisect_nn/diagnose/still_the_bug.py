@@ -7,7 +7,7 @@ from bisect_nn.diagnose.optimiser import Origin
 from bisect_nn.diagnose.root import Chain, chain_of
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.case import Case
-from bisect_nn.probe.fusions import invents_a_fusion
+from bisect_nn.probe.cut_effects import invents_a_fusion
 from bisect_nn.probe.noise import is_cured, is_rounding
 from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.probe.recording import Recording

@@ -47,3 +47,11 @@ class Case:
     def in_memory(self) -> "Case":
         feeds: dict[str, Held] = {name: fetch(value) for name, value in self.feeds.items()}
         return Case(weights.with_weights(self.model, self.folder), feeds, self.folder)
+
+
+class AtAnyShape(Case):
+    """One compile serves every case of this model, whatever it is fed."""
+
+    @cached_property
+    def compile_key(self) -> str:
+        return Case(self.model, {}, self.folder).compile_key

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from bisect_nn.errors import UsageError
 from bisect_nn.graph import walk, weights
 from bisect_nn.graph.index import Graph
-from bisect_nn.tensors import formats
+from bisect_nn.tensors import files
 from bisect_nn.tensors.files import require_content
 
 # Protobuf stops decoding at about 32 nested bodies.
@@ -26,7 +26,7 @@ def load_graph(source: str | Path | onnx.ModelProto, scratch: Path) -> Graph:
         model, label = _parse(path), f"The model {path}"
     if not model.graph.output or not model.opset_import or not model.ir_version:
         if path:
-            _refuse_as(formats.by_suffix(path), path)
+            _refuse_as(files.by_suffix(path), path)
         raise UsageError(f"{label} has no outputs or no opset: it is truncated or not ONNX. Export it again.")
     if _nesting(model) > MAX_NESTING:
         raise UsageError(f"{label} {_TOO_DEEP}")
@@ -42,23 +42,23 @@ def load_graph(source: str | Path | onnx.ModelProto, scratch: Path) -> Graph:
 
 def _parse(path: Path) -> onnx.ModelProto:
     if (path / "saved_model.pb").is_file():
-        _refuse_as(formats.by_suffix(path / "saved_model.pb"), path)
+        _refuse_as(files.by_suffix(path / "saved_model.pb"), path)
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give one .onnx or .onnxtxt file, or use `bisect-nn triage`.")
     require_content(path, "model")
     if path.suffix.lower() in (".onnxtxt", ".onnxtext"):
         return _parse_text(path)
-    _refuse_as(formats.by_content(path), path)
+    _refuse_as(files.by_content(path), path)
     try:
         return onnx.ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise UsageError(f"The model {path} {_TOO_DEEP}") from None
-        _refuse_as(formats.by_suffix(path), path)
+        _refuse_as(files.by_suffix(path), path)
         raise UsageError(f"The model {path} is truncated or not ONNX. Export or download it again.") from None
 
 
-def _refuse_as(other: formats.Format | None, path: Path) -> None:
+def _refuse_as(other: files.Format | None, path: Path) -> None:
     if other:
         raise UsageError(f"bisect-nn reads ONNX files, and {path} is {other.name}. {other.step_for(path)}") from None
 

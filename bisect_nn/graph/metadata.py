@@ -1,4 +1,8 @@
-"""Removes what an exporter wrote about the user's code: scopes, stack traces, doc strings and the names of dims."""
+"""What an exporter wrote about the user's code: scopes, stack traces and doc strings. It is shown to the user, and
+removed from a repro.
+"""
+
+import re
 
 import onnx
 from google.protobuf.message import Message
@@ -9,6 +13,25 @@ _REMARKS = {
     *("doc_string", "metadata_props", "denotation", "producer_name", "producer_version", "model_version"),
     *("training_info", "quantization_annotation", "configuration", "device_configurations"),
 }
+MOST_FRAMES = 2
+
+
+def exported_from(node: onnx.NodeProto) -> tuple[str, ...]:
+    """The module, and then the innermost lines of source."""
+    notes = {entry.key: entry.value for entry in node.metadata_props}
+    # PyTorch lists the path of each module around the op, and then the op's own name.
+    modules = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))[:-1]
+    trace = notes.get("pkg.torch.onnx.stack_trace", "")
+    frames = re.findall(r'File "([^"]+)", line (\d+), in (\S+)(?:\n {4,}(.+))?', trace)[-MOST_FRAMES:]
+    # Its older exporter writes "path(line): function", innermost first.
+    frames = (
+        frames or [(*f, "") for f in re.findall(r"(?m)^(.+\.py)\((\d+)\): (\S+)", node.doc_string)[:MOST_FRAMES]][::-1]
+    )
+    lines = [
+        f"{path.rpartition('site-packages/')[2]}:{line} in {function}{': ' * bool(code)}{code.strip()}"
+        for path, line, function, code in frames
+    ]
+    return (*(f"module {module}" for module in modules[-1:] if module), *lines)
 
 
 def without_metadata(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:

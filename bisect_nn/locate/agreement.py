@@ -6,7 +6,7 @@ from bisect_nn.errors import Stuck
 from bisect_nn.locate.ledger import Ledger, State
 from bisect_nn.locate.search import Search
 from bisect_nn.probe.noise import look_closer
-from bisect_nn.tensors.blank import blank_among, has_numbers, is_blank, is_uniform
+from bisect_nn.tensors.compare import blank_among, has_numbers, is_blank, is_uniform
 
 
 def accept(search: Search, ledger: Ledger) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.bisection import gallop, halve, minimise, shortest_prefix
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import ops
@@ -15,6 +14,7 @@ from bisect_nn.locate.search import Search, dequantises, with_dequantisers
 from bisect_nn.probe.noise import NoiseSite
 from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
 from bisect_nn.probe.prober import Prober
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.compare import compare_all
 
 # Rounding that needs more nodes than this to pass the tolerance has drifted, not jumped.

@@ -13,12 +13,12 @@ from bisect_nn.graph.index import Nodes
 from bisect_nn.locate.ledger import Fault, Ledger
 from bisect_nn.locate.same_pattern import failing_places
 from bisect_nn.locate.search import Search
-from bisect_nn.probe.new_outputs import with_new_outputs_copied
+from bisect_nn.probe.cut_effects import with_new_outputs_copied
 from bisect_nn.probe.roots import ImportTrace, Root, follow_import
 from bisect_nn.probe.steadiness import require_steady
 from bisect_nn.probe.symptom import Symptom
 from bisect_nn.results import Side
-from bisect_nn.workers.scope import in_parallel
+from bisect_nn.scope import in_parallel
 
 
 @dataclass(frozen=True)

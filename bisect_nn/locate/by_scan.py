@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.index import Nodes
 from bisect_nn.locate import causes
@@ -15,9 +14,10 @@ from bisect_nn.locate.search import Search
 from bisect_nn.probe.pair import Outcome, Outputs, Pair
 from bisect_nn.probe.recording import Recording
 from bisect_nn.results import SIDES, Side
+from bisect_nn.runtimes.spec import Spec
+from bisect_nn.scope import Scope, in_parallel, result_of
 from bisect_nn.tensors.compare import Tolerance, compare_all, magnitude
 from bisect_nn.workers.runner import Result
-from bisect_nn.workers.scope import Scope, in_parallel, result_of
 
 # A fault that shows at a node but needs more of its ancestors than this is left to bisection.
 MOST_ANCESTORS = 32

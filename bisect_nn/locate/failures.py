@@ -11,7 +11,7 @@ from bisect_nn.locate.by_import import hides_an_error, import_errors, is_refused
 from bisect_nn.locate.ledger import Doubt, Fault, Ledger, State
 from bisect_nn.locate.same_pattern import failing_places
 from bisect_nn.locate.search import Search
-from bisect_nn.probe.new_outputs import needs_a_new_output
+from bisect_nn.probe.cut_effects import needs_a_new_output
 from bisect_nn.probe.steadiness import require_steady
 from bisect_nn.probe.symptom import Symptom
 from bisect_nn.results import Side, other

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from bisect_nn.errors import Stuck
-from bisect_nn.locate import agreement, bodies, by_bisection, by_scan, causes, failures, random_ops
-from bisect_nn.locate.ledger import Ledger
+from bisect_nn.graph import ops
+from bisect_nn.locate import agreement, bodies, by_bisection, by_scan, causes, failures
+from bisect_nn.locate.ledger import Fault, Ledger, State
 from bisect_nn.locate.search import Search
 
 Step = Callable[[Search, Ledger], None]
@@ -33,10 +34,22 @@ def next_step(ledger: Ledger) -> Step | None:
         if not rest.differs:
             return failures.locate
         if not ledger.graph.random.isdisjoint(region):
-            return random_ops.pin
+            return pin
         return by_bisection.locate if ledger.scanned.issuperset(region) else by_scan.locate
     if ledger.unexplained:
         return causes.require_explanation
     if ledger.deferred:
         return lambda _, ledger: ledger.resume_deferred()
     return partial(bodies.search_next, locate_faults) if ledger.unopened else None
+
+
+def pin(search: Search, ledger: Ledger) -> None:
+    graph = search.graph
+    for node in sorted(graph.random.intersection(ledger.region)):
+        ledger.mark([node], State.PINNED, "it is random")
+        if graph.has_body(node):
+            ledger.unopened.append((node, None))
+        elif graph.nodes[node].op_type in ops.RANDOM:  # its values are chance, but its shape and dtype are not
+            mismatch = search.prober.probe([node]).mismatch
+            if mismatch and mismatch.kind in ("shape", "dtype"):
+                ledger.add_fault(Fault(((node,),)))

@@ -5,15 +5,14 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.backends.watching import Unseen, Watch
 from bisect_nn.graph.index import Graph, Nodes
-from bisect_nn.locate.inner_tensors import exposed, watch_for, watched, where_it_ended
-from bisect_nn.locate.scan import Scan, scan
+from bisect_nn.locate.scan import Scan, exposed, scan, watch_for, watched, where_it_ended
 from bisect_nn.probe.pair import Pair
 from bisect_nn.probe.recording import Recording
+from bisect_nn.runtimes.spec import Spec
+from bisect_nn.scope import Scope
 from bisect_nn.tensors.store import Held
-from bisect_nn.workers.scope import Scope
 
 
 @dataclass

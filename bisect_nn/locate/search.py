@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.backends.watching import Watch
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import whole
@@ -14,6 +13,7 @@ from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.probe.prober import LookAhead, Prober
 from bisect_nn.probe.recording import Recording, record, recorders
 from bisect_nn.progress import ProgressLog
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held
 
 Judge = Callable[[Mapping[Spec, Watch]], Outcome]

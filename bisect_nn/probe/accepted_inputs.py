@@ -8,17 +8,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from bisect_nn.backends.spec import REFERENCE, Spec
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import walk
+from bisect_nn.graph.case import AtAnyShape
 from bisect_nn.graph.generate import Recipe
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import Sample, regenerated
 from bisect_nn.graph.other_inputs import Refusal
 from bisect_nn.graph.slicing import cut, whole
-from bisect_nn.probe.any_shape import AtAnyShape
 from bisect_nn.probe.recording import expose, recorders
 from bisect_nn.results import Failure
+from bisect_nn.runtimes.spec import REFERENCE, Spec
 from bisect_nn.workers.runner import Runner
 
 MOST_TRIALS, MOST_SECONDS = 1000, 60.0

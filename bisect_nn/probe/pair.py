@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.backends.watching import Watch
 from bisect_nn.graph.case import Case
 from bisect_nn.results import SIDES, Mismatch, Side
+from bisect_nn.runtimes.spec import Spec
+from bisect_nn.scope import in_parallel
 from bisect_nn.tensors.compare import Tolerance, compare_all
 from bisect_nn.tensors.store import Held
 from bisect_nn.workers.runner import Result, Runner
-from bisect_nn.workers.scope import in_parallel
 
 Outputs = dict[str, Held]
 # Enough runs to catch a side that goes wrong every other time.

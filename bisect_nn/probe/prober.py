@@ -7,7 +7,7 @@ from bisect_nn.bisection import Fails
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import cut, whole
-from bisect_nn.probe.fusions import invents_a_fusion
+from bisect_nn.probe.cut_effects import invents_a_fusion
 from bisect_nn.probe.noise import is_rounding
 from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.probe.recording import Recording

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from bisect_nn.backends.spec import REFERENCE, TRUSTED, Spec
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import weights
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import boundary_outputs, cut
+from bisect_nn.runtimes.spec import REFERENCE, TRUSTED, Spec
 from bisect_nn.tensors.store import Held
 from bisect_nn.workers.runner import Runner
 

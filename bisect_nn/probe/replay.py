@@ -3,11 +3,11 @@
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import boundary_outputs, cut, declare
 from bisect_nn.probe.recording import chunks
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held
 from bisect_nn.workers.runner import Runner
 

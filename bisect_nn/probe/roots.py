@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 
 from bisect_nn.backends.importing import MOST_SHOWN_ELEMENTS, View
-from bisect_nn.backends.spec import Spec
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import cut
 from bisect_nn.results import Failure
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 from bisect_nn.workers.runner import Runner
 

@@ -5,7 +5,7 @@ from bisect_nn.graph.case import Case
 from bisect_nn.probe.pair import Pair
 from bisect_nn.probe.symptom import Symptom
 from bisect_nn.results import SIDES
-from bisect_nn.workers.scope import in_parallel
+from bisect_nn.scope import in_parallel
 
 ATTEMPTS = 4
 # Under a timeout shorter than the last of these, a hang must also outlast twice the timeout, and the first.

@@ -5,10 +5,10 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cache
 
-from bisect_nn.backends.spec import BUILT_IN, backend_class
 from bisect_nn.graph import walk
 from bisect_nn.graph.case import Case
 from bisect_nn.results import Failure, Kind, Mismatch, Side
+from bisect_nn.runtimes.spec import BUILT_IN, backend_class
 
 WRONG_RESULTS = ("values", "nonfinite", "shape", "dtype", "nondeterministic")
 MOST_WORDS, MOST_WORDS_IN_A_PHRASE = 24, 10

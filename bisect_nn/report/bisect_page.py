@@ -1,5 +1,6 @@
 """Writes `report.html`: one file that needs no network."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,20 @@ import numpy as np
 
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.probe.pair import Outcome
-from bisect_nn.report import drawing, text
+from bisect_nn.report import text
 from bisect_nn.report.files import write_text
 from bisect_nn.report.templating import render
+from bisect_nn.report.text import plain
 from bisect_nn.results import Report
+from bisect_nn.tensors.compare import errors_between
 from bisect_nn.tensors.store import fetch
 
 MOST_ROWS = 200
+BOX_WIDTH, BOX_HEIGHT, GAP_X, GAP_Y = 132, 38, 14, 22
+MOST_DRAWN, MOST_NEIGHBOURS = 24, 3
+CHART_WIDTH, CHART_HEIGHT, CHART_COLUMNS = 860, 180, 430
+LEAST_EXPONENT, MOST_EXPONENT = -9, 1
+MOST_CELLS = 40
 
 
 @dataclass(frozen=True)
@@ -39,10 +47,9 @@ def write_page(
 ) -> None:
     marked = [node for each in evidence for node in each.nodes]
     charts = {
-        scan.side: drawing.error_chart(graph, {"accumulated": scan.accumulated, "local": scan.local}, marked)
-        for scan in scans
+        scan.side: error_chart(graph, {"accumulated": scan.accumulated, "local": scan.local}, marked) for scan in scans
     }
-    pictures = [(drawing.neighbourhood(graph, each.nodes), _tensor_picture(each.outcome)) for each in evidence]
+    pictures = [(neighbourhood(graph, each.nodes), _tensor_picture(each.outcome)) for each in evidence]
     findings = list(zip(report.findings, pictures, strict=True))
     write_text(
         path, render("report.html", report=report, findings=findings, charts=charts, text=text, most_rows=MOST_ROWS)
@@ -55,4 +62,94 @@ def _tensor_picture(outcome: Outcome) -> dict[str, object] | None:
         return None
     a, b = (fetch(outputs[difference.tensor]) for outputs in outcome.differing)
     comparable = isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and difference.kind in ("values", "nonfinite")
-    return drawing.tensor_picture(a, b) if comparable else None  # type: ignore[arg-type]
+    return tensor_picture(a, b) if comparable else None  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Box:
+    x: float
+    y: float
+    op_type: str
+    name: str
+    is_culprit: bool
+
+
+def neighbourhood(graph: Graph, culprit: Sequence[int]) -> dict[str, object]:
+    """The culprit in rows by depth, between the nodes that feed it and those that read it."""
+    inside = sorted(culprit)[:MOST_DRAWN]
+    before = list(dict.fromkeys(p for i in inside for p in graph.parents(i) if p not in culprit))[:MOST_NEIGHBOURS]
+    after = [c for c in dict.fromkeys(c for i in inside for c in graph.children(i)) if c not in (*culprit, *before)]
+    depth: dict[int, int] = {}
+    for node in sorted([*before, *inside, *after[:MOST_NEIGHBOURS]]):
+        depth[node] = 1 + max((depth[p] for p in graph.parents(node) if p in depth), default=-1)
+    layers = [[node for node in depth if depth[node] == level] for level in range(max(depth.values()) + 1)]
+    edges = [(p, node) for node in depth for p in dict.fromkeys(graph.parents(node)) if p in depth]
+    margin = 44 if any(depth[node] - depth[p] > 1 for p, node in edges) else 2
+    width = max(map(len, layers)) * (BOX_WIDTH + GAP_X) - GAP_X + 2 * margin
+    boxes = {}
+    for level, layer in enumerate(layers):
+        left = (width - len(layer) * (BOX_WIDTH + GAP_X) + GAP_X) / 2
+        for k, node in enumerate(layer):
+            proto = graph.nodes[node]
+            name = plain(proto.name or next(iter(graph.writes[node]), ""), 300)
+            x, y = left + k * (BOX_WIDTH + GAP_X), 2 + level * (BOX_HEIGHT + GAP_Y)
+            boxes[node] = Box(x, y, plain(proto.op_type, 22), name, node in culprit)
+    paths = [_edge(boxes[p], boxes[node], depth[node] - depth[p] > 1) for p, node in edges]
+    height = len(layers) * (BOX_HEIGHT + GAP_Y) - GAP_Y + 4
+    return {"width": width, "height": height, "boxes": boxes.values(), "edges": paths, "size": (BOX_WIDTH, BOX_HEIGHT)}
+
+
+def _edge(start: Box, end: Box, skips_rows: bool) -> str:
+    if skips_rows:  # go round the rows between
+        x1, y1, x2, y2 = start.x + BOX_WIDTH, start.y + BOX_HEIGHT / 2, end.x + BOX_WIDTH, end.y + BOX_HEIGHT / 2
+        return f"M{x1},{y1} C{x1 + 52},{y1} {x2 + 52},{y2} {x2},{y2}"
+    return f"M{start.x + BOX_WIDTH / 2},{start.y + BOX_HEIGHT} L{end.x + BOX_WIDTH / 2},{end.y}"
+
+
+def error_chart(graph: Graph, series: Mapping[str, Mapping[int, float]], marked: Sequence[int]) -> dict[str, object]:
+    """Errors along the graph on a log scale. A column shows the worst of its nodes, so size does not matter."""
+
+    def x(node: int) -> float:
+        return round((node + 0.5) / len(graph.nodes) * CHART_WIDTH, 1)
+
+    def y(error: float) -> float:
+        exponent = min(max(math.log10(error), LEAST_EXPONENT), MOST_EXPONENT) if error > 0 else LEAST_EXPONENT
+        return round((MOST_EXPONENT - exponent) / (MOST_EXPONENT - LEAST_EXPONENT) * CHART_HEIGHT, 1)
+
+    points = {}
+    for label, errors in series.items():
+        worst = {node * CHART_COLUMNS // len(graph.nodes): node for node in sorted(errors, key=lambda n: errors[n])}
+        points[label] = [(x(n), y(errors[n]), graph.describe([n])[0], errors[n]) for n in sorted(worst.values())]
+    ticks = [(y(10.0**e), f"1e{e}" if e else "1") for e in range(LEAST_EXPONENT + 1, MOST_EXPONENT, 2)]
+    return {
+        "width": CHART_WIDTH,
+        "height": CHART_HEIGHT,
+        "series": points,
+        "ticks": ticks,
+        "marks": sorted(set(map(x, marked)))[:200],
+    }
+
+
+def tensor_picture(a: np.ndarray, b: np.ndarray, most_rows: int = 8) -> dict[str, object]:
+    """Where two tensors of one shape differ, over their last two longer axes, and their worst elements."""
+    errors = errors_between(a, b)
+    size = np.array(errors.absolute, np.float64)
+    if errors.nonfinite is not None:
+        size[errors.nonfinite] = np.inf
+    top = np.argpartition(-size, min(most_rows, size.size) - 1)[:most_rows]
+    order = [int(k) for k in sorted(top, key=lambda k: (-size[k], k)) if size[k]]
+    worst = [(list(map(int, np.unravel_index(k, a.shape))), plain(a.flat[k]), plain(b.flat[k]), size[k]) for k in order]
+    axes = [k for k, n in enumerate(a.shape) if n > 1][-2:]
+    plane = np.atleast_2d(size.reshape(a.shape).max(axis=tuple(k for k in range(a.ndim) if k not in axes)))
+    for axis, length in enumerate(plane.shape):
+        plane = np.maximum.reduceat(plane, np.unique(np.arange(MOST_CELLS) * length // MOST_CELLS), axis)
+    shade = np.minimum(plane / (plane[np.isfinite(plane)].max(initial=0) or 1), 1)
+    cells = [(int(c), int(r), round(float(shade[r, c]), 2)) for r, c in np.argwhere(shade >= 0.01)]
+    return {
+        "rows": plane.shape[0],
+        "columns": plane.shape[1],
+        "cells": cells,
+        "axes": axes,
+        "shape": list(a.shape),
+        "worst": worst,
+    }

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bisect_nn.errors import UsageError, listing
-from bisect_nn.report.files import write_json
-from bisect_nn.report.stored import FileName, read_stored
+from bisect_nn.report.files import FileName, read_stored, write_json
 
 MANIFEST = ".bisect-nn.json"
 BISECT_NAMES = ("report.json", "report.html", "backends.log")

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from bisect_nn.backends.spec import find_backend
 from bisect_nn.results import (
     SIDES,
     BackendInfo,
@@ -18,6 +17,7 @@ from bisect_nn.results import (
     Side,
     Source,
 )
+from bisect_nn.runtimes.spec import find_backend
 
 FILTERS = (
     "plain",

@@ -22,6 +22,10 @@ INDEXING_OPS = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterEleme
 MOST_GROUPS = 24
 # Elements. Past this point more compiles buy little.
 SMALL_ENOUGH = 64
+# Each factor that leaves a working model can cost a slow compile.
+MOST_FACTORS = 5
+# A bound this large means "to the end".
+LEAST_SENTINEL = 2**31 - 1
 
 
 def long_axes(case: Case) -> list[Axis]:
@@ -162,3 +166,41 @@ def _followed(sizes: Sequence[int], old: int, new: int, place: int | None, produ
             if math.prod(sizes[start:end]) == old:
                 return [*sizes[:start], *[1] * (end - start - 1), new, *sizes[end:]]
     return result
+
+
+def divide_dims(problem: Problem) -> None:
+    problem.attempt_each(partial(_divided, problem, axis) for axis in long_axes(problem.case))
+
+
+def _divided(problem: Problem, axis: Axis, case: Case) -> Iterator[Case]:
+    if case.elements <= SMALL_ENOUGH:
+        return
+    arrays, axes = edit.arrays_of(case), long_axes(case)
+    size = arrays[axis[0]].shape[axis[1]]
+    factors = [size // n for n in range(1, min(size, SMALL_ENOUGH)) if size % n == 0]
+    for factor in factors[:MOST_FACTORS]:
+        others = [o for o in axes if o != axis and arrays[o[0]].shape[o[1]] % factor == 0]
+        for group in dict.fromkeys([tuple(others), *small_groups(others)]):
+            versions = (_scaled(case, [axis, *group], factor, follows) for follows in (False, True))
+            if working := {c.key: c for c in versions if c is not None and problem.runs(c)}:
+                yield from working.values()
+                break
+
+
+def _scaled(case: Case, axes: Sequence[Axis], factor: int, follows: bool) -> Case | None:
+    """With `follows`, the sizes and bounds in operands and attributes are divided too."""
+    arrays, model = edit.arrays_of(case), walk.copy_of(case.model)
+    changed = cropped_arrays(arrays, {(name, k): slice(arrays[name].shape[k] // factor) for name, k in axes})
+
+    def divided(n: int) -> int:
+        return n // factor if factor <= abs(n) < LEAST_SENTINEL else n
+
+    if follows:
+        for name in (name for name in edit.settings_of(case) if arrays[name].dtype == np.int64):
+            values = [*map(divided, arrays[name].ravel().tolist())]
+            changed[name] = np.array(values, np.int64).reshape(arrays[name].shape)
+        for attribute in (a for node in edit.all_nodes(model) for a in node.attribute if a.name in SIZE_ATTRIBUTES):
+            attribute.ints[:] = [*map(divided, attribute.ints)]
+            if attribute.HasField("i"):
+                attribute.i = divided(attribute.i)
+    return edit.with_arrays(case, changed, model)

@@ -4,18 +4,14 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from bisect_nn.graph import edit
-from bisect_nn.shrink.attributes import drop_attributes
 from bisect_nn.shrink.bodies import reduce_bodies, with_idle_branches_taken
-from bisect_nn.shrink.dims import SMALL_ENOUGH, shrink_dims
-from bisect_nn.shrink.dtypes import prefer_float32
+from bisect_nn.shrink.dims import SMALL_ENOUGH, divide_dims, shrink_dims
 from bisect_nn.shrink.holdings import holdings
 from bisect_nn.shrink.lists import shorten_lists
-from bisect_nn.shrink.names import rename
-from bisect_nn.shrink.operands import drop_optional_inputs, freeze_integer_inputs
+from bisect_nn.shrink.names import rename, tidy
+from bisect_nn.shrink.nodes import drop_attributes, drop_optional_inputs, freeze_integer_inputs, prefer_float32
 from bisect_nn.shrink.private import is_setting_attribute, retained
 from bisect_nn.shrink.problem import Problem
-from bisect_nn.shrink.ratios import divide_dims
-from bisect_nn.shrink.tidy import tidy
 from bisect_nn.shrink.trees import prune_trees
 from bisect_nn.shrink.values import replace_values
 

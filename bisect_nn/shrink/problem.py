@@ -11,8 +11,8 @@ from bisect_nn.errors import Stopped
 from bisect_nn.graph import edit
 from bisect_nn.graph.case import Case
 from bisect_nn.probe.pair import Outcome
+from bisect_nn.scope import Scope, raise_if_stopped
 from bisect_nn.workers.runner import Result
-from bisect_nn.workers.scope import Scope, raise_if_stopped
 
 Edit = Callable[[Case], Iterable[Case | None]]
 # Other values can keep a loop from ending. Such a candidate is given up long before the probe's timeout.

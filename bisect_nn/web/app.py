@@ -1,22 +1,27 @@
-"""The Flask application: its limits, its headers, its error pages and what templates may use."""
+"""The Flask application: its token, its limits, its headers, its error pages and what templates may use."""
 
 import errno
 import re
+import secrets
 import shutil
 import time
+from collections.abc import Iterable
 from typing import IO, Any, cast
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import flask
-from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
+from werkzeug.exceptions import Forbidden, HTTPException, RequestEntityTooLarge
+from werkzeug.wrappers import Request
 
 from bisect_nn.report import text
 from bisect_nn.web import model_pages, run_pages
-from bisect_nn.web.guard import guarded
 from bisect_nn.web.jobs import JOBS
 from bisect_nn.web.site import Site, scratch, site
 from bisect_nn.web.uploads import MOST_FILES, Arriving
 
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'self'"
+# Any port, since a tunnel may use another than the server's.
+_LOOPBACK_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class _Request(flask.Request):
@@ -77,3 +82,30 @@ def _date(moment: float) -> str:
 
 def _duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds // 60:.0f} min {seconds % 60:.0f} s"
+
+
+def guarded(app: WSGIApplication, token: str) -> WSGIApplication:
+    """The printed URL has the token in its query, and the page's own links have it as their first segment.
+
+    A cookie would be sent to every other server on this host, whatever its port.
+    """
+
+    def is_token(text: str) -> bool:
+        return secrets.compare_digest(text.encode(errors="replace"), token.encode())
+
+    def check(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        host = environ.get("HTTP_HOST", "")
+        first, _, rest = environ["PATH_INFO"].removeprefix("/").partition("/")
+        if not _LOOPBACK_HOST.fullmatch(host):
+            return Forbidden("This server answers only as 127.0.0.1 or localhost.")(environ, start_response)
+        if environ.get("HTTP_ORIGIN", f"http://{host}") != f"http://{host}":
+            return Forbidden("This request came from another site.")(environ, start_response)
+        if is_token(first):
+            environ["PATH_INFO"] = f"/{rest}"
+        elif not is_token(Request(environ, populate_request=False).args.get("token", "")):
+            advice = "Open the address that `bisect-nn serve` printed. Its token changes with each start."
+            return Forbidden(advice)(environ, start_response)
+        environ["SCRIPT_NAME"] = f"/{token}"
+        return app(environ, start_response)
+
+    return check

@@ -16,7 +16,6 @@ import numpy as np
 import onnx
 
 import bisect_nn
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.errors import UsageError, full_disk_explained
 from bisect_nn.graph import generate
 from bisect_nn.graph.index import Graph
@@ -25,14 +24,15 @@ from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.walk import opset_of
 from bisect_nn.progress import Progress
 from bisect_nn.report.files import write_json
+from bisect_nn.runtimes.spec import parse_spec
+from bisect_nn.scope import Scope, in_parallel
 from bisect_nn.settings import DEFAULT_TIMEOUT
 from bisect_nn.tensors.shapes import Shapes
 from bisect_nn.tensors.store import TENSOR, fetch_tensor
-from bisect_nn.web.records import Tensor
+from bisect_nn.web.store import Tensor
 from bisect_nn.web.tasks import PROGRESS, REPLY, REQUEST, Refused
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workers.scope import Scope, in_parallel
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.output import write_inputs
 

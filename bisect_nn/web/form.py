@@ -9,16 +9,15 @@ from typing import Any
 from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.utils import secure_filename
 
-from bisect_nn.backends.spec import find_backend
 from bisect_nn.errors import UsageError
 from bisect_nn.results import SIDES
+from bisect_nn.runtimes.spec import find_backend
 from bisect_nn.settings import Settings
 from bisect_nn.web import tasks, uploads
 from bisect_nn.web.jobs import JOBS
-from bisect_nn.web.records import Model
 from bisect_nn.web.sides import PAGE_OPTIONS
 from bisect_nn.web.site import Site
-from bisect_nn.web.store import new_id
+from bisect_nn.web.store import Model, new_id
 from bisect_nn.workflows.precision.request import Request
 
 DEFAULTS = {"job": "find", "a": Settings.a, "b": Settings.b, "to": "fp16"}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bisect_nn.report.text import count
-from bisect_nn.web.records import Outcome, Run, Tone
+from bisect_nn.web.store import Outcome, Run, Tone
 
 
 @dataclass(frozen=True)

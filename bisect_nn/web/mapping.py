@@ -7,7 +7,7 @@ from pathlib import Path
 from bisect_nn.report.files import write_text
 from bisect_nn.report.sheets import csv_text, read_rows
 from bisect_nn.report.text import plain
-from bisect_nn.web.records import Run
+from bisect_nn.web.store import Run
 
 # In a run's folder: the map that it was given, and the mapping that this corrects, for when the run is refused.
 MAP, EARLIER = "map.csv", "earlier-mapping.csv"

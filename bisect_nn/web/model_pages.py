@@ -6,13 +6,12 @@ import msgspec
 from flask import Blueprint, abort, redirect, render_template, request, send_file, url_for
 from flask.typing import ResponseReturnValue
 
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.errors import UsageError
+from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.web import tasks, uploads
 from bisect_nn.web.form import DUMP, Form
-from bisect_nn.web.records import Model, Run
 from bisect_nn.web.site import scratch, site
-from bisect_nn.web.store import new_id
+from bisect_nn.web.store import Model, Run, new_id
 
 pages = Blueprint("models", __name__)
 REFUSED = 422

@@ -11,11 +11,10 @@ import msgspec
 
 from bisect_nn.errors import Stopped
 from bisect_nn.progress import Progress
+from bisect_nn.scope import Scope, overtime, raise_if_stopped
 from bisect_nn.web import tasks
 from bisect_nn.web.jobs import JOBS, outcome_in
-from bisect_nn.web.records import Run
-from bisect_nn.web.store import Store
-from bisect_nn.workers.scope import Scope, overtime, raise_if_stopped
+from bisect_nn.web.store import Run, Store
 
 _TICK = 0.1
 # How long a run may take to save its results once the server is told to stop.

@@ -14,9 +14,8 @@ from bisect_nn.report.text import plain
 from bisect_nn.web import mapping, tasks
 from bisect_nn.web.form import Form
 from bisect_nn.web.jobs import command_line
-from bisect_nn.web.records import Run
 from bisect_nn.web.site import scratch, site
-from bisect_nn.web.store import new_id
+from bisect_nn.web.store import Run, new_id
 from bisect_nn.web.uploads import files_in
 
 pages = Blueprint("runs", __name__, url_prefix="/runs/<key>")

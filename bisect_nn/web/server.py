@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bisect_nn.errors import UsageError
 from bisect_nn.progress import Progress
-from bisect_nn.workers.scope import Scope
+from bisect_nn.scope import Scope
 
 DEFAULT_OUT = "bisect-nn-serve"
 DEFAULT_MAX_UPLOAD, DEFAULT_MAX_UNPACKED = 4096, 16384  # in MB

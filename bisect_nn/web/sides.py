@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from bisect_nn.backends.spec import BUILT_IN, Spec, find_backend, parse_spec, plugins
 from bisect_nn.errors import UsageError
+from bisect_nn.runtimes.spec import BUILT_IN, Spec, find_backend, parse_spec, plugins
+from bisect_nn.scope import Scope
 from bisect_nn.settings import Settings
 from bisect_nn.web import tasks
-from bisect_nn.workers.scope import Scope
 from bisect_nn.workflows.repro_folder import HARMLESS_OPTIONS
 
 # Each option that the page may set, with the pattern of its values. The rest come only from --side.

@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from bisect_nn.backends.spec import backend_class
+from bisect_nn.runtimes.spec import backend_class
 from bisect_nn.workers import wire
 
 _POLL_SECONDS = 0.1

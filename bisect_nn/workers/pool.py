@@ -14,8 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
-from bisect_nn.backends.spec import SHARE_IMPORTS, Spec
 from bisect_nn.errors import CannotRun, Stopped, UsageError
+from bisect_nn.runtimes.spec import SHARE_IMPORTS, Spec
 from bisect_nn.workers import wire
 
 # Loads this package by its path, since the interpreter may be one where it is not installed. So too a plugin.
@@ -150,7 +150,7 @@ class Pool:
 
     def _install(self, spec: Spec) -> None:
         if spec.release:
-            from bisect_nn.workers import release_cache
+            from bisect_nn.environments import release_cache
 
             with self._lock:
                 self._cache_hold = self._cache_hold or release_cache.hold()

@@ -19,16 +19,16 @@ from weakref import WeakValueDictionary
 
 from bisect_nn.backends.importing import Followable, View
 from bisect_nn.backends.protocol import Backend, Coverage
-from bisect_nn.backends.spec import TRUSTED, Spec
 from bisect_nn.backends.watching import Watch
 from bisect_nn.errors import CannotRun, Stopped, UsageError, without_local_paths
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
 from bisect_nn.results import Failure, Source
+from bisect_nn.runtimes.spec import TRUSTED, Spec
+from bisect_nn.scope import TICK, raise_if_stopped, result_of
 from bisect_nn.tensors import store
 from bisect_nn.workers import wire
 from bisect_nn.workers.pool import Pool, Worker
-from bisect_nn.workers.scope import TICK, raise_if_stopped, result_of
 
 T = TypeVar("T")
 # A crash that may be another model's doing is forgiven only after this many good runs in new processes.

@@ -1,5 +1,7 @@
 """The inside of a worker process. It needs only numpy, onnx and its backend, on Python 3.10 or later."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import os
@@ -14,6 +16,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +24,17 @@ import onnx
 
 from bisect_nn.backends.importing import Followable, Following, View
 from bisect_nn.backends.protocol import Backend, Job, Run
-from bisect_nn.backends.spec import backend_class
 from bisect_nn.backends.watching import Unseen, WatchedJob, WatchedRun, Witness
+from bisect_nn.errors import UsageError
+from bisect_nn.runtimes.spec import backend_class
 from bisect_nn.tensors import store
 from bisect_nn.workers import wire
-from bisect_nn.workers.tracebacks import Frame, describe_error, frame_in
 
 STAGES = ("import", "compile", "run")
 KEPT_COMPILES = 8
+Frame = tuple[str, int, str]
+# Some runtimes add their C++ frames to the traceback, under the paths of the machine that built them.
+_NATIVE = re.compile(r"(?:.*/)?((?:src|include)/.*\.(?:cc|cpp|cu|h))")
 
 
 class _FarEnough(BaseException):
@@ -221,3 +227,23 @@ def _run_script(path: str) -> None:
         status = 1
     sys.stdout.flush()
     os._exit(status)
+
+
+def describe_error(error: Exception, backend: Backend | None) -> dict[str, Any]:
+    steps = traceback.walk_tb(error.__traceback__)
+    return {
+        "error": str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}",
+        "usage": isinstance(error, UsageError),
+        "unsupported": backend is not None and backend.is_unsupported(error),
+        "traceback": [*filter(None, (frame_in(backend, step.f_code, line) for step, line in steps))] if backend else [],
+    }
+
+
+def frame_in(backend: Backend, code: CodeType, line: int) -> Frame | None:
+    """None for code that is not the runtime's."""
+    symbol, path = getattr(code, "co_qualname", code.co_name), Path(code.co_filename)
+    if native := _NATIVE.fullmatch(code.co_filename):
+        return native[1], line, symbol
+    package = getattr(sys.modules.get(backend.package), "__file__", None)
+    home = Path(package).parent if package and package.endswith("__init__.py") else None
+    return (str(path.relative_to(home.parent)), line, symbol) if home and path.is_relative_to(home) else None

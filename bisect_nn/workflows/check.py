@@ -19,9 +19,9 @@ from bisect_nn.progress import Progress
 from bisect_nn.report.files import write_json
 from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import SIDES, BackendInfo, Mismatch, Side, other
-from bisect_nn.session import ModelArgument, Session
+from bisect_nn.run.session import ModelArgument, Session
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
-from bisect_nn.tensors.blank import has_numbers
+from bisect_nn.tensors.compare import has_numbers
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workflows.repro_folder import ReproFolder

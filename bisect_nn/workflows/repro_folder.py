@@ -14,8 +14,8 @@ from bisect_nn.errors import UsageError
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.probe.symptom import Symptom, names_in
+from bisect_nn.report.files import read_stored
 from bisect_nn.report.repro import REPRO_VERSION
-from bisect_nn.report.stored import read_stored
 from bisect_nn.results import Kind, Mismatch
 
 _WORD, _WORDS = r"[\w-]+", r"\w+(\+\w+)*"

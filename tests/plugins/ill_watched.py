@@ -4,8 +4,8 @@ import os
 import signal
 from dataclasses import replace
 
-from bisect_nn.backends.tvm import Tvm
 from bisect_nn.backends.watching import WatchedRun
+from bisect_nn.runtimes.tvm import Tvm
 
 
 class IllWatched(Tvm):

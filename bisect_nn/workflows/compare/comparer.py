@@ -7,7 +7,6 @@ from pathlib import Path
 
 import onnx
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.errors import CannotRun, Stopped, Stuck, UsageError, listing
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import InputsArgument, resolve_inputs
@@ -16,19 +15,19 @@ from bisect_nn.probe.accepted_inputs import accepted_sample
 from bisect_nn.probe.recording import Recording, expose, record, recorders
 from bisect_nn.progress import Progress
 from bisect_nn.results import SIDES, BackendInfo, Side
+from bisect_nn.runtimes.spec import Spec
+from bisect_nn.scope import in_parallel, overtime, raise_if_stopped
 from bisect_nn.tensors.compare import Tolerance, compare_all, error_of
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.tensors.store import fetch
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workers.scope import in_parallel, overtime, raise_if_stopped
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.feeds import choose_sample
-from bisect_nn.workflows.compare.local import LocalErrors
+from bisect_nn.workflows.compare.local import LocalErrors, entrances, halving_tensors, next_given
 from bisect_nn.workflows.compare.reach import Reach, ranked
 from bisect_nn.workflows.compare.results import EXIT_CODES, Comparison, Coverage, Link, Row, Span, Verdict
 from bisect_nn.workflows.compare.second_model import HALF_FACTOR, SecondModel, tolerance_factor
 from bisect_nn.workflows.compare.sides import Mapper, Tensors, fill_from_backend
-from bisect_nn.workflows.compare.spans import entrances, halving_tensors, next_given
 from bisect_nn.workflows.compare.table import row_of, with_local
 
 MOST_RANKED = 10

@@ -1,25 +1,25 @@
 """Collects one side's tensors under the model's names: from a backend, a dump or a second model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bisect_nn.backends.spec import Spec
-from bisect_nn.errors import CannotRun, Stuck, UsageError
+from bisect_nn.errors import CannotRun, Stuck, UsageError, listing
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.recording import expose
 from bisect_nn.results import Failure, Side
+from bisect_nn.runtimes.spec import Spec
+from bisect_nn.scope import Scope
 from bisect_nn.tensors import store
 from bisect_nn.tensors.compare import Tolerance, compare_all, is_float
 from bisect_nn.tensors.store import TENSOR, Held
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workers.scope import Scope
 from bisect_nn.workflows.compare.dumps import Entry
-from bisect_nn.workflows.compare.fitting import fitted
+from bisect_nn.workflows.compare.fitting import best_fit, describe, fitted
 from bisect_nn.workflows.compare.mapping import Matcher, read_corrections
 from bisect_nn.workflows.compare.results import Link
-from bisect_nn.workflows.compare.unnamed import as_outputs
 
 # A slow backend gets the model in parts, so that there is progress to show and something to keep after a stop.
 SLOW_PART_NODES = 200
@@ -103,3 +103,37 @@ class Mapper:
                 f"the model.{misfit} Check the input shapes, or give --map with the columns tensor and source."
             )
         return found
+
+
+def as_outputs(
+    graph: Graph, expected: Mapping[str, Held], entries: Sequence[Entry], links: list[Link], corrected: Container[str]
+) -> list[Link]:
+    """For a dump of one array that matched nothing, or of numpy.savez's arr_0, arr_1 and so on."""
+    numbered = {int(m[1]): entry for entry in entries if (m := re.fullmatch(r"arr_(\d+)", entry.source))}
+    arrays = list(entries) if len(entries) == 1 else [numbered[k] for k in sorted(numbered)]
+    if any(link.source in {entry.source for entry in arrays} and link.tensor for link in links):
+        return links
+    free = {link.tensor: link for link in links if link.status == "unmatched" and link.tensor not in corrected}
+    outputs = [name for name in graph.outputs if name in free]
+    for k, entry in enumerate(entry for entry in arrays if entry.tensor):
+        fits = {name: fit for name in outputs if (fit := best_fit(entry.value, expected[name]))}
+        if len(arrays) == len(graph.outputs) and graph.outputs[k] in fits:
+            fits = {graph.outputs[k]: fits[graph.outputs[k]]}
+        if len(fits) != 1 and len(entries) == len(arrays) and outputs:
+            raise UsageError(_why_unplaced(entry, list(fits), {name: expected[name] for name in outputs}))
+        for name, fit in fits.items() if len(fits) == 1 else ():
+            match = replace(free[name], source=entry.source, status="matched", layout=fit.layout, note="as an output")
+            links = [match if link is free[name] else link for link in links if link.source != entry.source]
+            outputs.remove(name)
+    return links
+
+
+def _why_unplaced(entry: Entry, fitting: Sequence[str], outputs: Mapping[str, Held]) -> str:
+    fix = "Name the array with numpy.savez(path, **{NAME: array}), or give --map with the columns tensor and source."
+    if fitting:
+        return f"The array {entry.source!r} could be any of the outputs {listing(fitting)}. {fix}"
+    shown = "; ".join(f"{name!r} is {describe(value)}" for name, value in list(outputs.items())[:4])
+    return (
+        f"The array {entry.source!r} is {describe(entry.value)}, which fits no output: {shown}. "
+        f"Give the inputs that it was made from with --inputs. For an inner tensor: {fix[0].lower()}{fix[1:]}"
+    )

@@ -10,18 +10,18 @@ from pathlib import Path
 
 import onnx
 
-from bisect_nn.backends.spec import TRUSTED, Spec, parse_spec
 from bisect_nn.errors import UsageError
 from bisect_nn.graph.inputs import InputsArgument, input_files
 from bisect_nn.progress import Progress
 from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import SIDES
+from bisect_nn.runtimes.spec import TRUSTED, Spec, parse_spec
+from bisect_nn.scope import Scope
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.compare import Tolerance
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workers.scope import Scope
 from bisect_nn.workflows.compare import output
 from bisect_nn.workflows.compare.comparer import Comparer, Request
 from bisect_nn.workflows.compare.dumps import dump_path

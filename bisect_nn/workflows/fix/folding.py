@@ -9,8 +9,7 @@ from bisect_nn.results import Side
 from bisect_nn.tensors.store import TENSOR
 from bisect_nn.workflows.fix.dims import Dim
 from bisect_nn.workflows.fix.known import Knowledge, Pins
-from bisect_nn.workflows.fix.patch import patched
-from bisect_nn.workflows.fix.plan import Plan
+from bisect_nn.workflows.fix.patch import Plan, patched
 from bisect_nn.workflows.fix.results import Change
 from bisect_nn.workflows.fix.rewrites.neutral import fold
 from bisect_nn.workflows.fix.site import NotApplicable, Site

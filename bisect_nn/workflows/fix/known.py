@@ -18,8 +18,8 @@ from bisect_nn.graph.edit import INVALID
 from bisect_nn.graph.generate import dims_of
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import declare
+from bisect_nn.scope import raise_if_stopped
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
-from bisect_nn.workers.scope import raise_if_stopped
 from bisect_nn.workflows.fix.dims import Dim, pinned
 
 # A tensor's name, and an axis for its size there, or None for its value.

@@ -1,14 +1,20 @@
-"""Puts new nodes in the place of old ones. The rest of the model is copied as it is."""
+"""Puts new nodes in the place of old ones, and keeps the changes so far. The rest of the model is copied as it is."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import onnx
 from onnx import helper
 
 from bisect_nn.graph import walk
+from bisect_nn.graph.index import Graph
+from bisect_nn.results import Side
+from bisect_nn.workflows.fix.dims import pinned
+from bisect_nn.workflows.fix.known import Pins
+from bisect_nn.workflows.fix.results import Change
 
 
 def key_of(outputs: Iterable[str]) -> str:
@@ -74,3 +80,26 @@ def _drop_orphans(model: onnx.ModelProto, uses_before: Counter[str]) -> None:
 def _set(field: Any, items: Sequence[object]) -> None:
     del field[:]
     field.extend(items)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Nodes of the original that one side gets wrong."""
+
+    side: Side
+    keys: frozenset[str]
+    in_optimiser: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph  # with the rewrites, and its dims as the user declared them
+    pins: Pins = frozenset()
+    tied: Mapping[str, Side] = field(default_factory=dict)  # by a node's key, the side that must run it
+    changes: tuple[Change, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def result(self) -> Graph:
+        return Graph(pinned(self.graph.model, self.pins), self.graph.folder) if self.pins else self.graph

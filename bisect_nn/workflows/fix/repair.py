@@ -8,20 +8,21 @@ from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.noise import look_closer
+from bisect_nn.probe.pair import Pair
 from bisect_nn.probe.recording import record, recorders
 from bisect_nn.report import text
-from bisect_nn.results import Finding, Side, other
-from bisect_nn.session import Session
+from bisect_nn.results import SIDES, Finding, Side, other
+from bisect_nn.run.session import Session
+from bisect_nn.runtimes.spec import TRUSTED
 from bisect_nn.workflows.fix.curing import Round, Task
 from bisect_nn.workflows.fix.dims import Dim, dynamic_dims
 from bisect_nn.workflows.fix.folding import fold_all
 from bisect_nn.workflows.fix.known import Knowledge
-from bisect_nn.workflows.fix.plan import Plan
+from bisect_nn.workflows.fix.patch import Plan
 from bisect_nn.workflows.fix.proof import Original, Prover, Setback
 from bisect_nn.workflows.fix.results import Change, Cost, Proof
 from bisect_nn.workflows.fix.running import Feeds, Program
 from bisect_nn.workflows.fix.searching import search_again
-from bisect_nn.workflows.fix.sides import note_on_choice, sides_to_keep
 from bisect_nn.workflows.fix.split import Piece, split
 
 MOST_ROUNDS = 20
@@ -205,3 +206,29 @@ class Repair:
         if difference is None:
             return f"after the changes, {text.mismatch_sentence(setback.mismatch, backends)}"
         return f"after the changes, {text.difference_sentence(difference, 'the original', backends[setback.side].spec)}"
+
+
+def sides_to_keep(finding: Finding, pair: Pair, keep: Side | None) -> list[Side]:
+    """The likelier first. The second counts only if both sides give its result once the op is rewritten."""
+    if finding.mismatch.side:  # it gives no result, or no steady one
+        return [other(finding.mismatch.side)]
+    trusted = [side for side in SIDES if pair.spec(side).name == TRUSTED.name]
+    if finding.blame in SIDES:
+        # The reference evaluator has mistakes too, and may have outvoted the trusted runner alone.
+        is_doubtful = trusted == [finding.blame] and finding.origin != "optimiser" and keep != other(finding.blame)
+        return [other(finding.blame), *[finding.blame] * is_doubtful]
+    if keep or finding.blame == "both":
+        return [keep] if keep else []
+    return sorted(SIDES, key=lambda side: (side not in trusted, pair.spec(side) != TRUSTED))
+
+
+def note_on_choice(finding: Finding, pair: Pair, keep: Side | None, kept: Side) -> str | None:
+    if finding.blame == other(kept) or finding.mismatch.side:
+        return None
+    name, rival = (pair.spec(side).public for side in (kept, other(kept)))
+    if finding.blame == kept:
+        why = "The votes point to that side, but both sides give its result once the op is rewritten. "
+    else:
+        why = "Blame is undecided. " if finding.blame == "undecided" else "The votes point to both sides. "
+    choice = "--keep chose it." if keep == kept else f"For that of {rival}, give --keep {other(kept)}."
+    return f"{finding.title}: the result of {name} was kept. {why}{choice}"

@@ -10,11 +10,11 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.case import Case
 from bisect_nn.probe.pair import Outputs, Pair
 from bisect_nn.results import Failure, Side
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held
 from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.fix.split import Piece

@@ -7,9 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bisect_nn.api import search_samples
 from bisect_nn.errors import Stopped
-from bisect_nn.findings import make_findings
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import Sample
 from bisect_nn.locate.ledger import Ledger
@@ -19,7 +17,9 @@ from bisect_nn.locate.search import Guesser, Search
 from bisect_nn.probe.pair import Outcome
 from bisect_nn.probe.prober import LookAhead
 from bisect_nn.results import Finding
-from bisect_nn.session import Session
+from bisect_nn.run.findings import make_findings
+from bisect_nn.run.method import search_samples
+from bisect_nn.run.session import Session
 from bisect_nn.workflows.fix.running import Feeds
 
 

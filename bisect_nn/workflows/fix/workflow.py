@@ -8,17 +8,17 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 
-from bisect_nn.api import search_samples
-from bisect_nn.conclusion import write_report
 from bisect_nn.errors import UsageError
-from bisect_nn.findings import make_findings
 from bisect_nn.graph.inputs import InputsArgument, input_files
-from bisect_nn.prefetch import prefetch
 from bisect_nn.progress import Progress
 from bisect_nn.report import text
 from bisect_nn.report.folder import BISECT_NAMES, OutFolder
 from bisect_nn.results import SIDES, Report, Side
-from bisect_nn.session import ModelArgument, Session
+from bisect_nn.run.conclusion import write_report
+from bisect_nn.run.findings import make_findings
+from bisect_nn.run.method import search_samples
+from bisect_nn.run.prefetch import prefetch
+from bisect_nn.run.session import ModelArgument, Session
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workers.pool import Pool

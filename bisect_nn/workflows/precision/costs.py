@@ -9,10 +9,10 @@ from dataclasses import replace
 import onnx
 from onnx import TensorProto
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors import store
 from bisect_nn.tensors.store import Held, tensors_in
 from bisect_nn.workers.runner import Runner

@@ -8,10 +8,10 @@ from collections.abc import Collection
 import onnx
 from onnx import TensorProto, defs, helper, numpy_helper
 
-from bisect_nn.backends.ort_narrowing import float16_node, float16_values
 from bisect_nn.graph import ops, walk, weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
+from bisect_nn.runtimes.ort.narrowing import float16_node, float16_values
 from bisect_nn.workflows.precision.conversion import copy_of_node, drop_unused, original_name, rename_reads
 from bisect_nn.workflows.precision.ranges import Ranges
 from bisect_nn.workflows.precision.source import fresh_name

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from bisect_nn.backends.ort_narrowing import Histograms, Range
-from bisect_nn.backends.spec import Spec
 from bisect_nn.errors import CannotRun, Stuck
 from bisect_nn.graph import weights
 from bisect_nn.graph.index import Graph
 from bisect_nn.probe.recording import record
+from bisect_nn.runtimes.ort.narrowing import Histograms, Range
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor, tensors_in
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner

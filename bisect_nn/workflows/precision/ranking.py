@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import TensorProto, helper
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import walk
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut, declare
 from bisect_nn.probe.recording import chunks
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.precision.conversion import ALONE, Conversion, copy_of_node, drop_unused

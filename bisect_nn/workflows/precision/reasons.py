@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from bisect_nn.backends.ort_narrowing import float16_values
 from bisect_nn.graph import ops, weights
 from bisect_nn.graph.index import Graph
+from bisect_nn.runtimes.ort.narrowing import float16_values
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 from bisect_nn.workflows.precision.conversion import Conversion
 from bisect_nn.workflows.precision.costs import terms_summed

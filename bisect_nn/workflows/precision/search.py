@@ -4,18 +4,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.bisection import gallop, minimise
 from bisect_nn.progress import Progress
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held
 from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.precision import ranking
 from bisect_nn.workflows.precision.conversion import Conversion
 from bisect_nn.workflows.precision.float16 import Float16
-from bisect_nn.workflows.precision.int8 import Int8
+from bisect_nn.workflows.precision.int8 import Int8, Recipe, choose_recipe
 from bisect_nn.workflows.precision.quality import output_errors
 from bisect_nn.workflows.precision.ranges import Ranges, Recorder
-from bisect_nn.workflows.precision.recipes import Recipe, choose_recipe
 from bisect_nn.workflows.precision.request import CLEARLY_LESS, FLOAT16_MAX, Request
 from bisect_nn.workflows.precision.results import RecipeTried
 from bisect_nn.workflows.precision.trials import CONVERT, Example, Judge, Keep, SwitchingJudge, Trial

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.case import Case
 from bisect_nn.results import Failure
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import tensors_in
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Result, Runner

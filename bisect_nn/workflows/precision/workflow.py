@@ -9,7 +9,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.errors import CannotRun, Stopped, UsageError
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
@@ -19,11 +18,12 @@ from bisect_nn.probe.recording import recorders
 from bisect_nn.progress import Progress
 from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import SIDES, BackendInfo
-from bisect_nn.session import ModelArgument, Session
+from bisect_nn.run.session import ModelArgument, Session
+from bisect_nn.runtimes.spec import Spec
+from bisect_nn.scope import INTERRUPTED, Scope, overtime
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workers.pool import Pool
-from bisect_nn.workers.scope import INTERRUPTED, Scope, overtime
 from bisect_nn.workflows.precision import conclusion, costs, output
 from bisect_nn.workflows.precision.quality import output_errors
 from bisect_nn.workflows.precision.ranges import Recorder

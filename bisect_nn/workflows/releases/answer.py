@@ -8,8 +8,8 @@ from pathlib import Path
 from bisect_nn.probe.symptom import WRONG_RESULTS
 from bisect_nn.report.text import count
 from bisect_nn.workflows.releases.results import Gap, History
-from bisect_nn.workflows.releases.search import Search
 from bisect_nn.workflows.releases.timeline import BadRun
+from bisect_nn.workflows.releases.trials import Search
 
 NO_ANSWER = 3
 # `git bisect run` looks for the first commit that exits 1.

@@ -4,29 +4,31 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 
+from bisect_nn.environments import release_cache
 from bisect_nn.errors import Stopped, UsageError
 from bisect_nn.graph.inputs import InputsArgument, input_files
 from bisect_nn.progress import Progress
 from bisect_nn.report.files import write_json
 from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import SIDES, Side, other
-from bisect_nn.session import ModelArgument
+from bisect_nn.run.session import ModelArgument
+from bisect_nn.scope import Scope
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
+from bisect_nn.tensors.files import read_proto_value
 from bisect_nn.tensors.shapes import ShapesArgument, parse_shapes
-from bisect_nn.workers import release_cache
+from bisect_nn.tensors.store import fetch_tensor, tensors_in
 from bisect_nn.workers.pool import Pool
-from bisect_nn.workers.scope import Scope
 from bisect_nn.workflows.releases.answer import Answer
-from bisect_nn.workflows.releases.blamed import blamed_side
 from bisect_nn.workflows.releases.output import RESULT, add_to_issue
 from bisect_nn.workflows.releases.results import History
-from bisect_nn.workflows.releases.search import Search
-from bisect_nn.workflows.releases.trials import Trials
+from bisect_nn.workflows.releases.trials import Search, Trials
 from bisect_nn.workflows.repro_folder import ReproFolder
 
 
@@ -118,3 +120,30 @@ def _check_command(model: ModelArgument, inputs: InputsArgument, trials: Trials)
     pairs = [*flags.items(), *(("inputs", file) for file in files[1:]), *(("shapes", shape) for shape in shapes)]
     words = [word for flag, value in pairs if value is not None for word in (f"--{flag}", str(value))]
     return ["bisect-nn", "check", files[0], *words, "--git-bisect"]
+
+
+def blamed_side(repro: ReproFolder, settings: Settings) -> Side:
+    """Under the user's order of the sides, which may be the reverse of the folder's."""
+    then = [(spec or "").partition(":")[0] for spec in (repro.about.a, repro.about.b)]
+    now = [spec.partition(":")[0] for spec in (settings.a, settings.b)]
+    side = _as_recorded(repro)
+    return other(side) if now != then and now[::-1] == then else side
+
+
+def _as_recorded(repro: ReproFolder) -> Side:
+    """repro.json names only a side that fails. For a wrong result, the stored output is the other side's."""
+    mismatch = repro.about.mismatch
+    if mismatch is None or mismatch.side or mismatch.difference is None:
+        return (mismatch and mismatch.side) or "b"
+    difference = mismatch.difference
+    with suppress(UsageError, DecodeError, ValueError, IndexError):
+        outputs = onnx.ModelProto.FromString(repro.model.read_bytes()).graph.output
+        position = [entry.name for entry in outputs].index(difference.tensor)
+        stored = read_proto_value(repro.path / "test_data_set_0" / f"output_{position}.pb", outputs[position].type)
+        shown = set()
+        for tensor in map(fetch_tensor, tensors_in(stored)):
+            layout = {"shape": list(tensor.shape), "dtype": tensor.dtype.name}
+            shown.add(str(layout[difference.kind] if difference.kind in layout else tensor[difference.index]))
+        if difference.b in shown and difference.a not in shown:
+            return "a"
+    return "b"

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bisect_nn.backends.spec import BUILT_IN, REFERENCE, TRUSTED, Spec
-from bisect_nn.session import environment
+from bisect_nn.run.session import environment
+from bisect_nn.runtimes.spec import BUILT_IN, REFERENCE, TRUSTED, Spec
 from bisect_nn.workers.runner import Runner
 
 # Runtimes and their maths libraries read these. The whole environment would differ in every shell and CI job.

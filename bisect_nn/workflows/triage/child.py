@@ -13,18 +13,18 @@ from typing import Any
 import onnx
 
 import bisect_nn
-from bisect_nn import api
-from bisect_nn.backends.spec import TRUSTED, parse_spec
 from bisect_nn.errors import Stopped, UsageError, full_disk_explained, without_local_paths
 from bisect_nn.graph import weights
 from bisect_nn.report.files import as_json
 from bisect_nn.results import Report
-from bisect_nn.session import Session
+from bisect_nn.run import method as api
+from bisect_nn.run.session import Session
+from bisect_nn.runtimes.spec import TRUSTED, parse_spec
+from bisect_nn.scope import Scope
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.workers import wire
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workers.scope import Scope
 from bisect_nn.workflows.check import check_in
 from bisect_nn.workflows.repro_folder import ReproFolder
 from bisect_nn.workflows.triage.builds import build_stamp

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bisect_nn.errors import Stopped, UsageError
-from bisect_nn.workers.scope import Scope, raise_if_stopped
+from bisect_nn.scope import Scope, raise_if_stopped
 from bisect_nn.workflows.triage.local import Local
 
 T = TypeVar("T")

@@ -14,10 +14,10 @@ from typing import Any
 
 import bisect_nn
 from bisect_nn.errors import Stopped
+from bisect_nn.scope import raise_if_stopped
 from bisect_nn.workers import wire
 from bisect_nn.workers.forkserver import resident_bytes
 from bisect_nn.workers.pool import default_memory
-from bisect_nn.workers.scope import raise_if_stopped
 
 # Past the budget a run gets this long to save its results before it is killed.
 KILL_AFTER_SECONDS = 45

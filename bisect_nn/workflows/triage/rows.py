@@ -12,11 +12,9 @@ from typing import Any
 
 from bisect_nn.errors import UsageError
 from bisect_nn.graph.inputs import input_files
-from bisect_nn.report.files import json_text, write_json
+from bisect_nn.report.files import FileName, json_text, read_stored, write_json
 from bisect_nn.report.folder import BISECT_NAMES, MANIFEST, OutFolder, digest_of
-from bisect_nn.report.stored import FileName, read_stored
-from bisect_nn.workflows.triage.collection import Task
-from bisect_nn.workflows.triage.finder import Finder
+from bisect_nn.workflows.triage.collection import Finder, Task
 from bisect_nn.workflows.triage.results import Hit, ModelRow
 
 ROW, ROW_VERSION = "row.json", 2

@@ -10,22 +10,20 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.errors import Stopped, UsageError
 from bisect_nn.progress import Progress
 from bisect_nn.report.folder import MANIFEST, OutFolder
 from bisect_nn.report.text import count
 from bisect_nn.results import SIDES, BackendInfo, Side
+from bisect_nn.runtimes.spec import parse_spec
+from bisect_nn.scope import Scope, in_parallel, raise_if_stopped
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.workers.pool import default_jobs
-from bisect_nn.workers.scope import Scope, in_parallel, raise_if_stopped
 from bisect_nn.workflows.triage import output
-from bisect_nn.workflows.triage.baseline import Baseline, copy_repro, read_baseline
-from bisect_nn.workflows.triage.bugs import Fate, fate_of, group
+from bisect_nn.workflows.triage.bugs import Baseline, Fate, copy_repro, fate_of, group, read_baseline
 from bisect_nn.workflows.triage.builds import source_digest, why_unstampable
 from bisect_nn.workflows.triage.cluster import Cluster
-from bisect_nn.workflows.triage.collection import Task, collect
-from bisect_nn.workflows.triage.finder import Finder
+from bisect_nn.workflows.triage.collection import Finder, Task, collect
 from bisect_nn.workflows.triage.local import Local
 from bisect_nn.workflows.triage.results import Bug, ModelRow, Triage
 from bisect_nn.workflows.triage.rows import Made, row_for, unjudged

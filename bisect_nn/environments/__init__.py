@@ -1,0 +1,1 @@
+"""Interpreters, and the releases of a runtime that are installed for them."""

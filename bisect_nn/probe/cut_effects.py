@@ -1,0 +1,57 @@
+"""What a cut itself brings about: fusions that the model never gets, and outputs that it does not have. A fault that
+needs either is not the model's.
+"""
+
+from collections.abc import Callable
+
+from onnx import helper
+
+from bisect_nn.graph import walk
+from bisect_nn.graph.case import Case
+from bisect_nn.graph.index import Graph
+from bisect_nn.probe.pair import Outcome, Pair
+from bisect_nn.probe.symptom import Symptom, names_in
+from bisect_nn.results import SIDES
+from bisect_nn.tensors.compare import compare_all
+
+
+def invents_a_fusion(outcome: Outcome, model: Callable[[], Case], pair: Pair) -> bool:
+    """Whether a side's optimiser changes this slice's result, with an op that it does not make of `model`."""
+    for side in SIDES:
+        spec, result, case = pair.spec(side), outcome.results[side], outcome.case
+        if spec == spec.unoptimised or result.failure or (made := pair.runner.optimised_ops(spec, case)) is None:
+            continue
+        new = {op_type for _, op_type in made} - {node.op_type for node in walk.nested_nodes(case.model.graph.node)}
+        if not new:
+            continue
+        plain = pair.runner.run(spec.unoptimised, case)
+        if plain.failure or not compare_all(plain.outputs, result.outputs, pair.tolerance):
+            continue
+        in_model = pair.runner.optimised_ops(spec, model())
+        if in_model is not None and not new <= {op_type for _, op_type in in_model}:
+            return True
+    return False
+
+
+def with_new_outputs_copied(case: Case, graph: Graph) -> Case:
+    """Each such tensor then has one more reader, as it has in `graph`. The same case when there is none."""
+    read = {name for node in case.model.graph.node for name in walk.reads(node)}
+    new = read.intersection(case.outputs) - graph.output_names
+    if not new:
+        return case
+    model = walk.copy_of(case.model)
+    for entry in (entry for entry in model.graph.output if entry.name in new):
+        model.graph.node.append(helper.make_node("Identity", [entry.name], [f"{entry.name}/bisect_nn/copy"]))
+        entry.name = model.graph.node[-1].output[0]
+    return Case(model, case.feeds, case.folder)
+
+
+def needs_a_new_output(outcome: Outcome, graph: Graph, pair: Pair) -> bool:
+    """For a slice of `graph` that mismatches."""
+    assert outcome.mismatch is not None
+    if (case := with_new_outputs_copied(outcome.case, graph)) is outcome.case:
+        return False
+    copied = pair.judge(case)
+    if outcome.differs:
+        return copied.agrees
+    return copied.testable and not Symptom.of(outcome.mismatch, names_in(case)).matches(copied.mismatch)

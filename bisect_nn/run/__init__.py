@@ -1,0 +1,1 @@
+"""One run of a command, from its options to its published folder."""

@@ -1,0 +1,1 @@
+"""Backends and their worker processes. Nothing else names a backend's API."""

@@ -1,0 +1,135 @@
+"""OpenVINO."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from bisect_nn.backends.protocol import TRIAL_MODEL, Backend, Job, Options, Run, Script, Switch, source_of
+from bisect_nn.errors import UsageError, listing
+from bisect_nn.results import Failure, Source
+from bisect_nn.runtimes.openvino.project import DISTRIBUTION, ISSUE_FORM
+
+if TYPE_CHECKING:
+    import onnx
+
+_AFTER_AN_OP = " with a message: "
+
+
+class OpenVino(Backend):
+    name = "openvino"
+    title = "OpenVINO"
+    package = "openvino"
+    distribution = DISTRIBUTION
+    issue_form = ISSUE_FORM
+    # The opening would leave no room for the reason. The ops after the first mostly fail because that one did.
+    varying_words = (
+        r"Exception from src/.*? detailed log:|(?<!log:) -- \w+-\d+ with a message: .*|Summary: -- Conversion .*"
+    )
+    install = "pip install openvino"
+    options_help: ClassVar[Options] = {
+        "device": "CPU (the default), GPU, NPU, ...",
+        "precision": "f32 (the default), f16, bf16, or auto for the device's own choice (the default on an NPU)",
+    }
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.device = options.get("device", "CPU").upper()
+        self.is_npu = self.device.startswith("NPU")  # it has no float32, and refuses to be asked for it
+        # Left to itself it picks bf16 on some CPUs, and a result would then depend on the machine.
+        self.precision = self.choice("precision", ("f32", "f16", "bf16", "auto"), "auto" if self.is_npu else "f32")
+        self.config = {} if self.precision == "auto" else {"INFERENCE_PRECISION_HINT": self.precision}
+        if self.precision == "f32" and self.device.startswith(("CPU", "GPU")):
+            # The hint alone still rounds a MatMul's input to int8 where its weights are quantised.
+            self.config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
+
+    @property
+    def uses_device(self) -> bool:
+        return self.device != "CPU"
+
+    @classmethod
+    def load(cls) -> None:
+        sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # it sends telemetry on import
+        import openvino  # noqa: F401
+
+    def version(self) -> str:
+        import onnx
+        import openvino as ov
+
+        core = ov.Core()
+        devices = core.available_devices
+        if not any(self.device in (device, device.partition(".")[0]) for device in devices):
+            raise UsageError(f"OpenVINO has no device {self.device} here. It has {listing(devices)}.")
+        if self.uses_device:
+            try:
+                trial = core.read_model(onnx.parser.parse_model(TRIAL_MODEL).SerializeToString())
+                core.compile_model(trial, self.device, self.config)
+            except RuntimeError as error:
+                raise UsageError(
+                    f"OpenVINO cannot compile even a lone Relu for {self.device} with precision={self.precision}. "
+                    f"Try precision=auto, and check the driver. It says: {str(error)[-300:]}"
+                ) from None
+        return ov.__version__
+
+    def compile(self, job: Job) -> Run:
+        import openvino as ov
+
+        core = ov.Core()
+        job.stage("import")
+        network = core.read_model(job.model().SerializeToString())
+        job.stage("compile")
+        compiled = core.compile_model(network, self.device, self.config)
+        return lambda feeds: infer(compiled, feeds)
+
+    def is_unsupported(self, error: BaseException) -> bool:
+        return any(mark in str(error) for mark in ("No conversion rule", "does not support the following ONNX"))
+
+    def switches(self, op_types: Collection[str]) -> list[Switch]:
+        if self.precision == "f32" or self.is_npu:
+            return []
+        config = OpenVino({**self.options, "precision": "f32"}).config
+        how = f"core.compile_model(model, {self.device!r}, {config})"
+        return [Switch({"precision": "f32"}, how, "arithmetic in fewer bits than float32 has")]
+
+    def raised_at(self, failure: Failure) -> Source | None:
+        """Each layer that passes the error on adds its own line before the first. Of several ops, the first counts."""
+        first_op = _AFTER_AN_OP.join(failure.message.split(_AFTER_AN_OP)[:2])
+        lines = re.findall(r"\b(src/[\w/.-]+\.[ch]pp):(\d+)", first_op)
+        return Source(lines[-1][0], int(lines[-1][1]), Path(lines[-1][0]).stem) if lines else None
+
+    def script(self, model: onnx.ModelProto) -> Script:
+        lines = [
+            source_of(infer),
+            "core = ov.Core()",
+            "network = core.read_model(model.SerializeToString())",
+            f"return infer(core.compile_model(network, {self.device!r}, {self.config}), feeds)",
+        ]
+        setup = 'sys.modules["openvino.tools.ovc"] = None  # it sends telemetry on import'
+        return Script("import openvino as ov", "\n".join(lines), setup)
+
+
+def infer(compiled: Any, feeds: Any) -> Any:
+    """OpenVINO drops unused inputs, renames one that is also an output, and holds types that NumPy lacks as bytes."""
+    import numpy as np
+    import onnx
+    import openvino as ov
+
+    foreign = {"bf16": 16, "f8e4m3": 17, "f8e5m2": 19, "u4": 21, "i4": 22, "f4e2m1": 23, "f8e8m0": 24}  # ONNX's numbers
+    ports, inputs, outputs = compiled.inputs, dict(enumerate(feeds.values())), []
+    if len(ports) != len(feeds):
+        inputs = {k: feeds[name] for k, port in enumerate(ports) for name in port.names if name in feeds}
+    for k, array in inputs.items():
+        if ports[k].element_type.get_type_name() in foreign:
+            inputs[k] = ov.Tensor(ports[k].element_type, list(array.shape))
+            raw = np.frombuffer(onnx.numpy_helper.from_array(array).raw_data, np.uint8)
+            inputs[k].data.reshape(-1).view(np.uint8)[:] = raw
+    request = compiled.create_infer_request()
+    for array, tensor in zip(request.infer(inputs).to_tuple(), request.output_tensors, strict=True):
+        if element := foreign.get(tensor.element_type.get_type_name()):
+            proto = onnx.TensorProto(dims=list(tensor.shape), data_type=element, raw_data=array.tobytes())
+            array = onnx.numpy_helper.to_array(proto)
+        outputs.append(array)
+    return outputs
