@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bisect_nn.backends.watching import Unseen
+from bisect_nn.backends.abilities import Unseen
 from bisect_nn.graph.slicing import whole
 from bisect_nn.locate import scanner
 from bisect_nn.locate.scan import LEAST_NODES_IN_A_PART, exposed, watch_for, watched

@@ -1,14 +1,14 @@
-"""What a backend is. This module and each backend's own import nothing heavy at the top."""
+"""What every backend is. This module and each backend's own import nothing heavy at the top."""
 
 from __future__ import annotations
 
 import hashlib
 import inspect
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from bisect_nn.backends.distribution import Distribution
 from bisect_nn.backends.issue_form import IssueForm
@@ -17,7 +17,7 @@ from bisect_nn.errors import UsageError, listing
 if TYPE_CHECKING:
     import onnx
 
-    from bisect_nn.results import Failure, Source
+    from bisect_nn.results import Failure
 
 # Takes the inputs by name, in graph order. Returns the outputs in graph order.
 Run = Callable[[dict[str, Any]], Sequence[Any]]
@@ -79,50 +79,78 @@ class Script:
     stdlib: tuple[str, ...] = ()  # standard modules that the other parts use
     paths: Mapping[str, str] = field(default_factory=dict)  # variables of the body that hold local paths
     attached: tuple[str, ...] = ()  # those of `paths` that are copied into the repro
+    reads_weight_files: bool = False  # so `model` may come without its external weights
+
+
+@dataclass(frozen=True)
+class Option:
+    """A row of a backend's table of options. The spec parser, the page's form and the docs are made from the table."""
+
+    key: str  # one that ends in "." stands for any key with that prefix
+    help: str
+    choices: tuple[str, ...] = ()
+    default: str = ""
+    # A regular expression for values, besides the choices, that a received repro or the page may set.
+    # None of them may name a file or a program, or install anything.
+    harmless: str = ""
+    names: Literal["", "data", "code", "interpreter"] = ""  # what a value that is a path leads to
+    is_required: bool = False
+
+    def takes(self, key: str) -> bool:
+        return key.startswith(self.key) if self.key.endswith(".") else key == self.key
+
+    @property
+    def can_be_harmless(self) -> bool:
+        return bool(self.choices or self.harmless)
+
+    def is_harmless(self, value: str) -> bool:
+        return value in self.choices or bool(self.harmless and re.fullmatch(self.harmless, value))
+
+    @property
+    def hint(self) -> str:
+        """The help for the harmless values alone."""
+        choices = ", ".join(choice + " (the default)" * (choice == self.default) for choice in self.choices)
+        return choices or self.help + f" (default: {self.default})" * bool(self.default)
+
+    @property
+    def description(self) -> str:
+        return f"{self.help}: {self.hint}" if self.choices else self.hint
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a runtime behaves in its process."""
+
+    variables: tuple[str, ...] = ()  # prefixes of the environment variables that it reads
+    telemetry_off: Mapping[str, str] = field(default_factory=dict)  # variables to set before it is imported
+    shares_process: bool = False  # it is known to live beside the others that do, which saves importing onnx again
+    varying_words: str = ""  # a regular expression for the parts of its errors that tell no fault apart
 
 
 class Backend:
-    """Subclasses implement `version` and `compile`, which run in worker processes, and `script`."""
+    """Subclasses implement `version` and `compile`, which run in workers, and `script`. `abilities` has the rest."""
 
     name: ClassVar[str]
     title: ClassVar[str] = ""
-    options_help: ClassVar[Options] = {}  # a key that ends in "." stands for any key with that prefix
+    option_table: ClassVar[tuple[Option, ...]] = ()
     install: ClassVar[str] = ""
     package: ClassVar[str] = ""  # the runtime's module: triage redoes its work when those files change
     distribution: ClassVar[Distribution | str] = ""  # its name on the package index, for `version=` and `releases`
     issue_form: ClassVar[IssueForm] = IssueForm()
-    varying_words: ClassVar[str] = ""  # a regular expression for the parts of its errors that tell no fault apart
-    records_pass: ClassVar[str] = ""  # the one of `passes` that applies tuning records
+    traits: ClassVar[Traits] = Traits()
     slow: ClassVar[bool] = False  # compiles take seconds, so the search scans it and spares it
+    uses_device: bool = False  # a GPU or the like, where one error can spoil the process, so that it is replaced
+    user_code: Hashable = ()  # names the user's own code that the options load into a worker, where it stays
 
     def __init__(self, options: Options) -> None:
         """Check the options, and raise UsageError for a bad one. This runs in the main process too."""
         self.options = options
-
-    @property
-    def needs_exact_shapes(self) -> bool:
-        """True when a fault goes with the shapes, as with tuning records, so that shrinking leaves them."""
-        return False
-
-    @property
-    def user_code(self) -> Hashable:
-        """Names the user's own code that these options load into a worker, where it stays. Empty for none."""
-        return ()
-
-    @property
-    def input_files(self) -> list[Path]:
-        """The files that these options name and that an earlier run may have written. They are never replaced."""
-        return []
-
-    @property
-    def can_run_unoptimised(self) -> bool:
-        """Whether no optional pass runs at the first of `levels()`, or with these options where that is empty."""
-        return bool(self.levels())
-
-    @property
-    def uses_device(self) -> bool:
-        """True for a GPU or the like, where one error can spoil the process, so that its worker is replaced."""
-        return False
+        self.values = {option.key: options.get(option.key, option.default) for option in self.option_table}
+        for option in self.option_table:
+            if option.is_required and option.key not in options:
+                raise UsageError(f"{self.name} needs {option.help}. Write {self.name}:{option.key}=VALUE.")
+            if option.choices and not option.names and option.key in options:
+                self.choice(option.key, option.choices, option.default)
 
     @classmethod
     def load(cls) -> None:
@@ -135,41 +163,13 @@ class Backend:
     def compile(self, job: Job) -> Run:
         raise NotImplementedError
 
-    def is_unsupported(self, error: BaseException) -> bool:
-        """Whether the error says that an op is not implemented."""
-        return isinstance(error, NotImplementedError)
-
-    def raised_at(self, failure: Failure) -> Source | None:
-        """The line of the runtime's own code that a maintainer should look at for this error."""
-        return None
-
     def script(self, model: onnx.ModelProto) -> Script:
         """Source that runs `model` through the runtime's own API, with these options."""
         raise NotImplementedError
 
-    def optimised_ops(self, job: Job) -> list[tuple[str, str]] | None:
-        """The domain and type of each node that really runs, or None when that is unknown. Runs in a worker."""
-        return None
-
-    def levels(self) -> list[tuple[Options, str]]:
-        """Options for less optimisation, from none upwards, each with how a user of the runtime asks for it."""
-        return []
-
-    def passes(self, job: Job) -> list[str]:
-        """The optimiser passes that can be switched off, likeliest first. Runs in a worker."""
-        return []
-
-    def without(self, passes: Sequence[str]) -> tuple[Options, str]:
-        """Options that switch these passes off, and how a user of the runtime does that."""
-        raise NotImplementedError
-
-    def switches(self, op_types: Collection[str]) -> list[Switch]:
-        """The settings that are worth trying on a fault in these ops, likeliest first."""
-        return []
-
-    def without_records(self, lines: Collection[int], folder: Path) -> Options:
-        """Copy the tuning database to `folder`, less these lines. Returns the options that use the copy."""
-        raise NotImplementedError
+    def is_unsupported(self, error: BaseException) -> bool:
+        """Whether the error says that an op is not implemented."""
+        return isinstance(error, NotImplementedError)
 
     def choice(self, key: str, valid: Sequence[str], default: str) -> str:
         value = self.options.get(key, default)
@@ -177,15 +177,63 @@ class Backend:
             raise UsageError(f"{self.name} has no {key}={value}. The valid values are {listing(valid)}.")
         return value
 
+    # BEGIN going
+    options_help: ClassVar[Options] = {}
+    varying_words: ClassVar[str] = ""
+    records_pass: ClassVar[str] = ""
+    records_file: Path | None = None
+
+    def __init_subclass__(cls) -> None:
+        cls.varying_words = cls.traits.varying_words
+        if "option_table" in vars(cls):
+            cls.options_help = {option.key: option.description for option in cls.option_table}
+
+    @property
+    def needs_exact_shapes(self) -> bool:
+        return self.records_file is not None
+
+    @property
+    def input_files(self) -> list[Path]:
+        return [self.records_file] if self.records_file else []
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "can_run_unoptimised":
+            return bool(self.levels())
+        raise AttributeError(name)
+
+    def raised_at(self, failure: Failure) -> Any:
+        return None
+
+    def optimised_ops(self, job: Job) -> list[tuple[str, str]] | None:
+        return None
+
+    def levels(self) -> list[tuple[Options, str]]:
+        return []
+
+    def passes(self, job: Job) -> list[str]:
+        return []
+
+    def without(self, passes: Sequence[str]) -> tuple[Options, str]:
+        raise NotImplementedError
+
+    def switches(self, op_types: Any) -> list[Switch]:
+        return []
+
+    def without_records(self, lines: Any, folder: Path) -> Options:
+        raise NotImplementedError
+
+    # END going
+
 
 def content_id(path: str | Path) -> str:
     """A short hash of a user's file, which stands for its version."""
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:8]
 
 
-def source_of(function: Callable[..., Any]) -> str:
-    """A helper's own source for `repro.py`, so that the script does just what the worker did."""
+def source_of(function: Callable[..., Any], imported: str = "onnx") -> str:
+    """A helper's own source for `repro.py`, so that the script does just what the worker did.
+
+    Its imports of numpy, onnx and the module `imported` are left out, since the script has them.
+    """
     source = re.sub(r": Any\b| -> Any\b", "", inspect.getsource(function))
-    return "\n" + re.sub(
-        r"(?m)^(    import (numpy as np|onnx|onnxruntime as ort|openvino as ov|tvm)\n)+\n?", "", source
-    )
+    return "\n" + re.sub(rf"(?m)^(    import (numpy as np|onnx|{imported})\n)+\n?", "", source)

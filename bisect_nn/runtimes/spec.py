@@ -1,35 +1,36 @@
 """A backend with its options, as written on the command line: NAME[:key=value,...]."""
 
 import os
+import re
 import shutil
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
+from pathlib import Path
+from typing import Any
 
+from bisect_nn.backends.abilities import HasLevels, HasPasses, HasSwitches, LocatesErrors, Tunable
 from bisect_nn.backends.distribution import Distribution, Release
-from bisect_nn.backends.protocol import Backend, Options
+from bisect_nn.backends.protocol import Backend, Option, Options, Switch
 from bisect_nn.errors import CannotRun, UsageError, listing
+from bisect_nn.results import Failure, Source
+from bisect_nn.runtimes import backend_class, folders, names, plugins
 
-BUILT_IN = {
-    "ort": "bisect_nn.runtimes.ort:OnnxRuntime",
-    "tvm": "bisect_nn.runtimes.tvm:Tvm",
-    "reference": "bisect_nn.runtimes.reference:Reference",
-    "openvino": "bisect_nn.runtimes.openvino:OpenVino",
-    "mslite": "bisect_nn.runtimes.mslite:MindSporeLite",
-    "cmd": "bisect_nn.runtimes.cmd:Command",
-}
-PLUGIN_GROUP = "bisect_nn.backends"
-COMMON_OPTIONS = {
-    "python": "run it under this interpreter (3.10 or later), which needs numpy, onnx and the backend",
-    "version": "run this release, which is installed from your package index into a cache",
-}
-# These are known to live together in one process, which saves importing onnx for each.
+EVERY_SIDE = (
+    Option(
+        "python",
+        "run it under this interpreter (3.10 or later), which needs numpy, onnx and the backend",
+        names="interpreter",
+    ),
+    Option("version", "run this release, which is installed from your package index into a cache"),
+)
+_WORDS_OR_NUMBER = r"\w[\w-]*(\+\w[\w-]*)*|-?\d*\.?\d+([eE]-?\d+)?"
+# BEGIN going
+BUILT_IN = folders()
+COMMON_OPTIONS = {option.key: option.help for option in EVERY_SIDE}
 SHARE_IMPORTS = {"ort", "tvm", "reference"}
-
-
-def backend_class(target: str) -> type[Backend]:
-    module, _, name = target.partition(":")
-    return getattr(import_module(module), name)
+# END going
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,9 @@ class Spec:
     def release(self) -> Release | None:
         """What `version` asks for. The pool installs it when the first worker is wanted."""
         version = dict(self.items).get("version")
-        return self.distribution.release(version) if version and self._has_releases else None
-
-    @property
-    def _has_releases(self) -> bool:
-        return "version" not in backend_class(self.target).options_help  # a plugin's own option keeps its meaning
+        return self.distribution.release(version) if version else None
 
     def at_release(self, version: str) -> "Spec":
-        if not self._has_releases:
-            raise UsageError(f"{self.name} has an option `version` of its own. Rename it to try its releases.")
         return self.with_options({**self.options, "version": version})
 
     @cached_property
@@ -73,24 +68,72 @@ class Spec:
         return backend_class(self.target)(self.options)
 
     def with_options(self, options: Options) -> "Spec":
-        implied = "python" if "version" in options and self._has_releases else None
+        implied = "python" if "version" in options else None
         return Spec(self.name, self.target, tuple(sorted(item for item in options.items() if item[0] != implied)))
+
+    def option(self, key: str) -> Option | None:
+        return next((row for row in (*options_of(backend_class(self.target)), *EVERY_SIDE) if row.takes(key)), None)
+
+    def part(self, module: str) -> Any:
+        """A further module of this runtime's folder."""
+        return import_module(f"{self.target.partition(':')[0]}.{module}")
+
+    def levels(self) -> list[tuple[Options, str]]:
+        return self.backend.levels() if isinstance(self.backend, HasLevels) else []
+
+    def without(self, passes: Sequence[str]) -> tuple[Options, str]:
+        assert isinstance(self.backend, HasPasses)
+        return self.backend.without(passes)
+
+    def switches(self, op_types: Collection[str]) -> list[Switch]:
+        return self.backend.switches(op_types) if isinstance(self.backend, HasSwitches) else []
+
+    def raised_at(self, failure: Failure) -> Source | None:
+        return self.backend.raised_at(failure) if isinstance(self.backend, LocatesErrors) else None
+
+    @property
+    def input_files(self) -> list[Path]:
+        """The files that these options name and that an earlier run may have written. They are never replaced."""
+        return [self.backend.records_file] if isinstance(self.backend, Tunable) and self.backend.records_file else []
+
+    @property
+    def is_tuned(self) -> bool:
+        """A fault then goes with the exact shapes."""
+        return bool(self.input_files)
+
+    @property
+    def float16_caveat(self) -> str:
+        return getattr(self.backend, "float16_caveat", "")
+
+    @property
+    def can_run_unoptimised(self) -> bool:
+        """Whether no optional pass runs at the first of `levels()`, or with these options where that is empty."""
+        return getattr(self.backend, "can_run_unoptimised", bool(self.levels()))
 
     @property
     def unoptimised(self) -> "Spec":
         """The same backend without its optimiser; itself when there is none to switch off."""
-        levels = self.backend.levels()
+        levels = self.levels()
         return self.with_options(levels[0][0]) if levels else self
 
     @property
     def trusted(self) -> "Spec":
-        """For ONNX Runtime: the trusted runner with this side's custom ops."""
-        return self.with_options({**TRUSTED.options, **{k: v for k, v in self.items if k == "custom_ops"}})
+        """For a side of the believed runtime: the believed side, with the user's code that this one loads."""
+        return self.with_options(TRUSTED.options | {k: v for k, v in self.items if self._names(k) == "code"})
 
     @property
     def public(self) -> str:
         """The spec without the folders of this machine, for files that get passed on."""
-        return str(self.with_options({key: _last_telling_part(key, value) for key, value in self.items}))
+        return str(self.with_options({key: self._last_telling_part(key, value) for key, value in self.items}))
+
+    def _names(self, key: str) -> str:
+        return row.names if (row := self.option(key)) else ""
+
+    def _last_telling_part(self, key: str, path: str) -> str:
+        """An interpreter is known by its environment: old/bin/python is `old`."""
+        *parents, name = path.rstrip("/").split("/")
+        homes = [part for part in parents if part not in ("", ".", "..", "bin")]
+        return homes[-1] if homes and self._names(key) == "interpreter" else name
 
     @property
     def title(self) -> str:
@@ -100,25 +143,41 @@ class Spec:
         return self.name + ":" * bool(self.items) + ",".join(f"{key}={value}" for key, value in self.items)
 
 
-def _last_telling_part(key: str, path: str) -> str:
-    """An interpreter is known by its environment: old/bin/python is `old`."""
-    *folders, name = path.rstrip("/").split("/")
-    homes = [part for part in folders if part not in ("", ".", "..", "bin")]
-    return homes[-1] if homes and key in ("python", "interpreter") else name
+class _Untyped(Option):
+    """Of a plugin that gives only `options_help`. Any of its values might be opened or run."""
+
+    def is_harmless(self, value: str) -> bool:
+        words = set(value.split("+")) - {"true", "false", "yes"}  # these are programs too
+        return super().is_harmless(value) and not any(shutil.which(w) or any(_files_called(w)) for w in words)
 
 
-def plugins() -> dict[str, str]:
-    from importlib.metadata import entry_points
+def _files_called(word: str) -> list[Path]:
+    return [path for path in Path().iterdir() if word in (path.name, path.name.partition(".")[0])]
 
-    return {point.name: point.value for point in entry_points(group=PLUGIN_GROUP) if point.name not in BUILT_IN}
+
+def options_of(kind: type[Backend]) -> tuple[Option, ...]:
+    helps = getattr(kind, "options_help", {})
+    untyped = (_Untyped(key, text, harmless=_WORDS_OR_NUMBER) for key, text in helps.items())
+    return tuple({row.key: row for row in (*untyped, *kind.option_table)}.values())
+
+
+def harmless_options(name: str) -> dict[str, str]:
+    """The options that a received repro or the page may set, each with a hint."""
+    rows = (*options_of(find_backend(name)[1]), *EVERY_SIDE)
+    return {row.key: row.hint for row in rows if row.can_be_harmless and not row.key.endswith(".")}
+
+
+def is_harmless(name: str, key: str, value: str) -> bool:
+    row = Spec(name, find_backend(name)[0]).option(key) if name in names() else None
+    return row is not None and bool(re.fullmatch(r"[\w.-]+", key)) and row.is_harmless(value)
 
 
 def find_backend(name: str) -> tuple[str, type[Backend]]:
     if name == "dump":
         raise UsageError("A dump cannot be sliced and run again. Use `bisect-nn compare MODEL --b dump:path=...`.")
-    target = BUILT_IN.get(name) or plugins().get(name)
+    target = folders().get(name) or plugins().get(name)
     if target is None:
-        raise UsageError(f"There is no backend {name!r}. The backends are {listing([*BUILT_IN, *plugins()])}.")
+        raise UsageError(f"There is no backend {name!r}. The backends are {listing(names())}.")
     try:
         found = backend_class(target)
     except Exception as error:
@@ -132,11 +191,12 @@ def find_backend(name: str) -> tuple[str, type[Backend]]:
 def parse_spec(text: str) -> Spec:
     name, _, rest = text.strip().partition(":")
     target, found = find_backend(name)
-    valid = {**found.options_help, **COMMON_OPTIONS}
+    table = (*options_of(found), *EVERY_SIDE)
     options: dict[str, str] = {}
     for item in filter(None, rest.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
-        if not any(key.startswith(known) if known.endswith(".") else key == known for known in valid):
+        if not any(row.takes(key) for row in table):
+            valid = [row.key for row in table]
             raise UsageError(f"{name} has no option {key!r}. Its options are {listing(valid, most=20)}.")
         if not equals or not value or key in options:
             raise UsageError(f"The option {key!r} of {name} needs exactly one value. Write {name}:{key}=VALUE.")
@@ -150,5 +210,4 @@ def parse_spec(text: str) -> Spec:
     return spec
 
 
-TRUSTED = Spec("ort", BUILT_IN["ort"], (("opt", "off"),))
-REFERENCE = Spec("reference", BUILT_IN["reference"])
+TRUSTED, REFERENCE = parse_spec("ort:opt=off"), parse_spec("reference")

@@ -4,7 +4,7 @@ import os
 import signal
 from dataclasses import replace
 
-from bisect_nn.backends.watching import WatchedRun
+from bisect_nn.backends.abilities import WatchedRun
 from bisect_nn.runtimes.tvm import Tvm
 
 

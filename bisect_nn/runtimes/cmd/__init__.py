@@ -9,10 +9,10 @@ import subprocess
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from bisect_nn.backends.protocol import Backend, Job, Options, Run, Script, content_id, source_of
-from bisect_nn.errors import CannotRun, UsageError
+from bisect_nn.backends.protocol import Backend, Job, Option, Options, Run, Script, content_id, source_of
+from bisect_nn.errors import CannotRun
 
 if TYPE_CHECKING:
     import onnx
@@ -21,12 +21,10 @@ if TYPE_CHECKING:
 class Command(Backend):
     name = "cmd"
     slow = True
-    options_help: ClassVar[Options] = {"run": "the program, called as PROGRAM model.onnx inputs.npz outputs.npz"}
+    option_table = (Option("run", "a program, called as PROGRAM model.onnx inputs.npz outputs.npz", is_required=True),)
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        if "run" not in options:
-            raise UsageError("cmd needs a program. Write cmd:run=PROGRAM.")
         found = shutil.which(options["run"]) or shutil.which(os.path.join(".", options["run"]))
         if found is None:
             raise CannotRun(
@@ -53,6 +51,9 @@ class Command(Backend):
         ]
         stdlib = ("os", "signal", "subprocess", "tempfile", "zipfile")
         return Script("", "\n".join(lines), stdlib=stdlib, paths={"program": self.program})
+
+
+BACKEND = Command
 
 
 def call_program(program: Any, folder: Any, feeds: Any, names: Any) -> Any:

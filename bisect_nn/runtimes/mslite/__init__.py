@@ -8,10 +8,11 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
+from bisect_nn.backends.abilities import DumpedTensor
 from bisect_nn.backends.issue_form import IssueForm
-from bisect_nn.backends.protocol import Backend, Job, Options, Run, Script, content_id, source_of
+from bisect_nn.backends.protocol import Backend, Job, Option, Options, Run, Script, content_id, source_of
 from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.runtimes.mslite import calls
 
@@ -22,6 +23,10 @@ CONVERTER = "tools/converter/converter/converter_lite"
 LIBRARY = "runtime/lib/libmindspore-lite.so"
 _TRIAL_MODEL = '<ir_version: 8, opset_import: ["" : 13]> trial (float[1,2,2,3] x) => (float[1,2,2,3] y) {y = Relu(x)}'
 _ASK_VERSION = "import numpy, mindspore_lite; print(mindspore_lite.__version__)"
+_DUMP_FILE = re.compile(
+    r"(?P<node>.+)_(?P<role>input|output)_(?P<index>\d+)_shape_(?P<dims>(?:\d+_)*)_?"
+    r"(?P<dtype>[A-Za-z]+\d*)(?:_(?P<layout>[A-Za-z0-9_]+?))?(?:\.bin)+"
+)
 
 
 class _IssueForm(IssueForm):
@@ -34,17 +39,17 @@ class MindSporeLite(Backend):
     issue_form = _IssueForm()
     slow = True
     install = "pip install mindspore-lite numpy, under Python 3.7, and give mslite:interpreter=THAT/bin/python"
-    options_help: ClassVar[Options] = {
-        "opt": "the converter's optimisation: none or general (the default)",
-        "layout": "of the converted model's 4-D inputs: NHWC (the default) or NCHW",
-        "interpreter": "a Python (3.7 or later) that has mindspore-lite and numpy",
-        "release": "the folder of an unpacked release package, in place of the Python package",
-    }
+    dump_format = "MindSpore Lite's .bin files"
+    option_table = (
+        Option("opt", "the converter's optimisation", ("none", "general"), "general"),
+        Option("layout", "of the converted model's 4-D inputs", ("NHWC", "NCHW"), "NHWC"),
+        Option("interpreter", "a Python (3.7 or later) that has mindspore-lite and numpy", names="interpreter"),
+        Option("release", "the folder of an unpacked release package, in place of the Python package", names="code"),
+    )
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.level = self.choice("opt", ("none", "general"), "general")
-        self.layout = self.choice("layout", ("NHWC", "NCHW"), "NHWC")
+        self.level, self.layout = self.values["opt"], self.values["layout"]
         if "interpreter" in options and "release" in options:
             raise UsageError("mslite takes interpreter= or release=, not both. Leave one out.")
         found = shutil.which(options.get("interpreter", sys.executable))
@@ -110,6 +115,13 @@ class MindSporeLite(Backend):
         how = "converter_lite --optimize=none" if self.release else 'converter.optimize = "none"'
         return [({**self.options, "opt": "none"}, how)] if self.level != "none" else []
 
+    @staticmethod
+    def dumped_tensor(file: Path) -> DumpedTensor | None:
+        if (parts := _DUMP_FILE.fullmatch(file.name)) is None:
+            return None
+        shape = tuple(map(int, re.findall(r"\d+", parts["dims"])))
+        return DumpedTensor(parts["node"], int(parts["index"]), parts["role"] == "input", parts["dtype"].lower(), shape)
+
     def script(self, model: onnx.ModelProto) -> Script:
         python = "interpreter" if "interpreter" in self.options else "sys.executable"
         if self.release:
@@ -135,3 +147,6 @@ class MindSporeLite(Backend):
         paths = {"interpreter": self.python, "release": self.release or ""}
         stdlib = ("inspect", "os", "re", "signal", "subprocess", "tempfile", "textwrap")
         return Script("", "\n".join(lines), stdlib=stdlib, paths={k: v for k, v in paths.items() if k in self.options})
+
+
+BACKEND = MindSporeLite

@@ -6,49 +6,83 @@ import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from bisect_nn.backends.protocol import TRIAL_MODEL, Backend, Job, Options, Run, Script, Switch, source_of
+from bisect_nn.backends.distribution import Distribution
+from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
+from bisect_nn.backends.protocol import (
+    TRIAL_MODEL,
+    Backend,
+    Job,
+    Option,
+    Options,
+    Run,
+    Script,
+    Switch,
+    Traits,
+    source_of,
+)
 from bisect_nn.errors import UsageError, listing
 from bisect_nn.results import Failure, Source
-from bisect_nn.runtimes.openvino.project import DISTRIBUTION, ISSUE_FORM
 
 if TYPE_CHECKING:
     import onnx
 
 _AFTER_AN_OP = " with a message: "
+# The opening would leave no room for the reason. The ops after the first mostly fail because that one did.
+_VARYING = r"Exception from src/.*? detailed log:|(?<!log:) -- \w+-\d+ with a message: .*|Summary: -- Conversion .*"
+
+
+class OpenVinoIssueForm(IssueForm):
+    bug_prefix = "[Bug]: "
+    request_prefix = "[Feature Request]: "
+
+    def bug(self, draft: Draft) -> dict[str, str]:
+        return {
+            "OpenVINO Version": draft.version,
+            "Operating System": f"{draft.machine['system']} {draft.machine['release']}",
+            "Device used for inference": draft.options.get("device", "CPU").upper(),
+            "Framework": "ONNX",
+            "Issue description": paragraphs(draft.expected, draft.actual, draft.environment),
+            "Step-by-step reproduction": draft.steps,
+            "Relevant log output": draft.traceback,
+        }
 
 
 class OpenVino(Backend):
     name = "openvino"
     title = "OpenVINO"
     package = "openvino"
-    distribution = DISTRIBUTION
-    issue_form = ISSUE_FORM
-    # The opening would leave no room for the reason. The ops after the first mostly fail because that one did.
-    varying_words = (
-        r"Exception from src/.*? detailed log:|(?<!log:) -- \w+-\d+ with a message: .*|Summary: -- Conversion .*"
-    )
     install = "pip install openvino"
-    options_help: ClassVar[Options] = {
-        "device": "CPU (the default), GPU, NPU, ...",
-        "precision": "f32 (the default), f16, bf16, or auto for the device's own choice (the default on an NPU)",
-    }
+    distribution = Distribution(
+        "openvino",
+        companions={"<2024.4": "numpy<2"},  # they were built against NumPy 1, and not all say so
+        repository="https://github.com/openvinotoolkit/openvino",
+        tag="{}",
+    )
+    issue_form = OpenVinoIssueForm()
+    traits = Traits(("OV_", "OPENVINO_"), varying_words=_VARYING)
+    option_table = (
+        Option("device", "CPU, GPU, NPU, ...", default="CPU", harmless=r"(?i:CPU|GPU|NPU|AUTO)(\.\d+)?"),
+        Option(
+            "precision",
+            "of its arithmetic (auto on an NPU)",
+            ("f32", "f16", "bf16", "auto"),
+            "f32",
+        ),
+    )
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.device = options.get("device", "CPU").upper()
+        self.device = self.values["device"].upper()
+        self.uses_device = self.device != "CPU"
         self.is_npu = self.device.startswith("NPU")  # it has no float32, and refuses to be asked for it
         # Left to itself it picks bf16 on some CPUs, and a result would then depend on the machine.
-        self.precision = self.choice("precision", ("f32", "f16", "bf16", "auto"), "auto" if self.is_npu else "f32")
+        self.precision = options.get("precision", "auto" if self.is_npu else "f32")
         self.config = {} if self.precision == "auto" else {"INFERENCE_PRECISION_HINT": self.precision}
         if self.precision == "f32" and self.device.startswith(("CPU", "GPU")):
             # The hint alone still rounds a MatMul's input to int8 where its weights are quantised.
             self.config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
-
-    @property
-    def uses_device(self) -> bool:
-        return self.device != "CPU"
 
     @classmethod
     def load(cls) -> None:
@@ -102,13 +136,16 @@ class OpenVino(Backend):
 
     def script(self, model: onnx.ModelProto) -> Script:
         lines = [
-            source_of(infer),
+            source_of(infer, "openvino as ov"),
             "core = ov.Core()",
             "network = core.read_model(model.SerializeToString())",
             f"return infer(core.compile_model(network, {self.device!r}, {self.config}), feeds)",
         ]
         setup = 'sys.modules["openvino.tools.ovc"] = None  # it sends telemetry on import'
         return Script("import openvino as ov", "\n".join(lines), setup)
+
+
+BACKEND = OpenVino
 
 
 def infer(compiled: Any, feeds: Any) -> Any:

@@ -8,27 +8,28 @@ import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.protocol import (
     TRIAL_MODEL,
     Backend,
     Coverage,
     Job,
+    Option,
     Options,
     Run,
     Script,
     Switch,
+    Traits,
     content_id,
     source_of,
 )
 from bisect_nn.errors import CannotRun, UsageError, listing
 from bisect_nn.results import Failure, Source
-from bisect_nn.runtimes.ort import log as ort_log
+from bisect_nn.runtimes.ort import switches
 from bisect_nn.runtimes.ort.project import DISTRIBUTION, ISSUE_FORM
-from bisect_nn.runtimes.ort.switches import switches_for
 
 if TYPE_CHECKING:
     import onnx
@@ -49,8 +50,13 @@ _RAISED_AT = re.compile(
     r"(?:[^()]{0,120}?(?=[\w:]+::[\w~]+(?:<[^()]*>::\w+)?\())?([\w:~]+)"
 )
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_MODULE = "onnxruntime as ort"
 _READS_WEIGHTS_FOLDER = (1, 21)
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_WIDENS_FLOAT16 = (
+    "On a CPU, ONNX Runtime computes most float16 ops in float32, which hides overflows. If a GPU or another "
+    "runtime will run this model, name it with --b."
+)
 
 
 class OnnxRuntime(Backend):
@@ -59,23 +65,25 @@ class OnnxRuntime(Backend):
     package = "onnxruntime"
     distribution = DISTRIBUTION
     issue_form = ISSUE_FORM
-    varying_words = r"Name:'.*?' Status"
     install = "pip install onnxruntime"
-    options_help: ClassVar[Options] = {
-        "opt": "off, basic, extended, layout or all (the default)",
-        "provider": "CPU (the default), CUDA, Tensorrt, ...",
-        "provider.": "an option of the provider, as provider.use_tf32=0",
-        "threads": "the number of threads inside an op",
-        "disable": "optimisers to switch off, as A+B",
-        "config.": "a session config entry, as config.KEY=VALUE",
-        "custom_ops": "a custom-op library to register",
-    }
+    traits = Traits(("ORT_",), {"ORT_DISABLE_TELEMETRY": "1"}, shares_process=True, varying_words=r"Name:'.*?' Status")
+    option_table = (
+        Option("opt", "the level of optimisation", tuple(LEVELS), "all"),
+        Option("provider", "CPU, CUDA, Tensorrt, ...", default="CPU", harmless=r"[\w-]+"),
+        Option("threads", "the number of threads inside an op", harmless=r"\d{1,3}"),
+        Option("disable", "optimisers to switch off, as A+B", harmless=r"\w+(\+\w+)*"),
+        Option("provider.use_tf32", "0 or 1, for CUDA", harmless="[01]"),
+        Option("provider.device_id", "which GPU, from 0", harmless=r"\d{1,3}"),
+        Option("provider.", "any other option of the provider"),
+        Option("config.", "a session config entry"),
+        Option("custom_ops", "a custom-op library to register", names="code"),
+    )
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.level = self.choice("opt", list(LEVELS), "all")
+        self.level = self.values["opt"]
         self.disabled = [name for name in options.get("disable", "").split("+") if name]
-        self.provider = options.get("provider", "CPU").removesuffix("ExecutionProvider") + "ExecutionProvider"
+        self.provider = self.values["provider"].removesuffix("ExecutionProvider") + "ExecutionProvider"
         self.config, self.provider_options = (
             {key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)}
             for prefix in ("config.", "provider.")
@@ -88,23 +96,14 @@ class OnnxRuntime(Backend):
         self.threads = int(options.get("threads", "0"))
         if self.library and not os.path.isfile(self.library):
             raise CannotRun(f"The custom-op library {self.library} does not exist. Check the path.")
-
-    @property
-    def user_code(self) -> Hashable:
-        return (os.path.abspath(self.library),) if self.library else ()
-
-    @property
-    def can_run_unoptimised(self) -> bool:
-        """Other providers compile the graph with an optimiser of their own."""
-        return self.provider in (_CPU, _CUDA)
-
-    @property
-    def uses_device(self) -> bool:
-        return self.provider != _CPU
+        self.user_code = (os.path.abspath(self.library),) if self.library else ()
+        self.uses_device = self.provider != _CPU
+        self.can_run_unoptimised = self.provider in (_CPU, _CUDA)  # the others have an optimiser of their own
+        self.float16_caveat = "" if self.uses_device else _WIDENS_FLOAT16
 
     @classmethod
     def load(cls) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        os.environ.update(cls.traits.telemetry_off)
         import onnxruntime  # noqa: F401
 
     def version(self) -> str:
@@ -190,7 +189,7 @@ class OnnxRuntime(Backend):
         if hasattr(session, "get_provider_graph_assignment_info"):
             for part in session.get_provider_graph_assignment_info():
                 nodes[part.ep_name] += len(part.get_nodes())
-        elif not (nodes := ort_log.nodes_by_provider(self._log(job))):
+        elif not (nodes := switches.nodes_by_provider(self._log(job))):
             job.note("This release of ONNX Runtime does not say which provider ran which node.")
             return
         shares = (f"{name} ran {nodes[name]}" for name in dict.fromkeys([self.provider, *nodes]))
@@ -200,18 +199,36 @@ class OnnxRuntime(Backend):
             job.cover(Coverage(f"{self.provider} runs no node of this model, so only the CPU was tested. {advice}"))
 
     def _log(self, job: Job) -> str:
-        return ort_log.log_of(lambda: self._session(job.skeleton, job.folder, log_level=0))
+        return switches.log_of(lambda: self._session(job.skeleton, job.folder, log_level=0))
 
     def _through_float32(self, job: Job, session: Any) -> Run:
         """No call takes both sequences and the types that NumPy lacks. Float32 holds those exactly."""
-        from bisect_nn.graph.float_ends import with_float32_ends
+        from onnx import TensorProto, ValueInfoProto, helper
 
-        foreign = {
-            e.name: m[1] for e in (*session.get_inputs(), *session.get_outputs()) if (m := _FOREIGN.fullmatch(e.type))
-        }
-        model, run_through = with_float32_ends(job.skeleton, foreign)
+        from bisect_nn.graph.walk import copy_of
+
+        found = ((end.name, _FOREIGN.fullmatch(end.type)) for end in (*session.get_inputs(), *session.get_outputs()))
+        types = {name: TensorProto.DataType.Value(match[1].upper()) for name, match in found if match}
+        model, wide = copy_of(job.skeleton), "/bisect_nn/float32"
+        graph = model.graph
+        for entry in (entry for entry in graph.input if entry.name in types):
+            graph.node.insert(0, helper.make_node("Cast", [entry.name + wide], [entry.name], to=types[entry.name]))
+            entry.name += wide
+            entry.type.tensor_type.elem_type = TensorProto.FLOAT
+        for entry in (entry for entry in graph.output if entry.name in types):
+            graph.node.append(helper.make_node("Cast", [entry.name], [f"{entry.name}{wide}/out"], to=TensorProto.FLOAT))
+            entry.CopyFrom(ValueInfoProto(name=graph.node[-1].output[0]))
         wrapped = self._session(model, job.folder)
-        return lambda feeds: run_through(lambda own: wrapped.run(None, own), feeds)
+
+        def run(feeds: dict[str, Any]) -> list[Any]:
+            own = {name: value for name, value in feeds.items() if name not in types}
+            own |= {name + wide: value.astype("float32") for name, value in feeds.items() if name in types}
+            return [
+                value.astype(helper.tensor_dtype_to_np_dtype(types[entry.name])) if entry.name in types else value
+                for entry, value in zip(job.skeleton.graph.output, wrapped.run(None, own), strict=True)
+            ]
+
+        return run
 
     def raised_at(self, failure: Failure) -> Source | None:
         found = _RAISED_AT.search(failure.message)
@@ -240,14 +257,14 @@ class OnnxRuntime(Backend):
         return [({**self.options, "opt": level}, how + LEVELS[level]) for level in lower]
 
     def passes(self, job: Job) -> list[str]:
-        return ort_log.optimisers_in(self._log(job))
+        return switches.optimisers_in(self._log(job))
 
     def without(self, passes: Sequence[str]) -> tuple[Options, str]:
         options = {**self.options, "disable": "+".join([*self.disabled, *passes])}
         return options, f"InferenceSession(..., disabled_optimizers={list(passes)})"
 
     def switches(self, op_types: Collection[str]) -> list[Switch]:
-        return list(switches_for(self.provider, self.options, op_types))
+        return list(switches.for_ops(self.provider, self.options, op_types))
 
     def script(self, model: onnx.ModelProto) -> Script:
         from onnx import helper
@@ -263,23 +280,27 @@ class OnnxRuntime(Backend):
         arguments += [f"disabled_optimizers={self.disabled}"] * bool(self.disabled)
         lines = ["options = ort.SessionOptions()"] * bool(lines) + lines
         if self.needs_cuda:
-            lines += [source_of(load_cuda_libraries), "load_cuda_libraries()"]
+            lines += [source_of(load_cuda_libraries, _MODULE), "load_cuda_libraries()"]
         lines.append(f"session = ort.InferenceSession({', '.join(arguments)})")
         if self.provider != _CPU:
             lines.append(f'assert {self.provider!r} in session.get_providers(), "the provider is missing"')
         types = {entry.type.tensor_type.elem_type for entry in (*model.graph.input, *model.graph.output)}
         is_foreign = any(helper.tensor_dtype_to_np_dtype(t).isbuiltin == 2 for t in types if t)
         if is_foreign:
-            lines += [source_of(run_on_bytes), "return run_on_bytes(session, feeds)"]
+            lines += [source_of(run_on_bytes, _MODULE), "return run_on_bytes(session, feeds)"]
         else:
             lines.append("return session.run(None, feeds)")
         return Script(
-            imports="import onnxruntime as ort",
+            imports=f"import {_MODULE}",
             body="\n".join(lines),
             setup='os.environ["ORT_DISABLE_TELEMETRY"] = "1"',
             stdlib=("os", "ctypes") if is_foreign else ("os",),
             paths={"custom_ops": self.library} if self.library else {},
+            reads_weight_files=True,  # a serialised model ends at 2 GB
         )
+
+
+BACKEND = OnnxRuntime
 
 
 @contextlib.contextmanager

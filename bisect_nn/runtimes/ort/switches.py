@@ -1,12 +1,36 @@
-"""Settings of ONNX Runtime that change how its kernels compute, and the ops that they bear on."""
+"""What can be switched off in ONNX Runtime: kernel settings, and optimisers, which only its verbose log names."""
 
-from collections.abc import Collection, Iterator
+import contextlib
+import os
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from bisect_nn.backends.protocol import Options, Switch
 
 _INT8 = "DequantizeLinear QLinear QGemm QAttention Integer DynamicQuantize"
 _PRODUCTS = "MatMul Gemm Conv Attention Einsum LSTM GRU RNN"
+# No API lists the rewrite rules, and the log shows them only as one RuleBasedTransformer.
+REWRITE_RULES = (
+    *("EliminateIdentity", "EliminateSlice", "UnsqueezeElimination", "EliminateDropout", "ExpandElimination"),
+    *("CastElimination", "CastChainElimination", "PreShapeNodeElimination", "NoopElimination", "DivMulFusion"),
+    *("FuseReluClip", "GemmSumFusion", "GemmTransposeFusion", "NotWhereFusion", "ConvAddFusion", "ConvMulFusion"),
+    *("ConvBNFusion", "Pad_Fusion", "MatMul_BatchNormalization_Fusion", "LabelEncoderFusion", "ClipQuantRewrite"),
+    "ReluQuantRewrite",
+)
+# For releases whose log names no transformer, from the last that they apply to the first.
+OLD_TRANSFORMERS = (
+    *("ConvAddActivationFusion", "NhwcTransformer", "NchwcTransformer", "QDQFinalCleanupTransformer"),
+    *("MatMulScaleFusion", "MatmulTransposeFusion", "FastGeluFusion", "SkipLayerNormFusion", "BiasSoftmaxFusion"),
+    *("BiasGeluFusion", "QuickGeluFusion", "GatherToSliceFusion", "GatherToSplitFusion", "EmbedLayerNormFusion"),
+    *("AttentionFusion", "SimplifiedLayerNormFusion", "LayerNormFusion", "GeluFusion", "ConvActivationFusion"),
+    *("DynamicQuantizeMatMulFusion", "MatMulIntegerToFloatFusion", "GemmActivationFusion"),
+    *("QDQSelectorActionTransformer", "QDQS8ToU8Transformer", "TransposeOptimizer", "QDQPropagationTransformer"),
+    *("ReshapeFusion", "MatMulAddFusion", "ConstantFolding", "CommonSubexpressionElimination", "ConstantSharing"),
+    "DoubleQDQPairsRemover",
+)
 
 
 class _Setting(NamedTuple):
@@ -42,7 +66,7 @@ _SETTINGS = (
 )
 
 
-def switches_for(provider: str, options: Options, op_types: Collection[str]) -> Iterator[Switch]:
+def for_ops(provider: str, options: Options, op_types: Collection[str]) -> Iterator[Switch]:
     for setting in _SETTINGS:
         bears = any(part in op_type for part in setting.ops.split() for op_type in op_types)
         if (
@@ -57,3 +81,31 @@ def switches_for(provider: str, options: Options, op_types: Collection[str]) -> 
                 else f'InferenceSession(..., providers=[("{provider}", {{"{key}": "{setting.value}"}})])'
             )
             yield Switch({setting.option: setting.value}, how, setting.cause)
+
+
+def log_of(make_session: Callable[[], object]) -> str:
+    """Up to the error, if there is one."""
+    with tempfile.TemporaryFile() as log:
+        saved = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        with contextlib.suppress(Exception):
+            make_session()
+        os.dup2(saved, 2)
+        os.close(saved)
+        log.seek(0)
+        return log.read().decode(errors="replace")
+
+
+def optimisers_in(log: str) -> list[str]:
+    started = re.findall(r"Applying graph transformer (\S+) on step", log)
+    changed = re.findall(r"GraphTransformer (\S+) modified: 1", log)
+    # The last to change the graph comes first: earlier ones often only prepare the ground.
+    names = list(dict.fromkeys([*reversed(changed), *(reversed(started) if started else OLD_TRANSFORMERS)]))
+    rules_at = next((k for k, name in enumerate(names) if "RuleBased" in name), len(names))
+    return [*names[:rules_at], *REWRITE_RULES, *names[rules_at:]]
+
+
+def nodes_by_provider(log: str) -> Counter[str]:
+    return Counter(
+        {name: int(count) for name, count in re.findall(r"placed on \[(\w+)\]\. Number of nodes: (\d+)", log)}
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from bisect_nn.backends.protocol import Backend, Job, Run, Script
+from bisect_nn.backends.protocol import Backend, Job, Run, Script, Traits
 from bisect_nn.results import Failure, Source
 
 if TYPE_CHECKING:
@@ -16,10 +16,8 @@ class Reference(Backend):
     title = "ONNX's reference evaluator"
     package = "onnx"
     install = "pip install onnx"
-
-    @property
-    def can_run_unoptimised(self) -> bool:
-        return True
+    traits = Traits(shares_process=True)
+    can_run_unoptimised = True
 
     @classmethod
     def load(cls) -> None:
@@ -43,3 +41,6 @@ class Reference(Backend):
         return Script(
             "from onnx.reference import ReferenceEvaluator", "return ReferenceEvaluator(model).run(None, feeds)"
         )
+
+
+BACKEND = Reference

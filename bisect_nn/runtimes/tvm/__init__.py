@@ -6,20 +6,17 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from bisect_nn.backends.importing import Followable, Following
-from bisect_nn.backends.protocol import TRIAL_MODEL, Backend, Job, Options, Run, Script, content_id
-from bisect_nn.backends.watching import See, Watchable, WatchedJob, WatchedRun
+from bisect_nn.backends.abilities import Following, See, WatchedJob, WatchedRun
+from bisect_nn.backends.protocol import TRIAL_MODEL, Backend, Job, Option, Options, Run, Script, Traits, content_id
 from bisect_nn.errors import CannotRun, UsageError, listing
 from bisect_nn.results import Failure, Source
 from bisect_nn.runtimes.tvm import codegen, importing, tuning
-from bisect_nn.runtimes.tvm import weights as tvm_weights
-from bisect_nn.runtimes.tvm.helpers import pack, skip_passes, type_of, unpack
 from bisect_nn.runtimes.tvm.project import DISTRIBUTION, ISSUE_FORM
-from bisect_nn.runtimes.tvm.script import write_script
+from bisect_nn.runtimes.tvm.script import pack, skip_passes, type_of, unpack, write_script
 from bisect_nn.runtimes.tvm.watching import Tracer
 
 if TYPE_CHECKING:
@@ -31,32 +28,34 @@ TUNING_PASSES = ("MetaScheduleApplyDatabase", "DecomposeOps")
 _VECTOR_FEATURES = re.compile("avx|amx|sse|fma|f16c|sve|dotprod|i8mm")
 
 
-class Tvm(Backend, Watchable, Followable):
+class Tvm(Backend):
     name = "tvm"
     title = "TVM"
     package = "tvm"
     distribution = DISTRIBUTION
     issue_form = ISSUE_FORM
-    varying_words = r"\b[lg]v\b"  # its variables; lv1 and the like are no plain words anyway
+    # Errors name its variables. lv1 and the like are no plain words anyway.
+    traits = Traits(("TVM_",), shares_process=True, varying_words=r"\b[lg]v\b")
     install = "pip install apache-tvm 'apache-tvm-ffi<0.1.15'"
     records_pass = TUNING_PASSES[0]
     slow = True
-    options_help: ClassVar[Options] = {
-        "target": "llvm (the default), cuda, or another target kind or tag",
-        "mcpu": "the CPU to generate code for, such as znver3",
-        "pipeline": "default, fused, or FILE.py:FUNCTION, which takes the imported IRModule and returns one",
-        "disable": "passes to switch off, as A+B",
-        "tuning": "a MetaSchedule database folder to apply, after fusing",
-    }
+    can_run_unoptimised = True
+    option_table = (
+        Option("target", "llvm, cuda, or another target kind or tag", default="llvm", harmless=r"[\w-]+"),
+        Option("mcpu", "the CPU to generate code for, such as znver3", harmless=r"[\w-]+"),
+        Option("pipeline", "FILE.py:FUNCTION, or a stock one", ("default", "fused"), "default", names="code"),
+        Option("disable", "passes to switch off, as A+B", harmless=r"[\w.]+(\+[\w.]+)*"),
+        Option("tuning", "a MetaSchedule database folder to apply, after fusing", names="data"),
+    )
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        kind = options.get("target", "llvm")
+        kind = self.values["target"]
         self.target: Any = {"kind": kind, "mcpu": options["mcpu"]} if "mcpu" in options else kind
         self.on_cpu = kind == "llvm"
         self.disabled = [name for name in options.get("disable", "").split("+") if name]
         self.tuning = options.get("tuning")
-        self.pipeline = options.get("pipeline", "default")
+        self.pipeline = self.values["pipeline"]
         self.file, _, self.function = self.pipeline.rpartition(":")
         if self.pipeline not in ("default", "fused") and not (self.file and self.function.isidentifier()):
             raise UsageError(f"tvm has no pipeline={self.pipeline}. Use default, fused or FILE.py:FUNCTION.")
@@ -64,26 +63,9 @@ class Tvm(Backend, Watchable, Followable):
             raise CannotRun(f"The pipeline file {self.file} does not exist. Check the path.")
         if self.tuning:
             tuning.require_database(Path(self.tuning))
-
-    @property
-    def needs_exact_shapes(self) -> bool:
-        return self.tuning is not None
-
-    @property
-    def user_code(self) -> Hashable:
-        return (os.path.abspath(self.file),) if self.file else ()
-
-    @property
-    def input_files(self) -> list[Path]:
-        return [Path(self.tuning, tuning.RECORDS)] if self.tuning else []
-
-    @property
-    def can_run_unoptimised(self) -> bool:
-        return True
-
-    @property
-    def uses_device(self) -> bool:
-        return not self.on_cpu
+        self.records_file = Path(self.tuning, tuning.RECORDS) if self.tuning else None
+        self.user_code = (os.path.abspath(self.file),) if self.file else ()
+        self.uses_device = not self.on_cpu
 
     def can_watch(self, op_types: Collection[str]) -> bool:
         """The calls of a run are known ahead only without branches, and match the ops only without fusion."""
@@ -156,7 +138,7 @@ class Tvm(Backend, Watchable, Followable):
         from tvm.relax.frontend.onnx import from_onnx
 
         job.stage("import")
-        with tvm_weights.importable(job) as model:
+        with importing.importable(job) as model:
             flat = onnx.inliner.inline_local_functions(model) if model.functions else model
             return from_onnx(flat, shape_dict={name: list(shape) for name, shape in job.shapes.items()})
 
@@ -272,6 +254,9 @@ class Tvm(Backend, Watchable, Followable):
 
     def script(self, model: onnx.ModelProto) -> Script:
         return write_script(self, model)
+
+
+BACKEND = Tvm
 
 
 def _commit() -> str:

@@ -1,18 +1,64 @@
-"""Follows TVM's ONNX importer node by node. It leans on the importer's internals, so it only ever gives guesses."""
+"""Hooks into the internals of TVM's ONNX importer, to hand it large weights and to follow it node by node."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from bisect_nn.backends.importing import MOST_SHOWN_ELEMENTS, Following, View
+from bisect_nn.backends.abilities import MOST_SHOWN_ELEMENTS, Following, View
+from bisect_nn.backends.protocol import Job
 from bisect_nn.results import Source
-from bisect_nn.runtimes.tvm.helpers import type_of
+from bisect_nn.runtimes.tvm.script import type_of
 from bisect_nn.runtimes.tvm.watching import literal_of
+
+if TYPE_CHECKING:
+    import onnx
+
+# What TVM's kernels assume of their arguments.
+_ALIGNMENT = 64
+# ONNX's checker, which the importer calls, looks for no file whose name begins with "#".
+_IN_MEMORY = "#mapped"
+
+
+@contextlib.contextmanager
+def importable(job: Job) -> Iterator[onnx.ModelProto]:
+    """The model for one call of `from_onnx`. Weights are mapped where they can be, or it copies each six times."""
+    import tvm
+    from tvm.relax.frontend.onnx import onnx_frontend
+
+    from bisect_nn.graph import walk, weights
+
+    kind: Any = getattr(onnx_frontend, "ONNXGraphImporter", None)
+    usual = getattr(kind, "_parse_array", None)
+    mapped = weights.mapped_initializers(job.skeleton, job.folder, _ALIGNMENT)
+    if not mapped or usual is None or not hasattr(tvm.runtime, "from_dlpack"):
+        yield job.model()
+        return
+    model = walk.copy_of(job.skeleton)
+    for tensor in model.graph.initializer:
+        if tensor.name in mapped:
+            del tensor.external_data[:]
+            tensor.external_data.add(key="location", value=_IN_MEMORY)
+
+    def is_mapped(tensor: onnx.TensorProto) -> bool:
+        return [entry.value for entry in tensor.external_data] == [_IN_MEMORY]
+
+    for tensor in itertools.filterfalse(is_mapped, weights.external_tensors(model)):
+        weights.inline(tensor, job.folder)
+
+    def parse(importer: Any, tensor: onnx.TensorProto) -> Any:
+        return tvm.runtime.from_dlpack(mapped[tensor.name]) if is_mapped(tensor) else usual(importer, tensor)
+
+    kind._parse_array = parse
+    try:
+        yield model
+    finally:
+        kind._parse_array = usual
 
 
 class _Ended(BaseException):
@@ -21,7 +67,7 @@ class _Ended(BaseException):
 
 @contextlib.contextmanager
 def followed(following: Following) -> Iterator[None]:
-    """Around one call of `from_onnx`."""
+    """Around one call of `from_onnx`. It only ever gives guesses."""
     from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter as kind
 
     check, construct = kind._check_for_unsupported_ops, kind._construct_nodes

@@ -1,21 +1,23 @@
-"""TVM's part of `repro.py`."""
+"""TVM's part of `repro.py`, and the small functions that both it and a worker run."""
 
 from __future__ import annotations
 
 import ast
 import json
 import textwrap
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.protocol import Script, source_of
-from bisect_nn.runtimes.tvm.helpers import pack, skip_passes, type_of, unpack
 from bisect_nn.runtimes.tvm.tuning import compile_tuned, fuse_as_tuned, open_database
 
 if TYPE_CHECKING:
     import onnx
 
     from bisect_nn.runtimes.tvm import Tvm
+
+_source = partial(source_of, imported="tvm")
 
 
 def write_script(side: Tvm, model: onnx.ModelProto) -> Script:
@@ -31,12 +33,12 @@ def write_script(side: Tvm, model: onnx.ModelProto) -> Script:
     else:
         lines.append(f"device = tvm.device(tvm.target.Target({side.target!r}).get_target_device_type())")
         lines.append('main = tvm.relax.VirtualMachine(built, device)["main"]')
-        lines += [source_of(pack), "result = main(*(pack(x, device) for x in feeds.values()))"]
+        lines += [_source(pack), "result = main(*(pack(x, device) for x in feeds.values()))"]
     results = "[result]" if len(model.graph.output) == 1 else "result"
     if all(entry.type.tensor_type.shape.dim for entry in model.graph.output):  # no sequence, and no scalar
         lines.append(f'return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in {results}]')
     else:
-        lines += [source_of(type_of), source_of(unpack), 'result = unpack(result, type_of(module["main"]).ret)']
+        lines += [_source(type_of), _source(unpack), 'result = unpack(result, type_of(module["main"]).ret)']
         lines.append(f"return {results}")
     paths = {name: path for name, path in (("pipeline", side.file), ("tuning", side.tuning)) if path}
     return Script(
@@ -58,7 +60,7 @@ def _build_lines(side: Tvm) -> list[str]:
     if side.file:
         steps.append(f'module = runpy.run_path(pipeline)["{side.function}"](module)')
     if side.tuning:
-        helpers += [source_of(open_database), source_of(fuse_as_tuned), source_of(compile_tuned)]
+        helpers += [_source(open_database), _source(fuse_as_tuned), _source(compile_tuned)]
         steps.append("database = open_database(tuning)")
         steps.append("built = compile_tuned(fuse_as_tuned(module, target, database)[0], target, database)")
     elif side.pipeline == "fused":
@@ -70,7 +72,7 @@ def _build_lines(side: Tvm) -> list[str]:
         return [*helpers, *steps]
     context = f"disabled_pass={side.disabled}"
     if side.file:
-        helpers.append(source_of(skip_passes))
+        helpers.append(_source(skip_passes))
         context += f", instruments=[skip_passes({side.disabled})]"
     return [*helpers, f"with tvm.transform.PassContext({context}):", textwrap.indent("\n".join(steps), "    ")]
 
@@ -85,3 +87,44 @@ def _imports_neighbours(file: str) -> bool:
     names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     roots = {name.partition(".")[0] for name in names} - {"", "tvm", "onnx"}
     return any((path.parent / root).is_dir() or (path.parent / f"{root}.py").exists() for root in roots)
+
+
+def skip_passes(names: Any) -> Any:
+    """disabled_pass reaches only the passes in a Sequential. This reaches those that are called directly."""
+    import tvm
+
+    @tvm.instrument.pass_instrument
+    class Skip:
+        def should_run(self, _module: Any, info: Any) -> Any:
+            return info.name not in names
+
+    return Skip()
+
+
+def pack(value: Any, device: Any) -> Any:
+    """A sequence stays one: TVM would stack it into a tensor."""
+    import tvm
+
+    if isinstance(value, list):
+        return [pack(item, device) for item in value]
+    return None if value is None else tvm.runtime.tensor(value, device)
+
+
+def type_of(expression: Any) -> Any:
+    """Older releases have another name for it."""
+    return expression.ty if hasattr(expression, "ty") else getattr(expression, "struct_info", None)
+
+
+def unpack(value: Any, declared: Any = None) -> Any:
+    """An output is a Tensor, an Array, a Shape, nothing, or a Python number, whose dtype only TVM's type tells."""
+    import numpy as np
+    import tvm
+
+    if isinstance(value, tvm.ir.Array):
+        fields = dict(enumerate(getattr(declared, "fields", ())))
+        return [unpack(item, fields.get(k)) for k, item in enumerate(value)]
+    if isinstance(value, tuple):
+        return np.array(value, np.int64)
+    if isinstance(value, int | float) and hasattr(declared, "dtype"):
+        return np.array(value).astype(str(declared.dtype))
+    return value.numpy() if hasattr(value, "numpy") else None if value is None else np.array(value)

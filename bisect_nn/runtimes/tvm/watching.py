@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bisect_nn.backends.watching import See, Unseen
-from bisect_nn.runtimes.tvm.helpers import type_of, unpack
+from bisect_nn.backends.abilities import See, Unseen
+from bisect_nn.runtimes.tvm.script import type_of, unpack
 
 # After this pass the calls are final, and the next one replaces the variables.
 _LAST_PASS_WITH_THE_VARIABLES = "RewriteDataflowReshape"
