@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from bisect_nn.backends.protocol import Backend, Job, Script
     from bisect_nn.errors import UsageError
     from bisect_nn.results import Finding, Report
-    from bisect_nn.run.method import bisect
     from bisect_nn.web.server import serve
+    from bisect_nn.workflows.bisect import bisect
     from bisect_nn.workflows.check import check
     from bisect_nn.workflows.compare.workflow import compare
     from bisect_nn.workflows.fix.workflow import fix
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 # Resolved on first use: `--help` and the workers import this package and need none of them.
 _HOMES = {
-    "bisect": "run.method",
+    "bisect": "workflows.bisect",
     "check": "workflows.check",
     "compare": "workflows.compare.workflow",
     "fix": "workflows.fix.workflow",

@@ -19,6 +19,13 @@ class Stopped(Exception):
     """The budget ran out, or the user pressed Ctrl-C."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, once the results so far have been saved."""
+
+    def __init__(self, result: object) -> None:
+        self.result = result
+
+
 class Stuck(Exception):
     """The search cannot go on. The message says why."""
 

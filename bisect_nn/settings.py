@@ -1,10 +1,13 @@
 """The options of a run. Imports nothing heavy, so that the command line can check them first."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bisect_nn.errors import UsageError
 
 DEFAULT_TIMEOUT = 300.0
+DEFAULT_TRIAGE_BUDGET = 1800.0  # for each model
+BELIEVED = "ort:opt=off"  # gives the values that slices are fed with, unless a run is given another
+EVALUATOR = "reference"  # votes on which side is wrong
 STRATEGIES = ("auto", "bisect")
 
 
@@ -19,6 +22,8 @@ class Settings:
     timeout: float = DEFAULT_TIMEOUT
     budget: float | None = None
     shrink: bool = True
+    python: str | None = None  # the interpreter of each side that names no environment of its own
+    jobs: int | None = None
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
@@ -29,10 +34,8 @@ class Settings:
         for name, value in ("rtol", self.rtol), ("atol", self.atol), ("seed", self.seed):
             if value is not None and not 0 <= value < float("inf"):
                 raise UsageError(f"--{name} is {value}. Give a number that is 0 or more.")
-
-    def under(self, python: str) -> "Settings":
-        """With this interpreter for each side that names no environment of its own."""
-        return replace(self, a=_under(self.a, python), b=_under(self.b, python))
+        for side in ("a", "b") if self.python else ():
+            object.__setattr__(self, side, _under(getattr(self, side), str(self.python)))
 
 
 def _under(spec: str, python: str) -> str:

@@ -23,10 +23,10 @@ from onnx import helper, numpy_helper
 
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.recording import record, recorders
-from bisect_nn.run.session import Session
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
 from tests import models
+from tests.conftest import open_session
 from tests.models import Builder, save
 
 TOOL = [sys.executable, "-m", "bisect_nn"]
@@ -167,7 +167,7 @@ def plain_rest_seconds(session, report, folder):
 def exports(root, paths):
     header("Model", "Nodes", "Findings", "Longest repro", "Rest agrees", "Floor s", "Rest s", "s", "Floors")
     for path in (Path(path).resolve() for path in paths):
-        with Pool() as pool, Session(pool, Settings(b="ort"), path) as session:
+        with Pool() as pool, open_session(pool, Settings(b="ort"), path) as session:
             session.start_backends()
             np.savez(root / "generated.npz", **session.sample.feeds)
             commands = [*PLAIN_RUN, path, "generated.npz"], [*TOOL, path, "--out", out := root / path.stem]

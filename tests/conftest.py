@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -14,9 +15,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGINS, os.environ.get
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
-from bisect_nn.run import method as api  # noqa: E402
+import bisect_nn  # noqa: E402
+from bisect_nn.report.folder import BISECT_NAMES  # noqa: E402
+from bisect_nn.run.method import find_faults  # noqa: E402
+from bisect_nn.run.opening import open_run, reusing  # noqa: E402
 from bisect_nn.run.session import Session  # noqa: E402
-from bisect_nn.settings import Settings  # noqa: E402
 from bisect_nn.workers.pool import Pool  # noqa: E402
 from bisect_nn.workers.runner import Runner  # noqa: E402
 
@@ -47,11 +50,29 @@ def bisect(pool, tmp_path):
     """`bisect_nn.bisect` on warm workers."""
     numbers = itertools.count()
 
-    def run(model, inputs=None, pool=pool, **settings):
-        with Session(pool, Settings(**settings), model, inputs) as session:
-            return api.run(session, tmp_path / f"out-{next(numbers)}")
+    def run(model, inputs=None, pool=pool, **flags):
+        with reusing(pool):
+            return bisect_nn.bisect(model, inputs=inputs, out=tmp_path / f"out-{next(numbers)}", **flags)
 
     return run
+
+
+@pytest.fixture
+def warm(pool):
+    """Every public function that the test calls runs on warm workers."""
+    with reusing(pool):
+        yield
+
+
+@contextmanager
+def open_session(pool, settings, model, inputs=None, listener=None, out=None):
+    """For tests that reach into a run."""
+    with reusing(pool), open_run(settings, out, BISECT_NAMES if out else (), listener) as run:
+        yield Session.load(run, model, inputs)
+
+
+def searched(session):
+    return session.run.finish(find_faults(session))
 
 
 @pytest.fixture

@@ -20,11 +20,10 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 from bisect_nn import UsageError
-from bisect_nn.run import method as api
 from bisect_nn.run.findings import reproduces
-from bisect_nn.run.session import Session
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
+from tests.conftest import open_session, searched
 
 
 def node_cases():
@@ -49,8 +48,8 @@ def feeds_of(case):
 def sweep_one(case, pool, out, seen):
     """Returns the answer, and a line about it. Answers in capitals are failures."""
     try:
-        with Session(pool, Settings(timeout=60), case.model, feeds_of(case)) as session:
-            report = api.run(session, out)
+        with open_session(pool, Settings(timeout=60), case.model, feeds_of(case), out=out) as session:
+            report = searched(session)
     except UsageError as error:
         return "refused", str(error)[:100]
     except Exception:

@@ -9,10 +9,10 @@ import pytest
 import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.cli.main import main
-from bisect_nn.run.session import Session
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.check import check_in
 from bisect_nn.workflows.repro_folder import ReproFolder
+from tests.conftest import open_session
 from tests.models import FIXTURES, chain, text_model
 
 OLD_VALUES = FIXTURES / "baseline-v1/bugs/a0ca043e7d52c1a1"
@@ -33,7 +33,7 @@ def edited(tmp_path):
 def git_status(pool):
     def status(folder, a="ort", b="tvm"):
         repro = ReproFolder.open(folder)
-        with Session(pool, Settings(a, b), repro.model, repro.inputs) as session:
+        with open_session(pool, Settings(a, b), repro.model, repro.inputs) as session:
             return check_in(session, repro, git_bisect=True).exit_code
 
     return status
@@ -104,7 +104,10 @@ def test_a_repro_that_has_lost_its_inputs_does_not_agree(edited):
 
 def test_outputs_that_show_nothing_do_not_agree(pool):
     model, inputs = text_model("g (float[2] x) => (float[2] y) { y = Log(x) }"), {"x": np.float32([-1, -2])}
-    with Session(pool, Settings(b="ort:opt=off"), model, inputs) as session, pytest.raises(UsageError, match="NaN"):
+    with (
+        open_session(pool, Settings(b="ort:opt=off"), model, inputs) as session,
+        pytest.raises(UsageError, match="NaN"),
+    ):
         check_in(session)
 
 

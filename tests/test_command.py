@@ -29,7 +29,7 @@ def test_the_demo(cli, tmp_path):
     assert done.returncode == 1
     assert "Resize 'pyramid/down'" in done.stdout
     assert "bisect-nn-out/finding-1/repro.py (verified" in done.stdout
-    assert all("left, " in line for line in done.stderr.splitlines())  # progress, and no backend's chatter
+    assert done.stderr and all("left, " in line for line in done.stderr.splitlines())  # progress, and no chatter
     report = json.loads((tmp_path / "bisect-nn-out/report.json").read_text())
     assert (report["schema_version"], report["verdict"], report["nodes"] >= 100) == (1, "diverges", True)
     assert {"kind", "blame", "passes", "repro", "fingerprint", "nodes"} <= report["findings"][0].keys()
@@ -151,7 +151,7 @@ def test_a_signal_saves_the_smallest_slice_and_leaves_nothing_behind(tmp_path, n
     wait_until(lambda: not processes_marked(mark) and not list(scratch.glob("bisect-nn-*")))
     if number != signal.SIGKILL:
         report = json.loads((tmp_path / "o/report.json").read_text())
-        assert (run.returncode, report["verdict"]) == (3, "unresolved")
+        assert (run.returncode, report["verdict"]) == (130, "unresolved")
         assert report["unresolved"]["reason"] == "the run was interrupted"
         saved = [node.op_type for node in onnx.load(tmp_path / "o/unresolved/model.onnx").graph.node]
         assert "Sin" in saved and len(saved) == len(report["unresolved"]["nodes"]) <= size
@@ -162,7 +162,7 @@ _WITH_ENDLESS_OVERTIME = """
 import os, sys, time
 import planted
 from bisect_nn import Script
-from bisect_nn.run import session
+from bisect_nn.run import opening
 from bisect_nn.cli.main import main
 from bisect_nn.report.folder import OutFolder
 from bisect_nn.workers.runner import Runner
@@ -176,15 +176,15 @@ def announce(owner, name, pause=0):
         return usual(*arguments)
     setattr(owner, name, announced)
 
-session.MOST_GRACE = 1e6
+opening.MOST_GRACE = 1e6
 planted.Planted.script = lambda *_: Script("", "time.sleep(1e6)", stdlib=("time",))
 announce(Runner, "script"), announce(Scope, "stop"), announce(OutFolder, "publish", float(sys.argv.pop()))
 sys.exit(main())
 """
 
 
-@pytest.mark.parametrize(("presses", "status"), [(2, 3), (3, 130)])
-def test_a_second_ctrl_c_ends_the_overtime_and_a_third_ends_the_run(tmp_path, presses, status):
+@pytest.mark.parametrize("presses", [2, 3])
+def test_a_second_ctrl_c_ends_the_overtime_and_a_third_ends_the_run(tmp_path, presses):
     model, _ = save(*chain(2, {1: "Sin"}), tmp_path)
     arguments = [model, "--b", "planted:faults=Sin.values", "--no-shrink", "--out", tmp_path / "o"]
     with start([sys.executable, "-c", _WITH_ENDLESS_OVERTIME, *arguments, "1e6" if presses == 3 else "0"]) as run:
@@ -192,7 +192,7 @@ def test_a_second_ctrl_c_ends_the_overtime_and_a_third_ends_the_run(tmp_path, pr
             for word in ("script", "stop the run was interrupted", "publish")[:presses]:
                 next(line for line in run.stderr if line.startswith(word))
                 run.send_signal(signal.SIGINT)
-            assert run.wait(120) == status
+            assert run.wait(120) == 130
         finally:
             run.kill()
     if presses == 2:
@@ -209,12 +209,13 @@ def test_the_budget_ends_a_search_as_unresolved(bisect):
     assert (report.out / "unresolved/test_data_set_0/input_0.pb").exists()
 
 
-def publish(out, files, **options):
+def publish(out, files, protected=()):
     staging = out.with_name(uuid.uuid4().hex)
     for name, content in files.items():
         (staging / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).write_text(content)
-    with OutFolder(out, **options) as folder:
+    with OutFolder(out) as folder:
+        folder.protect(protected)
         folder.publish(staging)
 
 

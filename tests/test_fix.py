@@ -5,6 +5,7 @@ import json
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,11 +13,12 @@ import pytest
 from onnx import helper
 
 import bisect_nn
-from bisect_nn.run.session import Session
+from bisect_nn.run.opening import reusing
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.fix import output, remedies, repair, workflow
 from bisect_nn.workflows.fix.site import rewrite
 from tests import models
+from tests.conftest import open_session
 from tests.models import text_model
 from tests.plain_run import run_ort, run_tvm
 from tests.test_fix_rewrites import run as run_unoptimised
@@ -30,8 +32,9 @@ def fix(pool, tmp_path):
     numbers = itertools.count()
 
     def run(model, inputs=None, keep=None, **settings):
-        with Session(pool, Settings(shrink=False, **settings), model, inputs) as session:
-            return workflow.run(session, tmp_path / f"out-{next(numbers)}", keep=keep)
+        with reusing(pool):
+            out = tmp_path / f"out-{next(numbers)}"
+            return workflow.fix(model, inputs=inputs, keep=keep, shrink=False, out=out, **settings)
 
     return run
 
@@ -332,8 +335,8 @@ def test_a_stop_gives_no_model(pool, tmp_path):
             session.scope.stop("the budget ran out")
 
     model, settings = models.chain(3, {1: "Relu"})[0], Settings(PLAIN, "planted:faults=Relu.values", shrink=False)
-    with Session(pool, settings, model, listener=stop_at_the_proof) as session:
-        report = workflow.run(session, tmp_path / "out")
+    with open_session(pool, settings, model, listener=stop_at_the_proof, out=tmp_path / "out") as session:
+        report = session.run.finish(workflow.search_and_fix(session))
     assert (report.fix.status, report.fix.parts) == ("failed", ())
     assert "budget" in report.fix.uncured[0] and (tmp_path / "out/finding-1").exists()
 
@@ -341,9 +344,9 @@ def test_a_stop_gives_no_model(pool, tmp_path):
 def test_a_search_that_has_used_half_the_budget_hands_over_and_later_rounds_do_the_rest(pool, tmp_path):
     model = models.chain(5, {1: "Relu", 3: "Abs"}, shape=(8, 8))[0]
     settings = Settings(PLAIN, "planted:faults=Relu.error+Abs.values", budget=1000, shrink=False)
-    with Session(pool, settings, model) as session:
-        session.started -= 600
-        report = workflow.run(session, tmp_path / "out")
+    with open_session(pool, settings, model) as session:
+        session.run = replace(session.run, started=session.run.started - 600)
+        report = session.run.finish(workflow.search_and_fix(session))
     assert (report.fix.status, len(report.findings), report.rest_agrees) == ("fixed", 1, False)
     assert [change.finding for change in report.fix.changes] == [1, None]
 

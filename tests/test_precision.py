@@ -13,10 +13,8 @@ from hypothesis import strategies as st
 import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.runtimes.spec import BUILT_IN
-from bisect_nn.settings import Settings
-from bisect_nn.workflows.precision import output, workflow
+from bisect_nn.workflows.precision import output
 from bisect_nn.workflows.precision.quality import relative_errors
-from bisect_nn.workflows.precision.request import Request
 from tests.models import text_model
 
 EXACT, ROUNDS = "ort:opt=off", "reference"  # NumPy really computes in float16, and compiles nothing
@@ -56,10 +54,10 @@ def samples(count=4, name="x0", shape=(8, 16)):
 
 
 @pytest.fixture
-def precision(pool, tmp_path):
+def precision(warm, tmp_path):
     def run(model, to, limit, b, inputs=None, weights_only=False, listener=None, **settings):
-        request, settings = Request(to, limit, weights_only), Settings(b=b, **settings)
-        return workflow.run(pool, request, settings, model, inputs, None, tmp_path / "out", listener)
+        flags = {"max_error": limit, "weights_only": weights_only, "progress": listener, **settings}
+        return bisect_nn.precision(model, to, b=b, inputs=inputs, out=tmp_path / "out", **flags)
 
     return run
 

@@ -17,11 +17,10 @@ from bisect_nn.locate.ledger import Ledger, State, verdict_of
 from bisect_nn.locate.search import Guesser
 from bisect_nn.probe.pair import Outcome
 from bisect_nn.run import method as api
-from bisect_nn.run.session import Session
 from bisect_nn.scope import Scope, in_parallel, overtime, raise_if_stopped
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
-from tests.conftest import named
+from tests.conftest import named, open_session, searched
 from tests.models import Builder, chain
 
 PATTERNS = [["Sin"], ["Atan", "Erf"], ["Tanh"]]
@@ -92,8 +91,8 @@ def test_a_stop_at_any_probe_never_passes_a_faulty_model(pool, tmp_path_factory,
         if next(updates) == stop_at:
             (session.scope.stop if has_overtime else session.scope.cancel)("the test stopped it")
 
-    with Session(pool, Settings(b=spec, shrink=False), model, feeds, listener=stop_in_time) as session:
-        report = api.run(session, tmp_path_factory.mktemp("out"))
+    with open_session(pool, Settings(b=spec, shrink=False), model, feeds, listener=stop_in_time) as session:
+        report = searched(session)
     assert report.verdict in ("diverges", "unresolved")
     assert all(nodes in culprits for nodes in named(report))
     assert named(report) == culprits or not report.rest_agrees
@@ -122,8 +121,10 @@ def test_a_slow_diagnosis_costs_no_other_finding(pool, tmp_path, monkeypatch):
     monkeypatch.setattr(diagnosis, "cast_votes", vote_for_ever_on_sin)
     monkeypatch.setattr(diagnosis, "HASTY_SECONDS", 1)
     monkeypatch.setattr("bisect_nn.run.session.LEAST_GRACE", 60)
-    with Session(pool, Settings(b="planted:faults=Sin.values+Cos.error"), *chain(6, {1: "Sin", 4: "Cos"})) as session:
-        report = api.run(session, tmp_path)
+    with open_session(
+        pool, Settings(b="planted:faults=Sin.values+Cos.error"), *chain(6, {1: "Sin", 4: "Cos"})
+    ) as session:
+        report = searched(session)
     assert (named(report), report.findings[0].blame, report.findings[0].votes) == ([["n1"], ["n4"]], "undecided", ())
     assert "not final" in report.notes[-1]
 
@@ -164,7 +165,7 @@ def test_a_pool_does_not_serve_the_weights_of_an_earlier_run(pool, tmp_path):
         model = b.model(b.op("MatMul", b.input(np.ones((1, 128), np.float32)), b.const(np.full((128, 128), weight))))
         (tmp_path / "m.data").unlink(missing_ok=True)
         onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
-        with Session(pool, Settings(b="reference"), tmp_path / "m.onnx", b.feeds) as session:
+        with open_session(pool, Settings(b="reference"), tmp_path / "m.onnx", b.feeds) as session:
             return session.confirm(session.sample).results["b"].outputs["MatMul_0_out"].load()[0, 0]
 
     assert (run(1), run(2)) == (128, 256)

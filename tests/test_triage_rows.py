@@ -103,7 +103,8 @@ def test_a_fingerprint_that_the_budget_cut_short_is_not_final(make, pool, tmp_pa
         sessions[0].scope.stop(OUT_OF_BUDGET)
         raise Stopped(OUT_OF_BUDGET)
 
-    monkeypatch.setattr(child, "Session", lambda *arguments: sessions.append(Session(*arguments)) or sessions[0])
+    load = Session.load
+    monkeypatch.setattr(Session, "load", lambda *arguments: sessions.append(load(*arguments)) or sessions[0])
     monkeypatch.setattr(diagnosis, "find_essence", run_out_of_budget)
     save(*fault("ort_transpose_matvec"), tmp_path / "models")
     row = make(run=lambda request, folder: child._bisect(request | {"out": folder}, pool)).row

@@ -13,14 +13,12 @@ from bisect_nn.probe.cut_effects import invents_a_fusion
 from bisect_nn.probe.noise import self_difference
 from bisect_nn.probe.pair import Pair
 from bisect_nn.probe.recording import Recording
-from bisect_nn.run import method as api
-from bisect_nn.run.session import Session
 from bisect_nn.runtimes.spec import TRUSTED, parse_spec
 from bisect_nn.settings import Settings
 from bisect_nn.tensors.compare import Tolerance
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
-from tests.conftest import named
+from tests.conftest import named, open_session, searched
 from tests.models import Builder, chain, fault, text_model
 
 SIN = "planted:faults=Sin.values"
@@ -110,7 +108,7 @@ def test_a_branch_for_one_value_is_run_and_the_dims_suit_both_branches(pool):
         y = If(c) <then_branch = g () => (float[1,1,?] p) { p = Conv(x, window) },
                    else_branch = h () => (float[1,1,?] q) { q = Neg(x) }> }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((1, 1, 64), np.float32), "window"))
-    with Session(pool, Settings(b="ort:opt=off"), model) as session:
+    with open_session(pool, Settings(b="ort:opt=off"), model) as session:
         session.start_backends()
         first, second = (sample.feeds for sample in session.samples)
     assert (first["rate"] != second["rate"] == 16000, session.untested) == (True, [])
@@ -186,9 +184,9 @@ def test_a_side_that_fails_now_and_then_is_unresolved(bisect, tmp_path, how, eve
 
 def test_a_failure_that_only_a_guess_met_is_not_overlooked(tmp_path):
     spec = f"unreliable:calls={tmp_path}/calls,every=100,how=crash"
-    with Pool(1) as own, Session(own, Settings(b=spec), *chain(2, {})) as session:
+    with Pool(1) as own, open_session(own, Settings(b=spec), *chain(2, {})) as session:
         session.pair.run("b", Case(*chain(1, {}), tmp_path))
-        report = api.run(session, tmp_path / "out")
+        report = searched(session)
     assert (report.verdict, "now and then" in report.unresolved.reason) == ("unresolved", True)
 
 

@@ -13,12 +13,11 @@ from bisect_nn.backends.abilities import Unseen
 from bisect_nn.graph.slicing import whole
 from bisect_nn.locate import scanner
 from bisect_nn.locate.scan import LEAST_NODES_IN_A_PART, exposed, watch_for, watched
-from bisect_nn.run.session import Session
 from bisect_nn.runtimes.tvm.codegen import LEAST_KERNELS_IN_A_PART
 from bisect_nn.settings import Settings
 from bisect_nn.tensors.compare import EXACT, compare_all
 from bisect_nn.workers.pool import Pool
-from tests.conftest import named
+from tests.conftest import named, open_session
 from tests.models import FIXTURES, Builder, cnn, host, text_model
 
 AWKWARD = """m (float[4,6] x, int32[2,3] i) => (float[6,4] y, float[4,2] r, int32[2,1] mean, float[4,6] same)
@@ -36,7 +35,7 @@ def no_exposing(monkeypatch):
 
 
 def seen_both_ways(pool, model, feeds=None):
-    with Session(pool, Settings(), model, feeds) as session:
+    with open_session(pool, Settings(), model, feeds) as session:
         graph, feeds, tvm = session.graph, session.sample.feeds, session.pair.b
         watch = watch_for(graph, graph.operators, tvm)
         assert session.pair.run("b", whole(graph, feeds), watch).failure is None
@@ -107,7 +106,7 @@ def test_trouble_in_the_watching_is_never_the_models(bisect, pool, trouble):
     assert bisect(*cnn(blocks=1), b=f"illwatched:trouble={trouble}").verdict == "agree"
     report = bisect(model, feeds, b=f"illwatched:trouble={trouble}", shrink=False)
     assert (named(report), report.findings[0].kind, report.rest_agrees) == (culprits, "values", True)
-    with Session(pool, Settings(b=f"illwatched:trouble={trouble}"), model, feeds) as session:
+    with open_session(pool, Settings(b=f"illwatched:trouble={trouble}"), model, feeds) as session:
         watch = watch_for(session.graph, session.graph.operators, session.pair.b)
         session.confirm(session.sample, {session.pair.b: watch})
         with pytest.raises(Unseen):
@@ -126,7 +125,7 @@ def test_branches_and_fusing_pipelines_are_not_watched(pool):
         y = If(c) <then_branch = g () => (float[2] p) { p = Neg(x) },
                    else_branch = h () => (float[2] q) { q = Abs(x) }> }""")
     for model, spec in (branch, "tvm"), (cnn()[0], "tvm:pipeline=fused"):
-        with Session(pool, Settings(b=spec), model) as session:
+        with open_session(pool, Settings(b=spec), model) as session:
             assert watch_for(session.graph, session.graph.operators, session.pair.b) is None
 
 
@@ -135,7 +134,7 @@ def test_kernels_that_are_built_on_threads_give_the_same_bits(pool):
     x = b.input((2, 40))
     for width in range(40, 40 - 2 * LEAST_KERNELS_IN_A_PART, -1):  # each width has kernels of its own
         x = b.op("Tanh", b.op("MatMul", x, b.const(b.rng.normal(size=(width, width - 1)))))
-    with Session(pool, Settings(), b.model(x), b.feeds) as session:
+    with open_session(pool, Settings(), b.model(x), b.feeds) as session:
         graph, runner, tvm = session.graph, session.runner, session.pair.b
         case, watch = whole(graph, b.feeds), watch_for(graph, graph.operators, tvm)
         threaded, plain = runner.run(tvm, case, watch=watch), runner.run(tvm, case, reuse=False)
@@ -158,7 +157,7 @@ print([len(built.mod.imports[0].imports) for built in (split, tvm.compile(module
 
 
 def test_a_run_that_is_known_already_is_passed_on_while_its_watch_is_kept(pool):
-    with Session(pool, Settings(), text_model(AWKWARD)) as session:
+    with open_session(pool, Settings(), text_model(AWKWARD)) as session:
         graph, tvm = session.graph, session.pair.b
 
         def watch_a_run():

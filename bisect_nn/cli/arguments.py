@@ -1,10 +1,10 @@
-"""The commands, and the flags that several of them share. Each command's module adds its own."""
+"""The commands, and the flags that several of them share."""
 
 import argparse
-from dataclasses import fields
 from pathlib import Path
 from typing import NoReturn
 
+import bisect_nn
 from bisect_nn.errors import UsageError
 from bisect_nn.settings import DEFAULT_TIMEOUT, STRATEGIES, Settings
 
@@ -43,6 +43,8 @@ def parser_for(command: str) -> argparse.ArgumentParser:
         allow_abbrev=False,  # an abbreviation would break when a flag is added
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else on stdout")
+    if is_main:
+        parser.add_argument("--version", action="version", version=f"bisect-nn {bisect_nn.__version__}")
     return parser
 
 
@@ -84,9 +86,3 @@ def add_out(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path(default), metavar="DIR", help=f"for the results (default: {default})"
     )
-
-
-def settings_from(arguments: argparse.Namespace, **defaults: object) -> Settings:
-    given = {f.name: value for f in fields(Settings) if (value := getattr(arguments, f.name, None)) is not None}
-    settings = Settings(**(defaults | given))  # type: ignore[arg-type]
-    return settings.under(arguments.python) if getattr(arguments, "python", None) else settings

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
+from bisect_nn.cli import commands
 from bisect_nn.cli.arguments import COMMANDS, parser_for
 from bisect_nn.cli.streams import GuardedStream, guarded_streams
 from bisect_nn.errors import UsageError, full_disk_explained
@@ -23,15 +24,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(list(sys.argv[1:] if argv is None else argv), stdout)
 
 
+def _dispatch(command: str, words: list[str]) -> int:
+    parser = parser_for(command)
+    if command in commands.FLAGS:
+        commands.FLAGS[command](parser)
+        return commands.call(command, parser.parse_args(words))
+    module = import_module(f"bisect_nn.cli.{command}")
+    module.add_arguments(parser)
+    return module.run(parser.parse_args(words))
+
+
 def _run(words: list[str], stdout: GuardedStream) -> int:
     """Progress that stderr cannot take is dropped. A result that stdout cannot take gives no verdict."""
     command = words.pop(0) if words and words[0] in COMMANDS else "bisect"
     for_git = "--git-bisect" in words
     try:
         with full_disk_explained():
-            module, parser = import_module(f"bisect_nn.cli.{command}"), parser_for(command)
-            module.add_arguments(parser)
-            status = module.run(parser.parse_args(words))
+            status = _dispatch(command, words)
         stdout.flush()
         if isinstance(stdout.error, BrokenPipeError):
             return CLOSED_PIPE

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,23 +27,18 @@ class _Manifest:
 class OutFolder:
     """A manifest lists what was written, with a hash of each file, so that a user's edit is noticed."""
 
-    def __init__(
-        self,
-        path: Path,
-        protected: Collection[Path] = (),
-        names: Iterable[str] = BISECT_NAMES,
-        adopted: Path | None = None,
-    ) -> None:
-        """`protected` are the run's own inputs, and `names` the files that it is sure to write.
+    def __init__(self, path: Path | None, names: Iterable[str] = BISECT_NAMES, adopted: Path | None = None) -> None:
+        """`names` are the files that the run is sure to write. Without a `path`, it is a new temporary folder.
 
         `adopted` is a file that the user may have edited in place and passed back. It stays as it is.
         """
-        self.path, self._protected, self._names = path, protected, list(names)
+        self._is_new = path is None or not path.exists()
+        path = path or Path(tempfile.mkdtemp(prefix="bisect-nn-out-"))
+        self.path, self._names = path, list(names)
         is_inside = adopted is not None and adopted.resolve().is_relative_to(path.resolve())
         self._adopted = str(adopted.resolve().relative_to(path.resolve())) if adopted and is_inside else None
 
     def __enter__(self) -> "OutFolder":
-        self._is_new = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self.path, os.O_RDONLY)
@@ -70,8 +66,11 @@ class OutFolder:
             pass
         if not os.access(self.path, os.W_OK):
             raise UsageError(f"Cannot write to {self.path}. Give another --out.")
+        self._refuse_to_overwrite(self._names)
+
+    def protect(self, paths: Collection[Path]) -> None:
         written = [(self.path / name).resolve() for name in self._written()]
-        for path in self._protected:
+        for path in paths:
             if (
                 path.exists()
                 and path.name
@@ -80,7 +79,6 @@ class OutFolder:
                 raise UsageError(
                     f"{path} is from the last run in {self.path}, and would be replaced. Give another --out."
                 )
-        self._refuse_to_overwrite(self._names)
 
     def _listed(self) -> dict[str, str]:
         if not os.path.lexists(self.path / MANIFEST):

@@ -21,7 +21,9 @@ PLAIN_LINE_SECONDS = 5
 class ProgressLine:
     """A live line on a terminal. Elsewhere, a plain line for each stage and every few seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_stage_alone: bool = False) -> None:
+        """`is_stage_alone` is for commands whose every stage is a sentence worth keeping."""
+        self._is_stage_alone = is_stage_alone
         self._console = Console(stderr=True)
         self._spinner = Spinner("dots")
         self._live = Live(self._spinner, console=self._console, transient=True, refresh_per_second=8)
@@ -30,7 +32,9 @@ class ProgressLine:
     def __call__(self, progress: Progress) -> None:
         left, compiles = text.count(progress.nodes_left, "node"), text.count(progress.compiles, "compile")
         line = f"{progress.stage}: {left} left, {compiles}"
-        if self._console.is_terminal:
+        if self._is_stage_alone:
+            self._console.print(Text(text.plain(progress.stage)), soft_wrap=True)
+        elif self._console.is_terminal:
             self._spinner.update(text=Text(line))
         elif progress.nodes_left and (
             progress.stage != self._last[0] or time.monotonic() > self._last[1] + PLAIN_LINE_SECONDS

@@ -1,7 +1,6 @@
 """Builds the `Report` from the ledgers and the findings, and writes its files."""
 
 import shutil
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,10 +18,8 @@ from bisect_nn.run.session import Session, environment
 SORTED_COPY = "sorted.onnx"
 
 
-def write_report(
-    session: Session, ledgers: Sequence[Ledger], found: Sequence[Verified], staging: Path, out: Path
-) -> Report:
-    """Into `staging`. `out` is where it will be published."""
+def write_report(session: Session, ledgers: Sequence[Ledger], found: Sequence[Verified]) -> Report:
+    staging, out = session.run.staging, session.run.out
     verdict = verdict_of(ledgers)
     # The sample that the verdict rests on.
     telling = next((k for k, ledger in enumerate(ledgers) if verdict_of([ledger]) == verdict), 0)
@@ -50,7 +47,7 @@ def write_report(
         rest_agrees=unresolved is None,
         notes=(*sample.notes, *session.notes, *_notes(session, ledger, found, verdict)),
         compiles=session.compiles,
-        seconds=round(time.monotonic() - session.started, 2),
+        seconds=session.run.seconds,
         steps=tuple(session.progress.steps),
         environment=environment(),
         out=out,

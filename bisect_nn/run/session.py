@@ -3,10 +3,8 @@
 import os
 import platform
 import re
-import shutil
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +14,8 @@ import bisect_nn
 from bisect_nn.backends.watching import Watch
 from bisect_nn.diagnose.annotations import find_stale
 from bisect_nn.errors import CannotRun
-from bisect_nn.graph.inputs import InputsArgument, Sample, resolve_inputs
+from bisect_nn.graph.index import Graph
+from bisect_nn.graph.inputs import InputsArgument, Sample, input_files, resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.accepted_inputs import accepted_sample
@@ -24,56 +23,54 @@ from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.probe.set_up import require_comparable
 from bisect_nn.probe.symptom import Symptom
 from bisect_nn.probe.telling_inputs import telling_samples
-from bisect_nn.progress import Progress, ProgressLog
 from bisect_nn.results import SIDES, BackendInfo, Side
+from bisect_nn.run.opening import Run
 from bisect_nn.runtimes.spec import REFERENCE, TRUSTED, Spec, parse_spec
 from bisect_nn.scope import Scope, in_parallel
-from bisect_nn.settings import Settings
 from bisect_nn.tensors.compare import Tolerance
 from bisect_nn.tensors.shapes import ShapesArgument
-from bisect_nn.workers.pool import Pool
-from bisect_nn.workers.runner import Runner
 
 ModelArgument = str | os.PathLike[str] | onnx.ModelProto
-# After Ctrl-C or the search's share of the budget, this is the time to verify and save what was found.
-LEAST_GRACE, MOST_GRACE = 5.0, 20.0
 _CPU_FEATURES = r"avx2?|avx_vnni|avx512(f|bw|_vnni|_bf16|_fp16)|amx_\w+|fma|f16c|sse4_2|asimd(dp|hp)?|sve2?|i8mm|bf16"
 
 
+@dataclass(frozen=True)
+class Subject:
+    """The model that a run is about, and the inputs that it was given."""
+
+    name: str
+    graph: Graph
+    samples: tuple[Sample, ...]
+
+
 class Session:
-    def __init__(
-        self,
-        pool: Pool,
-        settings: Settings,
-        model: ModelArgument,
-        inputs: InputsArgument = None,
-        shapes: ShapesArgument = None,
-        listener: Callable[[Progress], None] | None = None,
-    ) -> None:
-        self.started, self.settings = time.monotonic(), settings
-        a, b = parse_spec(settings.a), parse_spec(settings.b)
-        pool.warm([a, b, TRUSTED])
-        reserve = min(MOST_GRACE, 0.2 * (settings.budget or float("inf")))
-        deadline = None if settings.budget is None else self.started + settings.budget - reserve
-        self.runner = Runner(pool, settings.timeout)
-        self.scope = Scope(deadline, max(LEAST_GRACE, reserve), self.runner.log)
-        self.pair = Pair(self.runner, a, b, Tolerance(settings.rtol, settings.atol))
-        self.progress = ProgressLog(lambda: sum(self.runner.compiles.copy().values()), listener)
-        self.progress.update("load")
-        self.name = "model" if isinstance(model, onnx.ModelProto) else Path(model).name
-        try:
-            self.graph = load_graph(model if isinstance(model, onnx.ModelProto) else Path(model), self.runner.scratch)
-            self.samples = resolve_inputs(self.graph, inputs, shapes, settings.seed)
-        except BaseException:
-            shutil.rmtree(self.runner.scratch, ignore_errors=True)
-            raise
-        self.sample = self.samples[0]
+    """What two sides have shown of one subject so far."""
+
+    def __init__(self, run: Run, subject: Subject) -> None:
+        self.run, self.name, self.graph = run, subject.name, subject.graph
+        self.settings, self.runner, self.scope, self.progress = run.settings, run.runner, run.scope, run.progress
+        a, b = parse_spec(run.settings.a), parse_spec(run.settings.b)
+        self.pair = Pair(run.runner, a, b, Tolerance(run.settings.rtol, run.settings.atol))
+        self.samples, self.sample = list(subject.samples), subject.samples[0]
         self.notes: tuple[str, ...] = ()  # from the backends, on the whole model
         self.untested: list[str] = []  # notes on the parts of the model that no sample runs
         self.has_other_branches = False  # samples were added to run them
         self.refuse_the_file: list[Spec] = []  # the sides that take the model only once it is sorted
         self._untested: dict[Side, str] = {}  # why a side's options have had no part in any sample so far
         self.backends: dict[Side, BackendInfo] = {side: _info(self.pair.spec(side), "unknown") for side in SIDES}
+
+    @classmethod
+    def load(
+        cls, run: Run, model: ModelArgument, inputs: InputsArgument = None, shapes: ShapesArgument = None
+    ) -> "Session":
+        """Reads the user's files while the workers start."""
+        sides = [parse_spec(run.settings.a), parse_spec(run.settings.b)]
+        run.runner.pool.warm([*sides, TRUSTED])
+        run.protect([*input_files([model], inputs), *(file for side in sides for file in side.backend.input_files)])
+        run.progress.update("load")
+        name, source = ("model", model) if isinstance(model, onnx.ModelProto) else (Path(model).name, Path(model))
+        graph = load_graph(source, run.runner.scratch)
+        return cls(run, Subject(name, graph, tuple(resolve_inputs(graph, inputs, shapes, run.settings.seed))))
 
     def start_backends(self) -> None:
         """Raises UsageError for a backend that is missing or cannot serve its options. The samples are then final."""
@@ -123,23 +120,10 @@ class Session:
                 self.refuse_the_file.append(self.pair.spec(side))
 
     @property
-    def side_files(self) -> list[Path]:
-        """The user's files that the sides read."""
-        return [*self.pair.a.backend.input_files, *self.pair.b.backend.input_files]
-
-    @property
     def compiles(self) -> dict[str, int]:
         counts = self.runner.compiles.copy()
         sides: dict[str, int] = {side: counts[self.pair.spec(side)] for side in SIDES}
         return sides | {"other": sum(n for spec, n in counts.items() if spec not in (self.pair.a, self.pair.b))}
-
-    def __enter__(self) -> "Session":
-        self.scope.__enter__()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.scope.__exit__()
-        shutil.rmtree(self.runner.scratch, ignore_errors=True)
 
 
 def _info(spec: Spec, version: str) -> BackendInfo:

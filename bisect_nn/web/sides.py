@@ -45,7 +45,7 @@ class Sides:
         return self._versions
 
     def _under_python(self, spec: str) -> str:
-        return Settings(a=spec).under(self._python).a if self._python else spec
+        return Settings(a=spec, python=self._python).a
 
     def offers(self) -> list[Offer]:
         offers = []

@@ -1,29 +1,23 @@
 """`bisect_nn.check`: whether a model or a repro folder still mismatches. There is no search."""
 
-import os
-import tempfile
-from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 
-from bisect_nn.errors import CannotRun, Stuck
-from bisect_nn.graph.inputs import InputsArgument, input_files
+from bisect_nn.errors import CannotRun, Stopped, Stuck
+from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.noise import look_closer
 from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY
 from bisect_nn.probe.recording import record, recorders
-from bisect_nn.progress import Progress
 from bisect_nn.report.files import write_json
-from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import SIDES, BackendInfo, Mismatch, Side, other
+from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument, Session
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.compare import has_numbers
 from bisect_nn.tensors.shapes import ShapesArgument
-from bisect_nn.workers.pool import Pool
 from bisect_nn.workflows.repro_folder import ReproFolder
 
 SKIP_COMMIT = 125
@@ -58,8 +52,8 @@ def check(
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int | None = None,
     git_bisect: bool = False,
-    out: str | os.PathLike[str] | None = None,
-    progress: Callable[[Progress], None] | None = None,
+    out: PathArgument | None = None,
+    progress: Listener | None = None,
 ) -> Check:
     """Say whether `model`, which may be a repro folder, mismatches. The arguments are the flags of `bisect-nn check`.
 
@@ -72,22 +66,17 @@ def check(
         model = repro.model
         a, b = a or repro.spec("a", Settings.a, bool(python)), b or repro.spec("b", Settings.b, bool(python))
         rtol, atol = repro.about.rtol if rtol is None else rtol, repro.about.atol if atol is None else atol
-    settings = Settings(a or Settings.a, b or Settings.b, seed, rtol, atol, timeout=timeout)
-    settings = settings.under(python) if python else settings
-    values = repro.inputs if repro and inputs is None else inputs
-    with (
-        OutFolder(Path(out), input_files([model], values), [RESULT]) if out else nullcontext() as folder,
-        Pool(jobs) as pool,
-        Session(pool, settings, model, values, shapes, progress) as session,
-    ):
+    settings = Settings(a or Settings.a, b or Settings.b, seed, rtol, atol, timeout=timeout, python=python, jobs=jobs)
+    with open_run(settings, out, [RESULT] if out else [], progress) as run:
+        session = Session.load(run, model, repro.inputs if repro and inputs is None else inputs, shapes)
         if repro and inputs is None:
             repro.require_inputs(session.graph)
-        result = check_in(session, repro, git_bisect)
-        if folder:
-            staging = Path(tempfile.mkdtemp(dir=pool.scratch))
-            write_json(staging / RESULT, result)
-            folder.publish(staging)
-    return result
+        try:
+            result = check_in(session, repro, git_bisect)
+        except Stopped:  # half a check says nothing
+            raise KeyboardInterrupt from None
+        write_json(run.staging / RESULT, result)
+        return run.finish(result)
 
 
 def check_in(session: Session, repro: ReproFolder | None = None, git_bisect: bool = False) -> Check:

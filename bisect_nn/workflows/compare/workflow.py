@@ -1,10 +1,5 @@
 """`bisect_nn.compare`."""
 
-import math
-import os
-import tempfile
-import time
-from collections.abc import Callable
 from concurrent.futures import wait
 from pathlib import Path
 
@@ -12,36 +7,30 @@ import onnx
 
 from bisect_nn.errors import UsageError
 from bisect_nn.graph.inputs import InputsArgument, input_files
-from bisect_nn.progress import Progress
-from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import SIDES
+from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.runtimes.spec import TRUSTED, Spec, parse_spec
-from bisect_nn.scope import Scope
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.compare import Tolerance
 from bisect_nn.tensors.shapes import ShapesArgument
-from bisect_nn.workers.pool import Pool
-from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.compare import output
 from bisect_nn.workflows.compare.comparer import Comparer, Request
 from bisect_nn.workflows.compare.dumps import dump_path
 from bisect_nn.workflows.compare.results import Comparison
 
-PathArgument = str | os.PathLike[str]
 PROGRESS_SECONDS = 0.2
-# After Ctrl-C, or at the end of the budget, this is the time to measure what the sides have given.
-LEAST_GRACE, MOST_GRACE = 5.0, 20.0
 
 
 def compare(
     model: PathArgument | onnx.ModelProto,
-    a: str = "ort",
+    a: str = Settings.a,
     b: str | None = None,
     inputs: InputsArgument = None,
     *,
     model_b: PathArgument | onnx.ModelProto | None = None,
     map: PathArgument | None = None,
     shapes: ShapesArgument = None,
+    python: str | None = None,
     seed: int = 0,
     rtol: float | None = None,
     atol: float | None = None,
@@ -50,7 +39,7 @@ def compare(
     jobs: int | None = None,
     input_layout: str = "NCHW",
     out: PathArgument | None = None,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Listener | None = None,
 ) -> Comparison:
     """Set every tensor of `model` side by side. The arguments are the flags of `bisect-nn compare`.
 
@@ -58,41 +47,36 @@ def compare(
     see `Comparison.out`. Raises UsageError for bad input. After Ctrl-C the table so far is saved before
     KeyboardInterrupt goes on.
     """
-    started = time.monotonic()
-    settings = Settings(a, b or (Settings.b if model_b is None else a), seed, rtol, atol, "auto", timeout, budget)
+    b = b or (Settings.b if model_b is None else a)
+    settings = Settings(a, b, seed, rtol, atol, timeout=timeout, budget=budget, python=python, jobs=jobs)
     if input_layout.upper() not in ("NCHW", "NHWC"):
         raise UsageError(f"There is no input layout {input_layout!r}. Use NCHW or NHWC.")
     specs = zip(SIDES, (settings.a, settings.b), strict=True)
-    request = Request(
-        model=_as_path(model),
-        sides={side: dump_path(spec) or parse_spec(spec) for side, spec in specs},
-        model_b=None if model_b is None else _as_path(model_b),
-        corrections=None if map is None else Path(map),
-        inputs=inputs,
-        shapes=shapes,
-        seed=seed,
-        tolerance=Tolerance(rtol, atol),
-        out=Path(out or tempfile.mkdtemp(prefix="bisect-nn-compare-")),
-    )
-    protected = input_files([model, model_b, *request.sides.values()], inputs)
-    with Pool(jobs) as pool, OutFolder(request.out, protected, output.NAMES, request.corrections) as folder:
-        pool.warm([TRUSTED, *(spec for spec in request.sides.values() if isinstance(spec, Spec))])
-        comparer = Comparer(request, Runner(pool, timeout))
-        reserve = min(MOST_GRACE, 0.2 * (budget or math.inf))
-        deadline = None if budget is None else started + budget - reserve
-        with Scope(deadline, max(LEAST_GRACE, reserve)) as scope, scope.interruptible():
-            running = scope.start(comparer.run)
-            while True:  # a compile may take minutes, and the listener still hears that the run is alive
-                if progress:
-                    progress(comparer.progress)
-                if wait([running], PROGRESS_SECONDS).done:
-                    break
-        found, staging = running.result(), Path(tempfile.mkdtemp(dir=pool.scratch))
-        comparison = output.write_files(staging, found, comparer.links, comparer.sample.feeds, input_layout.upper())
-        folder.publish(staging)
-    if scope.was_interrupted:
-        raise KeyboardInterrupt
-    return comparison
+    sides = {side: dump_path(spec) or parse_spec(spec) for side, spec in specs}
+    corrections = None if map is None else Path(map)
+    with open_run(settings, out, output.NAMES, adopted=corrections) as run:
+        run.protect(input_files([model, model_b, *sides.values()], inputs))
+        run.runner.pool.warm([TRUSTED, *(spec for spec in sides.values() if isinstance(spec, Spec))])
+        request = Request(
+            model=_as_path(model),
+            sides=sides,
+            model_b=None if model_b is None else _as_path(model_b),
+            corrections=corrections,
+            inputs=inputs,
+            shapes=shapes,
+            seed=seed,
+            tolerance=Tolerance(rtol, atol),
+            out=run.out,
+        )
+        comparer = Comparer(request, run.runner)
+        running = run.scope.start(comparer.run)
+        while True:  # a compile may take minutes, and the listener still hears that the run is alive
+            if progress:
+                progress(comparer.progress)
+            if wait([running], PROGRESS_SECONDS).done:
+                break
+        found, feeds = running.result(), comparer.sample.feeds
+        return run.finish(output.write_files(run.staging, found, comparer.links, feeds, input_layout.upper()))
 
 
 def _as_path(model: PathArgument | onnx.ModelProto) -> Path | onnx.ModelProto:

@@ -1,6 +1,5 @@
 """The searches of `fix`, which stop sooner than the main command's."""
 
-import copy
 import math
 import tempfile
 import time
@@ -19,7 +18,7 @@ from bisect_nn.probe.prober import LookAhead
 from bisect_nn.results import Finding
 from bisect_nn.run.findings import make_findings
 from bisect_nn.run.method import search_samples
-from bisect_nn.run.session import Session
+from bisect_nn.run.session import Session, Subject
 from bisect_nn.workflows.fix.running import Feeds
 
 
@@ -41,7 +40,7 @@ class WithinHalfTheBudget(Guesser):
     """Once there is something to cure, the first search leaves the other half for that."""
 
     def __init__(self, session: Session, guesser: Guesser) -> None:
-        self._guesser, self._halfway = guesser, session.started + (session.settings.budget or math.inf) / 2
+        self._guesser, self._halfway = guesser, session.run.started + (session.settings.budget or math.inf) / 2
 
     def look_ahead(self) -> LookAhead:
         return self._guesser.look_ahead()
@@ -60,10 +59,9 @@ class WithinHalfTheBudget(Guesser):
 
 def search_again(session: Session, graph: Graph, feeds: Feeds) -> Found:
     """On a changed model, with the session's workers, limits and remembered results."""
-    inner = copy.copy(session)
-    inner.graph, inner.settings = graph, replace(session.settings, shrink=False)
-    inner.samples, inner.refuse_the_file = [Sample(dict(feeds), session.sample.source, ())], []
-    inner.progress = replace(session.progress, steps=[])
+    settings, progress = replace(session.settings, shrink=False), replace(session.progress, steps=[])
+    subject = Subject(session.name, graph, (Sample(dict(feeds), session.sample.source, ()),))
+    inner = Session(replace(session.run, settings=settings, progress=progress), subject)
     ledgers = search_samples(inner, _UntilAnError())
     found = make_findings(inner, ledgers, Path(tempfile.mkdtemp(dir=session.runner.scratch)), ())
     return Found([each.finding for each in found], [ledger.doubt.reason for ledger in ledgers if ledger.doubt])

@@ -1,27 +1,23 @@
 """`fix`: search, change the model until it is right on both sides, and write it beside the search's output."""
 
-import os
 import shutil
-import tempfile
-import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 
 from bisect_nn.errors import UsageError
-from bisect_nn.graph.inputs import InputsArgument, input_files
-from bisect_nn.progress import Progress
+from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.report import text
-from bisect_nn.report.folder import BISECT_NAMES, OutFolder
+from bisect_nn.report.folder import BISECT_NAMES
 from bisect_nn.results import SIDES, Report, Side
 from bisect_nn.run.conclusion import write_report
 from bisect_nn.run.findings import make_findings
 from bisect_nn.run.method import search_samples
+from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.prefetch import prefetch
 from bisect_nn.run.session import ModelArgument, Session
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.shapes import ShapesArgument
-from bisect_nn.workers.pool import Pool
 from bisect_nn.workflows.fix import output
 from bisect_nn.workflows.fix.repair import Repair
 from bisect_nn.workflows.fix.results import EXIT_CODES, Fix, FixReport
@@ -30,11 +26,12 @@ from bisect_nn.workflows.fix.searching import WithinHalfTheBudget
 
 def fix(
     model: ModelArgument,
-    a: str = "ort",
-    b: str = "tvm",
+    a: str = Settings.a,
+    b: str = Settings.b,
     inputs: InputsArgument = None,
     *,
     shapes: ShapesArgument = None,
+    python: str | None = None,
     seed: int = 0,
     rtol: float | None = None,
     atol: float | None = None,
@@ -44,8 +41,8 @@ def fix(
     jobs: int | None = None,
     shrink: bool = True,
     keep: Side | None = None,
-    out: str | os.PathLike[str] | None = None,
-    progress: Callable[[Progress], None] | None = None,
+    out: PathArgument | None = None,
+    progress: Listener | None = None,
 ) -> FixReport:
     """Find why `model` differs between `a` and `b`, and write a model that avoids it. The arguments are the flags.
 
@@ -54,34 +51,26 @@ def fix(
     """
     if keep not in (None, *SIDES):
         raise UsageError(f"--keep is {keep!r}. Give a or b.")
-    settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink)
-    with Pool(jobs) as pool, Session(pool, settings, model, inputs, shapes, progress) as session:
-        folder = Path(out or tempfile.mkdtemp(prefix="bisect-nn-out-"))
-        report = run(session, folder, input_files([model], inputs), keep)
-        if session.scope.was_interrupted:
-            raise KeyboardInterrupt
-    return report
+    settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs)
+    with open_run(settings, out, (*BISECT_NAMES, output.PAGE), progress) as run:
+        return run.finish(search_and_fix(Session.load(run, model, inputs, shapes), keep))
 
 
-def run(session: Session, out: Path, protected: Collection[Path] = (), keep: Side | None = None) -> FixReport:
-    """`protected` files are never replaced."""
-    protected = [*protected, *session.side_files]
-    with OutFolder(out, protected, (*BISECT_NAMES, output.PAGE)) as folder, session.scope.interruptible():
-        staging = Path(tempfile.mkdtemp(dir=session.runner.scratch))
-        with prefetch(session) as guesser:
-            ledgers = search_samples(session, WithinHalfTheBudget(session, guesser))
-        found = write_report(session, ledgers, make_findings(session, ledgers, staging, ()), staging, out)
-        made = _make(session, found, staging, keep)
-        report = replace(
-            FixReport(**{field.name: getattr(found, field.name) for field in fields(Report)}, fix=made),
-            exit_code=EXIT_CODES[made.status],
-            compiles=session.compiles,
-            seconds=round(time.monotonic() - session.started, 2),
-        )
-        output.write_report(staging, report)
-        if session.runner.log.exists():
-            shutil.copyfile(session.runner.log, staging / "backends.log")
-        folder.publish(staging)
+def search_and_fix(session: Session, keep: Side | None = None) -> FixReport:
+    staging = session.run.staging
+    with prefetch(session) as guesser:
+        ledgers = search_samples(session, WithinHalfTheBudget(session, guesser))
+    found = write_report(session, ledgers, make_findings(session, ledgers, staging, ()))
+    made = _make(session, found, staging, keep)
+    report = replace(
+        FixReport(**{field.name: getattr(found, field.name) for field in fields(Report)}, fix=made),
+        exit_code=EXIT_CODES[made.status],
+        compiles=session.compiles,
+        seconds=session.run.seconds,
+    )
+    output.write_report(staging, report)
+    if session.runner.log.exists():
+        shutil.copyfile(session.runner.log, staging / "backends.log")
     return report
 
 

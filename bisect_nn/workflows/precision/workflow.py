@@ -1,10 +1,7 @@
 """The steps of `precision`."""
 
 import math
-import os
-import tempfile
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,18 +9,17 @@ from pathlib import Path
 from bisect_nn.errors import CannotRun, Stopped, UsageError
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
-from bisect_nn.graph.inputs import InputsArgument, input_files
+from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.recording import recorders
 from bisect_nn.progress import Progress
-from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import SIDES, BackendInfo
+from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument, Session
 from bisect_nn.runtimes.spec import Spec
-from bisect_nn.scope import INTERRUPTED, Scope, overtime
+from bisect_nn.scope import Scope, overtime
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.shapes import ShapesArgument
-from bisect_nn.workers.pool import Pool
 from bisect_nn.workflows.precision import conclusion, costs, output
 from bisect_nn.workflows.precision.quality import output_errors
 from bisect_nn.workflows.precision.ranges import Recorder
@@ -33,27 +29,25 @@ from bisect_nn.workflows.precision.search import Search, best_of
 from bisect_nn.workflows.precision.source import prepare, require_float32
 from bisect_nn.workflows.precision.trials import Example, Trial
 
-Listener = Callable[[Progress], None]
-# The time past the budget, and after Ctrl-C, in which the best model so far is still run for real.
-BUDGET_GRACE, INTERRUPT_GRACE = 5.0, 120.0
 _MOST_FINALISTS = 3
 
 
 def precision(
     model: ModelArgument,
     to: str = "fp16",
-    a: str = "ort",
-    b: str = "tvm",
+    a: str = Settings.a,
+    b: str = Settings.b,
     inputs: InputsArgument = None,
     *,
     max_error: float | None = None,
     weights_only: bool = False,
     shapes: ShapesArgument = None,
+    python: str | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     budget: float | None = None,
     jobs: int | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: PathArgument | None = None,
     progress: Listener | None = None,
 ) -> MixedModel:
     """Convert a float32 `model` to "fp16" or "int8", so that it meets `max_error` on the backend `b`.
@@ -62,66 +56,30 @@ def precision(
     `MixedModel.out`. Raises UsageError for bad input. After Ctrl-C the best model so far is saved before
     KeyboardInterrupt goes on.
     """
-    request, settings = Request(to, max_error, weights_only), Settings(a, b, seed, timeout=timeout, budget=budget)
-    with Pool(jobs) as pool:
-        folder = Path(out or tempfile.mkdtemp(prefix="bisect-nn-precision-"))
-        result = run(pool, request, settings, model, inputs, shapes, folder, progress)
-    if result.stopped == INTERRUPTED:
-        raise KeyboardInterrupt
-    return result
-
-
-def run(
-    pool: Pool,
-    request: Request,
-    settings: Settings,
-    model: ModelArgument,
-    inputs: InputsArgument,
-    shapes: ShapesArgument,
-    out: Path,
-    listener: Listener | None = None,
-) -> MixedModel:
-    started = time.monotonic()
-    deadline = None if settings.budget is None else started + settings.budget
-    with Session(pool, replace(settings, budget=None), model, inputs, shapes) as session, ExitStack() as cleanup:
-        name = Path(model).name if isinstance(model, str | os.PathLike) else "model"
+    request = Request(to, max_error, weights_only)
+    settings = Settings(a, b, seed, timeout=timeout, budget=budget, python=python, jobs=jobs)
+    with open_run(settings, out, output.NAMES) as run, ExitStack() as cleanup:
+        session = Session.load(run, model, inputs, shapes)
         require_float32(session.graph)
-        session.use_accepted_inputs()
-        job = _Job(pool, session, request, settings, cleanup, listener)
-        with (
-            OutFolder(out, input_files([model], inputs), job.file_names) as folder,
-            Scope(grace=INTERRUPT_GRACE) as scope,
-            scope.interruptible(),
-            Scope(deadline, BUDGET_GRACE),
-        ):
-            result = job.run(name, out, deadline)
-            result = replace(result, compiles=job.compiles, seconds=round(time.monotonic() - started, 2))
-            output.write_files(job.staging, result)
-            folder.publish(job.staging)
-    return result
+        with suppress(Stopped):
+            session.use_accepted_inputs()
+        job = _Job(session, request, cleanup, progress)
+        result = job.run(session.name, run.out, budget and run.started + budget)
+        result = replace(result, compiles=job.compiles, seconds=run.seconds)
+        output.write_files(run.staging, result)
+        return run.finish(result)
 
 
 class _Job:
-    def __init__(
-        self,
-        pool: Pool,
-        session: Session,
-        request: Request,
-        settings: Settings,
-        cleanup: ExitStack,
-        listener: Listener | None,
-    ) -> None:
+    def __init__(self, session: Session, request: Request, cleanup: ExitStack, listener: Listener | None) -> None:
         self._session, self._request, self._cleanup, self._listener = session, request, cleanup, listener
         self._runner, self._a, self._b = session.runner, session.pair.a, session.pair.b
         self._source = prepare(session.graph, request.to, self._runner.scratch)
-        self._recorder = Recorder(self._source.graph, pool, settings.timeout, recorders([self._a, self._b]))
+        pool, timeout = self._runner.pool, session.settings.timeout
+        self._recorder = Recorder(self._source.graph, pool, timeout, recorders([self._a, self._b]))
         self._versions: dict[Spec, str] = {}
         self._search: Search | None = None
-        self.staging = Path(tempfile.mkdtemp(dir=self._runner.scratch))
-
-    @property
-    def file_names(self) -> list[str]:
-        return [*output.NAMES, *[output.NAMED] * bool(self._source.changes)]
+        self.staging = session.run.staging
 
     @property
     def compiles(self) -> dict[str, int]:

@@ -15,6 +15,7 @@ from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.symptom import Symptom, names_in
 from bisect_nn.report.text import mismatch_sentence
 from bisect_nn.results import BackendInfo, Mismatch, Side, other
+from bisect_nn.run.opening import open_run
 from bisect_nn.run.session import ModelArgument, Session
 from bisect_nn.runtimes.spec import Spec, parse_spec
 from bisect_nn.settings import Settings
@@ -61,7 +62,8 @@ class Trials:
 
     def own(self) -> Trial:
         """The sides as they were given. Raises UsageError unless the side that stays can serve as the measure."""
-        with Session(self.pool, self.settings, self.model, self.inputs, self.shapes) as session:
+        with open_run(self.settings) as run:
+            session = Session.load(run, self.model, self.inputs, self.shapes)
             if self.repro and self.inputs == self.repro.inputs:
                 self.repro.require_inputs(session.graph)
             stays = other(self.of)
@@ -96,8 +98,8 @@ class Trials:
         self.pool.announce(f"trying {spec.release}")
         settings = replace(self.settings, a=str(spec)) if self.of == "a" else replace(self.settings, b=str(spec))
         try:
-            with Session(self.pool, settings, self.model, self.inputs, self.shapes) as session:
-                return self._trial(session)
+            with open_run(settings) as run:
+                return self._trial(Session.load(run, self.model, self.inputs, self.shapes))
         finally:
             if spec.release != parse_spec(getattr(settings, other(self.of))).release:
                 self.pool.retire(spec)

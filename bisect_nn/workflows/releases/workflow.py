@@ -1,9 +1,7 @@
 """`bisect_nn.releases`."""
 
 import os
-import tempfile
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,15 +14,13 @@ from bisect_nn.errors import Stopped, UsageError
 from bisect_nn.graph.inputs import InputsArgument, input_files
 from bisect_nn.progress import Progress
 from bisect_nn.report.files import write_json
-from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import SIDES, Side, other
+from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument
-from bisect_nn.scope import Scope
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.files import read_proto_value
 from bisect_nn.tensors.shapes import ShapesArgument, parse_shapes
 from bisect_nn.tensors.store import fetch_tensor, tensors_in
-from bisect_nn.workers.pool import Pool
 from bisect_nn.workflows.releases.answer import Answer
 from bisect_nn.workflows.releases.output import RESULT, add_to_issue
 from bisect_nn.workflows.releases.results import History
@@ -48,8 +44,8 @@ def releases(
     timeout: float = DEFAULT_TIMEOUT,
     budget: float | None = None,
     jobs: int | None = None,
-    out: str | os.PathLike[str] | None = None,
-    progress: Callable[[Progress], None] | None = None,
+    out: PathArgument | None = None,
+    progress: Listener | None = None,
 ) -> History:
     """Find which releases of one side have the fault of `model`, which may be a repro folder.
 
@@ -64,30 +60,26 @@ def releases(
         repro = ReproFolder.open(Path(model))
         a, b = a or repro.spec("a", Settings.a, bool(python)), b or repro.spec("b", Settings.b, bool(python))
         rtol, atol = repro.about.rtol if rtol is None else rtol, repro.about.atol if atol is None else atol
-    settings = Settings(a or Settings.a, b or Settings.b, seed, rtol, atol, timeout=timeout, budget=budget)
-    settings = replace(settings.under(python) if python else settings, budget=None)  # it is for all releases together
+    a, b = a or Settings.a, b or Settings.b
+    settings = Settings(a, b, seed, rtol, atol, timeout=timeout, budget=budget, python=python, jobs=jobs)
     side = of or (blamed_side(repro, settings) if repro else "b")
     source, values = (repro.model, repro.inputs if inputs is None else inputs) if repro else (model, inputs)
-    with Pool(jobs) as pool:
-        trials = Trials(pool, settings, side, source, values, shapes, repro)
+    with open_run(settings, out, [RESULT]) as run:
+        run.protect(input_files([source], values))
+        pool = run.runner.pool
+        trials = Trials(pool, replace(settings, budget=None), side, source, values, shapes, repro)
         _ = trials.spec.at_release("0").distribution  # refuses a backend that has no releases, before any work
         pool.announce = lambda stage: progress(Progress(stage, 0, trials.compiles)) if progress else None
-        home = Path(out or tempfile.mkdtemp(prefix="bisect-nn-out-"))
-        with OutFolder(home, input_files([source], values), [RESULT]) as folder, release_cache.hold():
-            search, stop_reason = Search(trials), None
-            with Scope(budget and time.monotonic() + budget) as scope, scope.interruptible():
-                try:
-                    search.run(tries_all=all)
-                except Stopped as reason:
-                    stop_reason = str(reason)
-            history = Answer(search, stop_reason).history(home, _check_command(model, inputs, trials))
-            history = _with_issue(history, repro.path / "issue.md") if repro else history
-            staging = Path(tempfile.mkdtemp(dir=pool.scratch))
-            write_json(staging / RESULT, history)
-            folder.publish(staging)
-    if scope.was_interrupted:
-        raise KeyboardInterrupt
-    return history
+        search, stop_reason = Search(trials), None
+        with release_cache.hold():
+            try:
+                search.run(tries_all=all)
+            except Stopped as reason:
+                stop_reason = str(reason)
+            history = Answer(search, stop_reason).history(run.out, _check_command(model, inputs, trials))
+        history = _with_issue(history, repro.path / "issue.md") if repro else history
+        write_json(run.staging / RESULT, history)
+        return run.finish(history)
 
 
 def _with_issue(history: History, path: Path) -> History:

@@ -4,7 +4,6 @@ import os
 import select
 import socket
 import sys
-import tempfile
 import traceback
 from functools import cache
 from pathlib import Path
@@ -16,8 +15,10 @@ import bisect_nn
 from bisect_nn.errors import Stopped, UsageError, full_disk_explained, without_local_paths
 from bisect_nn.graph import weights
 from bisect_nn.report.files import as_json
+from bisect_nn.report.folder import BISECT_NAMES
 from bisect_nn.results import Report
-from bisect_nn.run import method as api
+from bisect_nn.run.method import find_faults
+from bisect_nn.run.opening import open_run, reusing
 from bisect_nn.run.session import Session
 from bisect_nn.runtimes.spec import TRUSTED, parse_spec
 from bisect_nn.scope import Scope
@@ -38,7 +39,7 @@ def serve(channel: socket.socket, jobs: int, memory: int) -> None:
     handlers = {"versions": _versions, "bisect": _bisect, "recheck": _recheck, "identify": _identify}
     while (request := wire.receive(channel)) is not None:
         try:
-            with full_disk_explained():
+            with full_disk_explained(), reusing(pool):
                 reply = handlers[request["do"]](request, pool)
         except (UsageError, Stopped) as error:
             reply = {"error": str(error)}
@@ -73,9 +74,10 @@ def _versions(request: Message, pool: Pool) -> Message:
 def _bisect(request: Message, pool: Pool) -> Message:
     settings, model = Settings(**request["settings"]), Path(request["model"])
     build = _loaded(pool, settings.a, settings.b)["build"]
-    with Session(pool, settings, model, request["inputs"] or None, request["shapes"]) as session:
-        report = api.run(session, Path(request["out"]), known=request["known"])
-        final = _final_fingerprints(report)
+    with open_run(settings, request["out"], BISECT_NAMES) as run:
+        session = Session.load(run, model, request["inputs"] or None, request["shapes"])
+        report = run.finish(find_faults(session, request["known"]))
+    final = _final_fingerprints(report)
     return {"report": as_json(report) | {"steps": []}, "final": final, "build": build, "weights": _weight_files(model)}
 
 
@@ -92,16 +94,16 @@ def _weight_files(path: Path) -> list[str]:
     return list(map(str, weights.weight_files(model, Path())))
 
 
-def _session_on(repro: ReproFolder, request: Message, pool: Pool) -> Session:
-    own = {"rtol": repro.about.rtol, "atol": repro.about.atol, "shrink": False}
-    return Session(pool, Settings(**request["settings"] | own), repro.model, repro.inputs)
+def _settings_of(repro: ReproFolder, request: Message) -> Settings:
+    return Settings(**request["settings"] | {"rtol": repro.about.rtol, "atol": repro.about.atol, "shrink": False})
 
 
 def _recheck(request: Message, pool: Pool) -> Message:
     repro = ReproFolder.open(Path(request["out"]))
     if repro.about.kind is None:
         raise UsageError("It has lost its repro.json.")
-    with _session_on(repro, request, pool) as session:
+    with open_run(_settings_of(repro, request)) as run:
+        session = Session.load(run, repro.model, repro.inputs)
         repro.require_inputs(session.graph)
         result = check_in(session, repro)
     return {"agrees": result.agrees, "same": bool(result.same_fault)}
@@ -110,8 +112,8 @@ def _recheck(request: Message, pool: Pool) -> Message:
 def _identify(request: Message, pool: Pool) -> Message:
     """The fingerprints that today's search gives to a stored repro's fault."""
     repro = ReproFolder.open(Path(request["out"]))
-    with _session_on(repro, request, pool) as session, tempfile.TemporaryDirectory() as out:
-        report = api.run(session, Path(out))
+    with open_run(_settings_of(repro, request)) as run:
+        report, out = find_faults(Session.load(run, repro.model, repro.inputs)), run.staging
         final = _final_fingerprints(report)
         found = [finding for finding in report.findings if finding.fingerprint in final]
         if len(report.findings) > 1:  # pinning the repro's fault may have uncovered another

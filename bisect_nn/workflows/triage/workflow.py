@@ -15,9 +15,10 @@ from bisect_nn.progress import Progress
 from bisect_nn.report.folder import MANIFEST, OutFolder
 from bisect_nn.report.text import count
 from bisect_nn.results import SIDES, BackendInfo, Side
+from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.runtimes.spec import parse_spec
-from bisect_nn.scope import Scope, in_parallel, raise_if_stopped
-from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
+from bisect_nn.scope import in_parallel, raise_if_stopped
+from bisect_nn.settings import DEFAULT_TIMEOUT, DEFAULT_TRIAGE_BUDGET, Settings
 from bisect_nn.workers.pool import default_jobs
 from bisect_nn.workflows.triage import output
 from bisect_nn.workflows.triage.bugs import Baseline, Fate, copy_repro, fate_of, group, read_baseline
@@ -29,16 +30,14 @@ from bisect_nn.workflows.triage.results import Bug, ModelRow, Triage
 from bisect_nn.workflows.triage.rows import Made, row_for, unjudged
 
 T = TypeVar("T")
-PathArgument = str | os.PathLike[str]
-DEFAULT_BUDGET = 1800.0
 UNFINISHED = "the run is still going, or was killed"
 _DOING = {"recheck": "running its repro", "identify": "searching its repro for the fingerprint that it has today"}
 
 
 def triage(
     paths: PathArgument | Sequence[PathArgument],
-    a: str = "ort",
-    b: str = "tvm",
+    a: str = Settings.a,
+    b: str = Settings.b,
     *,
     baseline: PathArgument | None = None,
     python: str | None = None,
@@ -47,13 +46,13 @@ def triage(
     atol: float | None = None,
     strategy: str = "auto",
     timeout: float = DEFAULT_TIMEOUT,
-    budget: float = DEFAULT_BUDGET,
+    budget: float = DEFAULT_TRIAGE_BUDGET,
     jobs: int | None = None,
     memory: float | None = None,
     shrink: bool = True,
     scheduler: str | None = None,
     out: PathArgument | None = None,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Listener | None = None,
 ) -> Triage:
     """Search many models, and group what is found into bugs. The arguments are the flags of `bisect-nn triage`.
 
@@ -61,8 +60,7 @@ def triage(
     with the number of models left as `nodes_left`. Raises UsageError for bad input. After Ctrl-C the finished rows
     are saved before KeyboardInterrupt goes on.
     """
-    settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink)
-    settings = settings.under(python) if python else settings
+    settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink, python)
     for flag, value in ("jobs", jobs), ("memory", memory):
         if value is not None and not 0 < value < float("inf"):
             raise UsageError(f"--{flag} is {value}. Give a number above 0.")
@@ -72,17 +70,12 @@ def triage(
     notes = [f"{path} was not searched for models: {reason}." for path, reason in finder.missed.items()]
     cores, limit = jobs or default_jobs(), int((memory or 0) * 2**30)
     slots = min(cores, len(tasks))
-    with tempfile.TemporaryDirectory(prefix="bisect-nn-") as scratch, Scope() as scope:
-        earlier = read_baseline(Path(baseline), Path(scratch)) if baseline else Baseline()
-        with (
-            OutFolder(Path(out or tempfile.mkdtemp(prefix="bisect-nn-triage-")), names=output.NAMES) as folder,
-            closing(Cluster(scheduler, limit, scope) if scheduler else Local(cores // slots, limit, slots)) as machines,
-            scope.interruptible(),
-        ):
-            result = _Night(tasks, settings, earlier, machines, folder, progress, notes).run()
-    if scope.was_interrupted:
-        raise KeyboardInterrupt
-    return result
+    with open_run(replace(settings, budget=None), out, output.NAMES) as run:  # the budget is for each model
+        assert run.folder
+        earlier = read_baseline(Path(baseline), run.runner.scratch) if baseline else Baseline()
+        machines = Cluster(scheduler, limit, run.scope) if scheduler else Local(cores // slots, limit, slots)
+        with closing(machines):
+            return run.finish(_Night(tasks, settings, earlier, machines, run.folder, progress, notes).run())
 
 
 @dataclass

@@ -1,0 +1,143 @@
+"""The commands that call the public function of their name: their own flags, and how their results are shown."""
+
+import argparse
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import bisect_nn
+from bisect_nn.cli.arguments import add_budget, add_model, add_out, add_search, add_sides, add_tolerance
+from bisect_nn.errors import Interrupted
+from bisect_nn.results import SIDES
+from bisect_nn.runtimes.spec import TRUSTED, parse_spec
+from bisect_nn.settings import DEFAULT_TRIAGE_BUDGET, Settings
+from bisect_nn.workers.pool import Pool
+from bisect_nn.workflows.precision.request import DEFAULT_LIMITS
+
+# By name, so that `--help` imports none of them.
+_PRINTERS = {
+    "bisect": "bisect_nn.report.terminal:print_report",
+    "fix": "bisect_nn.workflows.fix.output:print_fix",
+    "releases": "bisect_nn.workflows.releases.output:print_history",
+    "precision": "bisect_nn.workflows.precision.output:print_result",
+    "compare": "bisect_nn.workflows.compare.output:print_comparison",
+    "triage": "bisect_nn.workflows.triage.output:print_triage",
+}
+
+
+def call(command: str, arguments: argparse.Namespace) -> int:
+    flags = {name: value for name, value in vars(arguments).items() if value is not None and name != "json"}
+    with Pool(arguments.jobs) as pool:
+        if command in ("bisect", "fix"):  # the workers import their runtimes while this process imports the search
+            sides = Settings(**{name: flags[name] for name in ("a", "b", "python") if name in flags})
+            pool.warm([parse_spec(sides.a), parse_spec(sides.b), TRUSTED])
+        from bisect_nn.report.terminal import ProgressLine
+        from bisect_nn.run.opening import reusing
+
+        try:
+            with reusing(pool), ProgressLine(is_stage_alone=command in ("releases", "triage")) as line:
+                result = getattr(bisect_nn, command)(**flags, progress=line)
+        except Interrupted as interrupted:
+            _show(command, interrupted.result, arguments.json)
+            raise
+    _show(command, result, arguments.json)
+    return result.exit_code
+
+
+def _show(command: str, result: Any, as_json: bool) -> None:
+    from bisect_nn.report.files import json_text
+
+    if as_json:
+        print(json_text(result), end="")
+    else:
+        resolve_name(_PRINTERS[command])(result)
+
+
+def _bisect(parser: argparse.ArgumentParser) -> None:
+    for add in add_model, add_sides, add_tolerance, add_search, add_budget:
+        add(parser)
+    add_out(parser, "bisect-nn-out")
+
+
+def _fix(parser: argparse.ArgumentParser) -> None:
+    _bisect(parser)
+    parser.add_argument("--keep", choices=SIDES, help="the side whose result to keep where blame is undecided")
+    parser.epilog = "exit codes: 0 fixed, split or not needed, 1 not fixed, 2 bad usage or input, 3 unresolved"
+
+
+def _releases(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_model(parser, "a repro folder, or an .onnx or .onnxtxt file")
+    add("--of", choices=("a", "b"), help="the side whose release varies (default: a repro's blamed side, else b)")
+    add("--all", action="store_true", help="try every release, for a fault that comes and goes")
+    add_sides(parser)
+    add_tolerance(parser)
+    add_budget(parser)
+    add_out(parser, "bisect-nn-releases")
+    parser.epilog = (
+        "Releases are installed from your package index into a cache. `bisect-nn backends` shows\n"
+        "its size, and `bisect-nn backends --clear-cache` clears it.\n\n"
+        "exit codes: 0 an answer, 2 bad usage or input, 3 no answer"
+    )
+
+
+def _precision(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, "a float32 .onnx or .onnxtxt file")
+    add = parser.add_argument
+    add("--to", required=True, choices=DEFAULT_LIMITS, help="float16, or int8 as QDQ calibrated on the samples")
+    defaults = ", ".join(f"{limit} for {to}" for to, limit in DEFAULT_LIMITS.items())
+    add(
+        "--max-error",
+        type=float,
+        metavar="E",
+        help=f"the most for max|a-b| / max|a| of any output (default: {defaults})",
+    )
+    add("--weights-only", action="store_true", help="with int8: quantise the weights, and compute in float32")
+    add_sides(parser)
+    add_budget(parser)
+    add_out(parser, "bisect-nn-precision")
+    parser.epilog = (
+        "--a runs the float32 model, and --b the mixed one: name the backend that you will ship on.\n\n"
+        "exit codes: 0 the limit is met, 1 it is not, 2 bad usage or input, 4 a fault of bisect-nn"
+    )
+
+
+def _compare(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add_sides(parser, f"{Settings.b}, or --a with --model-b")
+    add_tolerance(parser)
+    add_budget(parser)
+    add_out(parser, "bisect-nn-compare")
+    add = parser.add_argument
+    add("--model-b", type=Path, metavar="OTHER", help="run this model on side b: a quantised or simplified copy")
+    add("--map", type=Path, metavar="CSV", help="a corrected mapping.csv from an earlier run")
+    add(
+        "--input-layout",
+        choices=("NCHW", "NHWC"),
+        default="NCHW",
+        type=str.upper,
+        help="of the 4-D inputs written as .bin",
+    )
+
+
+def _triage(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="models, folders, globs or a TOML manifest")
+    add_sides(parser)
+    add_tolerance(parser)
+    add_search(parser)
+    add_budget(parser, f"for each model (default: {DEFAULT_TRIAGE_BUDGET:g})")
+    add_out(parser, "bisect-nn-triage")
+    add("--baseline", type=Path, metavar="DIR", help="an earlier run's output, to tell new bugs from known ones")
+    add("--memory", type=float, metavar="GIB", help="the most that one process may hold (default: 80%% of the machine)")
+    add("--scheduler", metavar="ADDRESS", help="run the models on this Dask cluster")
+
+
+FLAGS = {
+    "bisect": _bisect,
+    "fix": _fix,
+    "releases": _releases,
+    "precision": _precision,
+    "compare": _compare,
+    "triage": _triage,
+}
