@@ -19,7 +19,6 @@ import pytest
 from bisect_nn import UsageError
 from bisect_nn.cli.main import main
 from bisect_nn.report.folder import OutFolder
-from bisect_nn.run import method as api
 from tests.conftest import COMMAND
 from tests.models import FIXTURES, chain, save
 
@@ -98,7 +97,7 @@ def test_a_stream_that_takes_nothing_is_no_divergence(tmp_path, command, stdout,
 
 
 def test_a_fault_of_our_own_is_exit_4(monkeypatch, capsys):
-    monkeypatch.setattr(api, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr("bisect_nn.workflows.bisect.find_faults", lambda *_: 1 / 0)
     assert main([str(FIXTURES / "demo.onnx"), "--b", "ort"]) == 4
     assert "fault of bisect-nn" in capsys.readouterr().err
 

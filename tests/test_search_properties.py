@@ -16,7 +16,7 @@ from bisect_nn.graph.load import load_graph
 from bisect_nn.locate.ledger import Ledger, State, verdict_of
 from bisect_nn.locate.search import Guesser
 from bisect_nn.probe.pair import Outcome
-from bisect_nn.run import method as api
+from bisect_nn.run import method
 from bisect_nn.scope import Scope, in_parallel, overtime, raise_if_stopped
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
@@ -77,7 +77,7 @@ def test_neither_strategy_nor_jobs_nor_prefetching_changes_a_result(bisect, one_
     usual = results()
     assert results(strategy="bisect", pool=one_job) == usual
     with monkeypatch.context() as patch:
-        patch.setattr(api, "prefetch", lambda *_: contextlib.nullcontext(Guesser()))
+        patch.setattr(method, "prefetch", lambda *_: contextlib.nullcontext(Guesser()))
         assert results() == usual
 
 
@@ -120,7 +120,7 @@ def test_a_slow_diagnosis_costs_no_other_finding(pool, tmp_path, monkeypatch):
 
     monkeypatch.setattr(diagnosis, "cast_votes", vote_for_ever_on_sin)
     monkeypatch.setattr(diagnosis, "HASTY_SECONDS", 1)
-    monkeypatch.setattr("bisect_nn.run.session.LEAST_GRACE", 60)
+    monkeypatch.setattr("bisect_nn.run.opening.LEAST_GRACE", 60)
     with open_session(
         pool, Settings(b="planted:faults=Sin.values+Cos.error"), *chain(6, {1: "Sin", 4: "Cos"})
     ) as session:
