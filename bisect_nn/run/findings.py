@@ -119,7 +119,7 @@ def shrink_diagnosed(diagnosis: Diagnosis) -> None:
     """It gives way at a stop."""
     pair = diagnosis.evidence.pair
     with suppress(Stopped):
-        shrink(diagnosis.problem, keep_shapes=pair.a.backend.needs_exact_shapes or pair.b.backend.needs_exact_shapes)
+        shrink(diagnosis.problem, keep_shapes=pair.a.is_tuned or pair.b.is_tuned)
 
 
 def _verified(diagnosis: Diagnosis, session: Session, folder: Path, shrinks: bool, title: str = "") -> Finding:

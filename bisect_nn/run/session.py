@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 import bisect_nn
-from bisect_nn.backends.watching import Watch
+from bisect_nn.backends.abilities import Watch
 from bisect_nn.diagnose.annotations import find_stale
 from bisect_nn.errors import CannotRun
 from bisect_nn.graph.index import Graph
@@ -66,7 +66,7 @@ class Session:
         """Reads the user's files while the workers start."""
         sides = [parse_spec(run.settings.a), parse_spec(run.settings.b)]
         run.runner.pool.warm([*sides, TRUSTED])
-        run.protect([*input_files([model], inputs), *(file for side in sides for file in side.backend.input_files)])
+        run.protect([*input_files([model], inputs), *(file for side in sides for file in side.input_files)])
         run.progress.update("load")
         name, source = ("model", model) if isinstance(model, onnx.ModelProto) else (Path(model).name, Path(model))
         graph = load_graph(source, run.runner.scratch)
