@@ -1,6 +1,5 @@
 """The output folder. It never mixes two runs, and only files that bisect-nn wrote are ever removed."""
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -10,10 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
+
 from bisect_nn.errors import UsageError, listing
 from bisect_nn.report.files import FileName, read_stored, write_json
 
-MANIFEST = ".bisect-nn.json"
+MANIFEST, _LOCK = ".bisect-nn.json", ".bisect-nn.lock"
 BISECT_NAMES = ("report.json", "report.html", "backends.log")
 MANIFEST_VERSION = 1
 
@@ -39,34 +40,27 @@ class OutFolder:
         self._adopted = str(adopted.resolve().relative_to(path.resolve())) if adopted and is_inside else None
 
     def __enter__(self) -> "OutFolder":
+        self._lock = filelock.FileLock(self.path / _LOCK, timeout=0, thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path, os.O_RDONLY)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"Another run is writing to {self.path}. Wait for it, or give another --out.") from None
         except OSError as error:
-            raise UsageError(f"Cannot use {self.path} as a folder: {error.strerror}. Give another --out.") from None
+            raise UsageError(f"Cannot write to the folder {self.path}: {error.strerror}. Give another --out.") from None
         try:
-            self._claim()
+            self._refuse_to_overwrite(self._names)
         except BaseException:
-            os.close(self._lock)
+            self.__exit__()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._lock)
+        (self.path / _LOCK).unlink(missing_ok=True)
+        self._lock.release()
         if self._is_new:
-            with suppress(OSError):  # only when the run failed and left it empty
+            with suppress(OSError):  # only when the run left it empty
                 self.path.rmdir()
-
-    def _claim(self) -> None:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"Another run is writing to {self.path}. Wait for it, or give another --out.") from None
-        except OSError:  # a file system without locks
-            pass
-        if not os.access(self.path, os.W_OK):
-            raise UsageError(f"Cannot write to {self.path}. Give another --out.")
-        self._refuse_to_overwrite(self._names)
 
     def protect(self, paths: Collection[Path]) -> None:
         written = [(self.path / name).resolve() for name in self._written()]
@@ -140,8 +134,7 @@ class OutFolder:
         for name in self._written():
             self._remove(name)
         (self.path / MANIFEST).unlink(missing_ok=True)
-        with suppress(OSError):
-            self.path.rmdir()
+        self._is_new = True
 
     def _remove(self, name: str) -> None:
         (self.path / name).unlink()

@@ -1,4 +1,4 @@
-"""Measures `bisect-nn precision`. Usage: python -m tests.benchmark_precision [--resnet FILE] [--mcpu CPU] [ROW...]
+"""Measures `bisect-nn precision`. Usage: python -m benchmarks.precision [--resnet FILE] [--mcpu CPU] [ROW...]
 
 minilm        Xenova/all-MiniLM-L6-v2 in float16 on TVM, from one sentence
 minilm-8      the same from eight sentences, of which two are held out

@@ -1,4 +1,4 @@
-"""Runs bisect-nn on ONNX's own node test cases. Usage: python -m tests.sweep [--every N] [PATTERN...]
+"""Runs bisect-nn on ONNX's own node test cases. Usage: python -m benchmarks.sweep [--every N] [PATTERN...]
 
 It fails on a fault of bisect-nn itself, and on a repro that does not reproduce. bisect-nn runs each repro itself, and
 the first of each bug is also run here, in a new interpreter.

@@ -1,7 +1,7 @@
-"""Measures bisect-nn. Usage: python -m tests.benchmark {speed,exports,scale,triage} [NAME...]
+"""Measures bisect-nn. Usage: python -m benchmarks.search {speed,exports,scale,triage} [NAME...]
 
 speed   bisect-nn, one plain run (the floor) and Polygraphy's `debug reduce`, on the same models
-exports published models with no flags; the names are their files, which tests/export_models.py writes
+exports published models with no flags; the names are their files, which benchmarks/export_models.py writes
 scale   a fusion fault in a chain of 20,000 and of 50,000 nodes, and among 2.7 GB of weights
 triage  models per minute, and memory, at 20 and at 200 models
 """
@@ -30,7 +30,7 @@ from tests.conftest import open_session
 from tests.models import Builder, save
 
 TOOL = [sys.executable, "-m", "bisect_nn"]
-PLAIN_RUN = [sys.executable, str(Path(__file__).with_name("plain_run.py"))]
+PLAIN_RUN = [sys.executable, str(Path(__file__).parents[1] / "tests" / "plain_run.py")]
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Measures `bisect-nn fix` in floors, on a CNN with each real fault grafted in.
 
-Usage: python -m tests.benchmark_fix [--runs N] [FAULT...]
+Usage: python -m benchmarks.fix [--runs N] [FAULT...]
 """
 
 import argparse
@@ -10,8 +10,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
+from benchmarks.search import PLAIN_RUN, TOOL, header, measure, row
 from tests import models
-from tests.benchmark import PLAIN_RUN, TOOL, header, measure, row
 
 
 def speed(root, faults, runs):

@@ -1,4 +1,4 @@
-"""Writes the published models of the benchmark: python tests/export_models.py FOLDER
+"""Writes the published models of the benchmark: python benchmarks/export_models.py FOLDER
 
 It needs torch 2.13, transformers and onnxscript, and downloads the models from Hugging Face.
 """
