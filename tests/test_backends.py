@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -324,7 +325,11 @@ def test_one_compile_serves_new_input_values(runner):
 def test_a_full_disk_is_no_backends_fault(runner, monkeypatch):
     case = Case(text_model("m () => (float[1] y) <float[1] c = {1}> { y = Neg(c) }"), {}, runner.scratch)
     exchange = runner._exchange
-    monkeypatch.setattr(runner, "_exchange", lambda s, r, *a, **k: exchange(s, r | {"out": "/dev/full"}, *a, **k))
+
+    def to_a_full_disk(spec, work, *rest):
+        return exchange(spec, replace(work, args=(*work.args[:2], "/dev/full", *work.args[3:])), *rest)
+
+    monkeypatch.setattr(runner, "_exchange", to_a_full_disk)
     with pytest.raises(UsageError, match="The disk is full"):
         runner.run(parse_spec("ort"), case)
 

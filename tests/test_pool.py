@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import psutil
 
@@ -7,6 +9,7 @@ from bisect_nn.tensors.store import fetch
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
 from tests.models import chain, text_model
+from tests.test_command import wait_until
 
 RELU_BECOMES_ABS = """
 import tvm
@@ -34,6 +37,22 @@ def test_runs_in_new_processes_leave_none_behind(tmp_path):
     with Pool(1) as pool:
         runner = Runner(pool, 60)
         runner.run(TRUSTED, case)
-        before = len(psutil.Process().children(recursive=True))
-        assert all(runner.run_anew(TRUSTED, case, attempt).failure is None for attempt in range(8))
-        assert len(psutil.Process().children(recursive=True)) < before + 8
+        before = _running()
+        assert all(runner.run_anew(TRUSTED, case, attempt).failure is None for attempt in range(3))
+        assert runner.compiles[TRUSTED] == 4
+        wait_until(lambda: _running() <= before)
+
+
+def _running():
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found |= {process.pid} if process.status() != psutil.STATUS_ZOMBIE else set()
+    return found
+
+
+def test_a_run_that_is_not_remembered_keeps_the_compile_and_is_timed(runner, tmp_path):
+    case = Case(*chain(3, {}), tmp_path)
+    first, second = (runner.run(TRUSTED, case, repeats=2, remember=False) for _ in range(2))
+    assert first is not second and runner.compiles[TRUSTED] <= 1
+    assert len(second.seconds) == 2 and min(second.seconds) > 0

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bisect_nn.workflows.releases.timeline import BadRun, Timeline
+from bisect_nn.workflows.releases.timeline import MOST_LOOKS, BadRun, Timeline
 
 # How many releases each series of ONNX Runtime has for Python 3.11, from 1.15 to 1.32.
 SIZES = (2, 4, 3, 2, 2, 2, 2, 2, 3, 4, 2, 1, 1, 1, 1, 1, 2, 1)
@@ -70,6 +70,11 @@ def test_releases_before_one_that_is_too_old_cost_nothing():
 def test_no_release_beside_the_answer_is_left_untried(truth, data):
     own = data.draw(st.none() | st.integers(-1, len(truth) - 1))
     timeline = search(truth, own)
-    if run := timeline.run:
-        beside = {run.before + 1, run.bad[0] - 1, run.bad[-1] + 1, run.after - 1} & set(range(len(truth)))
-        assert beside <= set(timeline.marks)
+    run, marks = timeline.run, timeline.marks
+    if run is None:  # only when there was nothing to find, or the search gave up
+        assert "bad" not in marks.values() and len(marks) >= min(len(truth), MOST_LOOKS)
+        return
+    assert {truth[k] for k in run.bad} == {"b"}
+    assert all(truth[k] == "g" for k in (run.before, run.after) if 0 <= k < len(truth))
+    beside = {run.before + 1, run.bad[0] - 1, run.bad[-1] + 1, run.after - 1} & set(range(len(truth)))
+    assert beside <= set(marks)

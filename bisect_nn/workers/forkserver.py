@@ -1,6 +1,6 @@
 """A process that imports backends once and forks a worker whenever asked.
 
-It never runs a model: a child forked after TVM has run a parallel kernel hangs. Each worker has a
+It never runs a model: a child forked after a runtime has started its threads may hang. Each worker has a
 guard process, which reports how it ended and kills it when the main process lets go or dies.
 """
 
@@ -14,33 +14,46 @@ import signal
 import socket
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_nn.runtimes.spec import backend_class
 from bisect_nn.workers import wire
+from bisect_nn.workers.child import answer_calls
 
 _POLL_SECONDS = 0.1
 
 
-def serve(control_fd: int, scratch: str) -> None:
-    gc.disable()  # imports make no garbage, and collecting slows them
-    from bisect_nn.workers import worker
+@dataclass(frozen=True)
+class Order:
+    """To import a backend. With a channel and a lifeline beside it, also to fork a worker."""
 
-    control, loaded = socket.socket(fileno=control_fd), set()
-    control.set_inheritable(False)
+    target: str
+    memory: int = 0
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: int = 0
+    is_out_of_memory: bool = False
+
+
+def serve(control: socket.socket) -> None:
+    """The first message is the scratch folder."""
+    gc.disable()  # imports make no garbage, and collecting slows them
+    scratch, loaded = wire.receive(control), set()
+    wire.named("bisect_nn.workers.worker:perform")  # imported once, for all workers
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while True:
-        request, fds = wire.receive_with_fds(control)
-        if request is None:
+        order, fds = wire.receive_with_fds(control)
+        if order is None:
             break
-        for target in request["load"]:
-            if target not in loaded:
-                loaded.add(target)
-                with contextlib.suppress(Exception):  # the worker tries again, and reports it
-                    backend_class(target).load()
+        if order.target not in loaded:
+            loaded.add(order.target)
+            with contextlib.suppress(Exception):  # the worker tries again, and reports it
+                wire.named(order.target).load()
         if fds:
             gc.freeze()
-            _fork(_guard, control, *fds, request["memory"], worker.serve)
+            _fork(_guard, control, *fds, order.memory)
             for fd in fds:
                 os.close(fd)
         with contextlib.suppress(ChildProcessError):
@@ -62,9 +75,7 @@ def _fork(function: Callable[..., None], *arguments: object) -> int:
     os._exit(0)
 
 
-def _guard(
-    control: socket.socket, channel_fd: int, lifeline_fd: int, memory: int, work: Callable[[socket.socket], None]
-) -> None:
+def _guard(control: socket.socket, channel_fd: int, lifeline_fd: int, memory: int) -> None:
     control.close()
     ended, alive = os.pipe()  # readable as soon as the worker has gone
 
@@ -73,7 +84,7 @@ def _guard(
         os.close(lifeline_fd)
         os.set_inheritable(channel_fd, False)
         gc.enable()
-        work(socket.socket(fileno=channel_fd))
+        answer_calls(socket.socket(fileno=channel_fd))
 
     pid = _fork(run_worker)
     with contextlib.suppress(OSError):
@@ -92,7 +103,7 @@ def _guard(
     if not reaped:
         status = os.waitpid(pid, 0)[1]
     with contextlib.suppress(OSError):
-        wire.send(lifeline, {"status": os.waitstatus_to_exitcode(status), "out_of_memory": out_of_memory})
+        wire.send(lifeline, Ending(os.waitstatus_to_exitcode(status), out_of_memory))
 
 
 def resident_bytes(pid: int) -> int:

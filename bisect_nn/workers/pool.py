@@ -5,36 +5,18 @@ import os
 import select
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from bisect_nn.errors import CannotRun, Stopped, UsageError
+from bisect_nn.errors import Stopped, UsageError
 from bisect_nn.runtimes.spec import SHARE_IMPORTS, Spec
-from bisect_nn.workers import wire
-
-# Loads this package by its path, since the interpreter may be one where it is not installed. So too a plugin.
-_BOOT = """
-import sys
-if sys.version_info < (3, 10):
-    sys.exit("it needs Python 3.10 or later; run older ones through cmd:run=PROGRAM")
-sys.path[:] = filter(None, sys.path)
-from importlib import machinery, util
-class Plugin:
-    def find_spec(name, *_):
-        return machinery.PathFinder.find_spec(name, sys.argv[5:]) if [name] == sys.argv[4:5] else None
-sys.meta_path.append(Plugin)
-spec = util.spec_from_file_location("bisect_nn", sys.argv[1])
-sys.modules["bisect_nn"] = package = util.module_from_spec(spec)
-spec.loader.exec_module(package)
-from bisect_nn.workers.forkserver import serve
-serve(int(sys.argv[2]), sys.argv[3])
-"""
+from bisect_nn.workers import forkserver, wire
+from bisect_nn.workers.child import Child
+from bisect_nn.workers.forkserver import Ending, Order
 
 
 def default_jobs() -> int:
@@ -57,7 +39,7 @@ class Worker:
         with contextlib.suppress(OSError):
             self.lifeline.shutdown(socket.SHUT_WR)
 
-    def end(self, wait: float) -> dict[str, Any] | None:
+    def end(self, wait: float) -> Ending | None:
         """How the process ended, or None if its guard did not say in time."""
         try:
             self.lifeline.settimeout(wait)
@@ -69,50 +51,14 @@ class Worker:
             self.lifeline.close()
 
 
-def _start(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
-    try:
-        return subprocess.Popen(command, **options)
-    except OSError as error:
-        raise CannotRun(f"Cannot start {command[0]}: {error.strerror}. Give a Python interpreter.") from None
-
-
-def _plugin_home(spec: Spec) -> list[str]:
-    """The top module of the backend's class, and the folder that holds it here."""
-    module = spec.target.partition(":")[0].partition(".")[0]
-    found = find_spec(module)
-    if found is None or module == spec.backend.package:  # our copy of a runtime must not pass for theirs
-        return []
-    return [module, *map(os.path.dirname, found.submodule_search_locations or [found.origin or ""])]
-
-
 def _on_stderr(line: str) -> None:
     with contextlib.suppress(OSError):
         print(line, file=sys.stderr, flush=True)
 
 
-class _Server:
-    def __init__(self, spec: Spec, scratch: Path, log: Path) -> None:
-        self.control, theirs = socket.socketpair()
-        package = str(Path(__file__).parent.parent / "__init__.py")
-        with theirs, log.open("ab") as output:
-            self.process = _start(
-                [_python(spec), "-c", _BOOT, package, str(theirs.fileno()), str(scratch), *_plugin_home(spec)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
-                start_new_session=True,  # Ctrl-C is for the main process, which still has results to save
-            )
-
-    def ask(self, targets: list[str], memory: int = 0, fds: Iterable[int] = ()) -> None:
-        with contextlib.suppress(OSError):  # a dead server shows as a worker that ends at once
-            wire.send(self.control, {"load": targets, "memory": memory}, list(fds))
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.control.close()
+def _post(server: Child, message: object, *channels: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # a dead server shows as a worker that ends at once
+        wire.send(server.channel, message, [channel.fileno() for channel in channels])
 
 
 class Pool:
@@ -130,7 +76,7 @@ class Pool:
         # Quick runs get slots of their own, so that they never queue behind a long compile.
         slow = threading.Semaphore(self.jobs)
         self.slots = {True: slow, False: threading.Semaphore(self.jobs) if self.jobs > 1 else slow}
-        self._servers: dict[tuple[str, str], _Server] = {}
+        self._servers: dict[tuple[str, str], Child] = {}
         self._idle: dict[tuple[str, str, Hashable], list[Worker]] = {}
         self._busy: set[Worker] = set()
         self._lock = threading.Lock()
@@ -144,7 +90,7 @@ class Pool:
             self._install(spec)
             with self._lock:
                 if spec.backend.slow or _kind(spec) in self._idle:
-                    self._server(spec).ask([spec.target])
+                    _post(self._server(spec), Order(spec.target))
                 else:  # forked now, it can work while the same server still imports a slow backend
                     self._idle[_kind(spec)] = [self._fork(spec)]
 
@@ -167,21 +113,24 @@ class Pool:
         for server in servers:
             server.close()
 
-    def _server(self, spec: Spec) -> _Server:
+    def _server(self, spec: Spec) -> Child:
         if self._closed:
             raise Stopped("the run has ended")
         key = (_python(spec), "" if spec.name in SHARE_IMPORTS else spec.name)
         if key in self._servers and self._servers[key].process.poll() is not None:
             self._servers.pop(key).close()
         if key not in self._servers:
-            self._servers[key] = _Server(spec, self.scratch, self.startup_log)
+            # Our copy of a runtime must not pass for theirs.
+            plugin = {spec.target.partition(":")[0].partition(".")[0]} - {spec.backend.package}
+            self._servers[key] = Child(_python(spec), log=self.startup_log, lent=plugin, main=forkserver.serve)
+            _post(self._servers[key], self.scratch)
         return self._servers[key]
 
     def _fork(self, spec: Spec) -> Worker:
         server = self._server(spec)
         (channel, their_channel), (lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
         with their_channel, their_lifeline:
-            server.ask([spec.target], self.memory, [their_channel.fileno(), their_lifeline.fileno()])
+            _post(server, Order(spec.target, self.memory), their_channel, their_lifeline)
         return Worker(channel, lifeline)
 
     def borrow(self, spec: Spec, compile_key: str = "", fresh: bool = False) -> Worker:
@@ -207,7 +156,7 @@ class Pool:
             self._busy.discard(worker)
             self._idle.setdefault(_kind(spec), []).append(worker)
 
-    def discard(self, worker: Worker, wait: float = 5) -> dict[str, Any] | None:
+    def discard(self, worker: Worker, wait: float = 5) -> Ending | None:
         """Wait for a worker that is ending, and say how it ended."""
         ending = worker.end(wait)
         with self._lock:

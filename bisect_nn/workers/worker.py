@@ -8,33 +8,73 @@ import os
 import re
 import runpy
 import shutil
-import socket
 import sys
+import time
 import traceback
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple
 
 import numpy as np
 import onnx
 
 from bisect_nn.backends.importing import Followable, Following, View
-from bisect_nn.backends.protocol import Backend, Job, Run
+from bisect_nn.backends.protocol import Backend, Coverage, Job, Run
 from bisect_nn.backends.watching import Unseen, WatchedJob, WatchedRun, Witness
-from bisect_nn.errors import UsageError
-from bisect_nn.runtimes.spec import backend_class
+from bisect_nn.errors import UsageError, without_local_paths
+from bisect_nn.results import Failure, Kind, Source
 from bisect_nn.tensors import store
 from bisect_nn.workers import wire
+from bisect_nn.workers.child import Call, P, R, tell
 
 STAGES = ("import", "compile", "run")
 KEPT_COMPILES = 8
-Frame = tuple[str, int, str]
+Entries = dict[str, Any]  # values on disk, as `store.write` lists them
 # Some runtimes add their C++ frames to the traceback, under the paths of the machine that built them.
 _NATIVE = re.compile(r"(?:.*/)?((?:src|include)/.*\.(?:cc|cpp|cu|h))")
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    """A case."""
+
+    model: Path
+    folder: Path
+    feeds: Entries
+
+
+@dataclass(frozen=True)
+class Watching:
+    groups: Sequence[Sequence[str]]
+    out: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    is_new_compile: bool = False
+
+
+@dataclass(frozen=True)
+class Seen:
+    entries: Entries | None  # None when nothing more will come
+
+
+@dataclass(frozen=True)
+class Kept:
+    keys: list[str]  # of the models that this worker holds compiled
+
+
+@dataclass(frozen=True)
+class Raised:
+    failure: Failure
+    usage: str | None  # the message, if it was a UsageError
+    spoils_worker: bool  # after an illegal address, every later CUDA call in that process fails
 
 
 class _FarEnough(BaseException):
@@ -44,66 +84,65 @@ class _FarEnough(BaseException):
 class _Compiled(NamedTuple):
     run: Run
     outputs: list[str]
-    said: list[dict[str, Any]]  # by the backend, while it compiled
+    said: list[str | Coverage]  # by the backend, while it compiled
 
 
-def serve(channel: socket.socket) -> None:
-    compiled: OrderedDict[str, _Compiled] = OrderedDict()
-    while (request := wire.receive(channel)) is not None:
-        _print_to(request["log"])
-        if request["do"] == "script":
-            _run_script(request["path"])
-        backend = None
-        try:
-            kind = backend_class(request["target"])
-            kind.load()
-            backend = kind(request["options"])
-            if request["do"] == "version":
-                reply: dict[str, Any] = {"version": backend.version()}
-            elif request["do"] == "stamp":
-                reply = {"stamp": _stamp(kind.package or kind.__module__)}
-            elif request["do"] == "passes":
-                reply = {"passes": backend.passes(_job(request, channel))}
-            elif request["do"] == "optimised_ops":
-                reply = {"ops": backend.optimised_ops(_job(request, channel))}
-            elif request["do"] == "follow":
-                reply = _follow_import(backend, request, channel)
-            elif request["do"] == "converter":
-                reply = {"source": _converter(backend, request["op_type"], request["opset"])}
-            else:
-                reply = {"runs": _run(backend, request, channel, compiled)}
-        except _FarEnough:
-            reply = {"runs": []}
-        except Exception as error:
-            traceback.print_exc()
-            reply = describe_error(error, backend) | {"spoiled": backend is not None and backend.uses_device}
+_compiled: OrderedDict[str, _Compiled] = OrderedDict()
+
+
+def task(function: Callable[Concatenate[Backend, P], R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
+    """A call that gets the worker's backend as its first argument."""
+    return Call(wire.name_of(function), args, kwargs)
+
+
+def perform(target: str, options: dict[str, str], log: Path, task: Call[R]) -> R | Raised:
+    _print_to(log)
+    backend = None
+    try:
+        kind = wire.named(target)
+        kind.load()
+        backend = kind(options)
+        return task.make(backend)
+    except Exception as error:
+        traceback.print_exc()
+        usage = str(error) if isinstance(error, UsageError) else None
+        return Raised(_failure_from(error, backend), usage, backend is not None and backend.uses_device)
+    finally:
         sys.stdout.flush()
-        wire.send(channel, {**reply, "compiled": list(compiled)})
 
 
-def _follow_import(backend: Backend, request: dict[str, Any], channel: socket.socket) -> dict[str, Any]:
+def version(backend: Backend) -> str:
+    return backend.version()
+
+
+def ask_about(backend: Backend, method: str, case: OnDisk) -> Any:
+    """For the backend's methods that take a Job."""
+    return getattr(backend, method)(_job(case))
+
+
+def follow_import(
+    backend: Backend, case: OnDisk, recorded: Entries, static: list[str]
+) -> tuple[dict[str, View], dict[str, Failure]]:
     assert isinstance(backend, Followable)
-    views, errors = {}, {}
-
-    def on_tensor(name: str, view: View) -> None:
-        views[name] = vars(view)
+    views: dict[str, View] = {}
+    errors = {}
 
     def on_error(name: str, error: Exception) -> None:
-        errors[name] = describe_error(error, backend)
+        errors[name] = _failure_from(error, backend)
 
-    following = Following(store.read(request["recorded"]), set(request["static"]), on_tensor, on_error)
-    backend.follow_import(_job(request, channel), following)
-    return {"views": views, "errors": errors}
+    backend.follow_import(_job(case), Following(store.read(recorded), set(static), views.__setitem__, on_error))
+    return views, errors
 
 
-def _converter(backend: Backend, op_type: str, opset: int) -> Frame | None:
+def converter(backend: Backend, op_type: str, opset: int) -> Source | None:
     assert isinstance(backend, Followable)
     code = backend.converter(op_type, opset).__code__
-    return frame_in(backend, code, code.co_firstlineno)
+    return _source_in(backend, code, code.co_firstlineno)
 
 
-def _stamp(package: str) -> str:
+def stamp(backend: Backend) -> str:
     """Changes when the runtime is rebuilt. A nightly build often keeps its version string."""
+    package = backend.package or type(backend).__module__
     home = Path(str(import_module(package).__file__))
     files = set(home.parent.rglob("*.py")) if home.stem == "__init__" else {home}
     with contextlib.suppress(OSError):
@@ -114,78 +153,83 @@ def _stamp(package: str) -> str:
     ).hexdigest()
 
 
-def _print_to(path: str) -> None:
+def _print_to(path: Path) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     os.dup2(fd, 1)
     os.dup2(fd, 2)
     os.close(fd)
 
 
-def _job(request: dict[str, Any], channel: socket.socket, said: list[dict[str, Any]] | None = None) -> Job:
-    def say(message: dict[str, Any]) -> None:
-        wire.send(channel, message)
-        if said is not None:
-            said.append(message)
-
+def _job(case: OnDisk, until: str = "run", say: Callable[[str | Coverage], None] = tell) -> Job:
     def stage(name: str) -> None:
-        if STAGES.index(name) > STAGES.index(request.get("until", "run")):
+        if STAGES.index(name) > STAGES.index(until):
             raise _FarEnough
-        wire.send(channel, {"stage": name})
+        tell(Stage(name))
 
-    feeds = store.read(request["feeds"])
+    feeds = store.read(case.feeds)
     shapes = {name: tuple(value.shape) for name, value in feeds.items() if isinstance(value, store.TENSOR)}
-    model = Path(request["model"])
-    skeleton = onnx.ModelProto.FromString(model.read_bytes())
-    job = Job(
-        skeleton,
-        Path(request["folder"]),
-        shapes,
-        stage,
-        lambda text: say({"note": text}),
-        model.parent.parent,
-        cover=lambda coverage: say({"coverage": asdict(coverage)}),
-    )
-    if "watch" in request:
-        names = [name for group in request["watch"]["groups"] for name in group]
-        return WatchedJob(**vars(job), names=names, threads=request["watch"]["threads"])
-    return job
+    skeleton = onnx.ModelProto.FromString(case.model.read_bytes())
+    return Job(skeleton, case.folder, shapes, stage, say, case.model.parent.parent, cover=say)
 
 
-def _run(
-    backend: Backend, request: dict[str, Any], channel: socket.socket, compiled: OrderedDict[str, _Compiled]
-) -> list[dict[str, Any]]:
-    said: list[dict[str, Any]] = []
-    job, key = _job(request, channel, said), request["key"]
-    if key in compiled and request["reuse"]:
-        compiled.move_to_end(key)
-        for message in compiled[key].said:
-            wire.send(channel, message)
-    else:
-        # Only small models are worth their memory once the search has moved on.
-        for old in [k for n, k in enumerate(reversed(compiled)) if k.endswith("large") or n + 1 >= KEPT_COMPILES]:
-            del compiled[old]
-        wire.send(channel, {"stage": "compile", "compiling": True})
-        compiled[key] = _Compiled(backend.compile(job), [entry.name for entry in job.skeleton.graph.output], said)
-    job.stage("run")
-    run, names, _ = compiled[key]
+def run(
+    backend: Backend, case: OnDisk, key: str, out: str, until: str, repeats: int, reuse: bool, watching: Watching | None
+) -> list[tuple[Entries, float]]:
+    """The outputs and the seconds of each repeat. There are none if it is to stop before the run."""
+    try:
+        if key in _compiled and reuse:
+            _compiled.move_to_end(key)
+            for message in _compiled[key].said:
+                tell(message)
+        else:
+            _compile(backend, case, key, until, watching)
+    except _FarEnough:
+        return []
+    finally:
+        tell(Kept(list(_compiled)))
+    if until != "run":
+        return []
+    tell(Stage("run"))
+    compiled, names, _ = _compiled[key]
     results = []
-    for repeat in range(request["repeats"]):
-        watched = _run_watched(run, names, request, channel) if "watch" in request and not repeat else None
-        outputs = list(run(_feeds(request)) if watched is None else watched)
+    for repeat in range(repeats):
+        watched = _run_watched(compiled, names, case, watching) if watching and not repeat else None
+        feeds = _feeds(case) if watched is None else {}
+        began = time.perf_counter()
+        outputs = list(compiled(feeds) if watched is None else watched)
+        seconds = time.perf_counter() - began
         if len(outputs) != len(names):
             raise RuntimeError(f"the backend gave {len(outputs)} outputs, and the model has {len(names)}")
-        results.append(store.write(dict(zip(names, map(_normalised, outputs), strict=True)), request["out"]))
+        results.append((store.write(dict(zip(names, map(_normalised, outputs), strict=True)), out), seconds))
     return results
 
 
-def _feeds(request: dict[str, Any]) -> dict[str, Any]:
+def _compile(backend: Backend, case: OnDisk, key: str, until: str, watching: Watching | None) -> None:
+    said: list[str | Coverage] = []
+
+    def say(message: str | Coverage) -> None:
+        tell(message)
+        said.append(message)
+
+    job = _job(case, until, say)
+    if watching:
+        names = [name for group in watching.groups for name in group]
+        job = WatchedJob(**vars(job), names=names, threads=watching.threads)
+    # Only small models are worth their memory once the search has moved on.
+    for old in [k for n, k in enumerate(reversed(_compiled)) if k.endswith("large") or n + 1 >= KEPT_COMPILES]:
+        del _compiled[old]
+    tell(Stage("compile", is_new_compile=True))
+    _compiled[key] = _Compiled(backend.compile(job), [entry.name for entry in job.skeleton.graph.output], said)
+
+
+def _feeds(case: OnDisk) -> dict[str, Any]:
     """Read again for each run, in case a backend writes into its inputs."""
-    return {name: store.fetch(value) for name, value in store.read(request["feeds"]).items()}
+    return {name: store.fetch(value) for name, value in store.read(case.feeds).items()}
 
 
-def _run_watched(run: Run, names: list[str], request: dict[str, Any], channel: socket.socket) -> Sequence[Any] | None:
+def _run_watched(run: Run, names: list[str], case: OnDisk, watching: Watching) -> Sequence[Any] | None:
     """None when that fails. The watching may be to blame, so only a plain run's error counts."""
-    path = request["watch"]["out"]
+    path = watching.out
     room = shutil.disk_usage(os.path.dirname(path)).free // 2  # the outputs may agree, and then none of it is needed
 
     def save(name: str, value: Any) -> Any:
@@ -197,10 +241,10 @@ def _run_watched(run: Run, names: list[str], request: dict[str, Any], channel: s
         return store.write({name: held}, path)[name]
 
     if isinstance(run, WatchedRun):
-        witness = Witness(request["watch"]["groups"], save, lambda entries: wire.send(channel, {"seen": entries}))
+        witness = Witness(watching.groups, save, lambda entries: tell(Seen(entries)))
         with contextlib.suppress(Exception):
-            return witness.run(run, _feeds(request), names)
-    wire.send(channel, {"seen": None})
+            return witness.run(run, _feeds(case), names)
+    tell(Seen(None))
     return None
 
 
@@ -212,8 +256,9 @@ def _normalised(value: Any) -> store.Held:
     return None if value is None else np.asarray(value)
 
 
-def _run_script(path: str) -> None:
+def run_script(_: Backend, path: str, log: Path) -> None:
     """Be `python repro.py`, without bisect-nn. This process has only imported so far, and ends here."""
+    _print_to(log)
     for name in [name for name in sys.modules if name.partition(".")[0] == "bisect_nn"]:
         sys.modules[name] = None  # type: ignore[assignment]
     os.chdir(os.path.dirname(path))
@@ -229,21 +274,20 @@ def _run_script(path: str) -> None:
     os._exit(status)
 
 
-def describe_error(error: Exception, backend: Backend | None) -> dict[str, Any]:
+def _failure_from(error: Exception, backend: Backend | None) -> Failure:
+    text = " ".join((str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}").split())
+    message = text if len(text) <= 4000 else f"{text[:2000]} … {text[-2000:]}"  # the reason may stand at either end
     steps = traceback.walk_tb(error.__traceback__)
-    return {
-        "error": str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}",
-        "usage": isinstance(error, UsageError),
-        "unsupported": backend is not None and backend.is_unsupported(error),
-        "traceback": [*filter(None, (frame_in(backend, step.f_code, line) for step, line in steps))] if backend else [],
-    }
+    frames = [_source_in(backend, step.f_code, line) for step, line in steps] if backend else []
+    kind: Kind = "unsupported" if backend and backend.is_unsupported(error) else "error"
+    return Failure(kind, "import", without_local_paths(message), traceback=tuple(filter(None, frames)))
 
 
-def frame_in(backend: Backend, code: CodeType, line: int) -> Frame | None:
+def _source_in(backend: Backend, code: CodeType, line: int) -> Source | None:
     """None for code that is not the runtime's."""
     symbol, path = getattr(code, "co_qualname", code.co_name), Path(code.co_filename)
     if native := _NATIVE.fullmatch(code.co_filename):
-        return native[1], line, symbol
+        return Source(native[1], line, symbol)
     package = getattr(sys.modules.get(backend.package), "__file__", None)
     home = Path(package).parent if package and package.endswith("__init__.py") else None
-    return (str(path.relative_to(home.parent)), line, symbol) if home and path.is_relative_to(home) else None
+    return Source(str(path.relative_to(home.parent)), line, symbol) if home and path.is_relative_to(home) else None

@@ -1,0 +1,191 @@
+"""Starts a child process, and calls functions in it. Its interpreter may be one that has no bisect-nn."""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from bisect_nn.errors import CannotRun, Stopped, UsageError, full_disk_explained
+from bisect_nn.scope import TICK, raise_if_stopped
+from bisect_nn.workers import wire
+
+P = ParamSpec("P")
+R = TypeVar("R")
+# This copy of the package is always taken. Other lent modules serve only where the interpreter lacks its own.
+_BOOT = """
+import sys
+if sys.version_info < (3, 10):
+    sys.exit("it needs Python 3.10 or later; docs/backends.md shows how to run an older one as a program")
+sys.path[:] = filter(None, sys.path)
+import json, socket
+from importlib.machinery import PathFinder
+class Lender:
+    def __init__(self, homes):
+        self.homes = homes
+    def find_spec(self, name, *_):
+        return PathFinder.find_spec(name, self.homes[name]) if name in self.homes else None
+sys.meta_path[:] = Lender({"bisect_nn": sys.argv[1:2]}), *sys.meta_path, Lender(json.loads(sys.argv[2]))
+from bisect_nn.workers.wire import named
+channel = socket.socket(fileno=int(sys.argv[4]))
+channel.set_inheritable(False)
+named(sys.argv[3])(channel)
+"""
+_parent: socket.socket
+_telling = threading.Lock()
+
+
+class Failed(Exception):
+    """The function raised what nobody expects of it. The message is its traceback."""
+
+
+class Died(Exception):
+    """The process ended in the middle of a call."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}")
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Call(Generic[R]):
+    """Of a function at the top of a module, which the child imports."""
+
+    function: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def make(self, *first: object) -> R:
+        return wire.named(self.function)(*first, *self.args, **self.kwargs)
+
+
+def call_of(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
+    return Call(wire.name_of(function), args, kwargs)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    value: Any  # the message, when there is an error
+    error: str = ""
+
+
+def tell(event: object) -> None:
+    """In a child, from any thread. The caller's `on_event` gets it."""
+    with _telling, suppress(ConnectionError):
+        wire.send(_parent, event)
+
+
+def answer_calls(channel: socket.socket) -> None:
+    global _parent
+    _parent = channel
+    while (call := wire.receive(channel)) is not None:
+        try:
+            with full_disk_explained():
+                outcome = _Outcome(call.make())
+        except (UsageError, Stopped) as error:
+            outcome = _Outcome(str(error), wire.name_of(type(error)))
+        except KeyboardInterrupt:
+            outcome = _Outcome("the run was interrupted", wire.name_of(Stopped))
+        except Exception:
+            outcome = _Outcome(traceback.format_exc(), wire.name_of(Failed))
+        tell(outcome)
+
+
+def answer_while_parent_lives(channel: socket.socket) -> None:
+    def stop_when_orphaned() -> None:
+        gone = select.poll()
+        gone.register(channel, select.POLLHUP)
+        gone.poll()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_when_orphaned, daemon=True).start()
+    answer_calls(channel)
+
+
+def converse(channel: socket.socket, call: Call[R], on_event: Callable[[Any], None], watch: Callable[[], None]) -> R:
+    """`watch` is called all the while, and may raise. Raises EOFError when the other end goes."""
+    with suppress(ConnectionError):
+        wire.send(channel, call)
+    poller = select.poll()
+    poller.register(channel, select.POLLIN)
+    while True:
+        watch()
+        if not poller.poll(1000 * TICK):
+            continue
+        message = wire.receive(channel)
+        if message is None:
+            raise EOFError
+        if not isinstance(message, _Outcome):
+            on_event(message)
+        elif message.error:
+            raise wire.named(message.error)(message.value)
+        else:
+            return message.value
+
+
+class Child:
+    def __init__(
+        self,
+        python: str = sys.executable,
+        *,
+        log: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        on_event: Callable[[Any], None] = lambda _: None,
+        watch: Callable[[], None] = raise_if_stopped,
+        lent: Iterable[str] = (),
+        main: Callable[[socket.socket], None] = answer_while_parent_lives,
+    ) -> None:
+        """`log` gets what it prints, and `env` adds variables. It may import the top modules in `lent` from here."""
+        self.on_event, self.watch = on_event, watch
+        self.channel, theirs = socket.socketpair()
+        homes = json.dumps({module: _homes_of(module) for module in ("lazy_loader", *lent)})
+        with theirs, open(log or os.devnull, "ab") as output:
+            try:
+                self.process = subprocess.Popen(
+                    [python, "-c", _BOOT, *_homes_of("bisect_nn"), homes, wire.name_of(main), str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})},
+                    start_new_session=True,  # Ctrl-C is for the main process, which still has results to save
+                )
+            except OSError as error:
+                self.channel.close()
+                raise CannotRun(f"Cannot start {python}: {error.strerror}. Give a Python interpreter.") from None
+
+    def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Raises the function's UsageError or Stopped, Failed for any other error, and Died."""
+        return self.make(call_of(function, *args, **kwargs))
+
+    def make(self, call: Call[R]) -> R:
+        try:
+            return converse(self.channel, call, self.on_event, self.watch)
+        except EOFError:
+            raise Died(self.process.wait()) from None
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.channel.close()
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _homes_of(module: str) -> list[str]:
+    found = find_spec(module)
+    return [*map(os.path.dirname, found.submodule_search_locations or [found.origin or ""])] if found else []
