@@ -101,9 +101,9 @@ def test_a_stop_at_any_probe_never_passes_a_faulty_model(pool, tmp_path_factory,
 def test_a_node_that_nobody_tested_does_not_agree(runner):
     ledger = Ledger(load_graph(chain(3, {})[0], runner.scratch))
     ledger.record_rest(Outcome(None, {}, None))
-    ledger.mark([0, 1], State.AGREES, "tested")
+    ledger.mark([0, 1], State.AGREES)
     assert verdict_of([ledger]) == "unresolved"
-    ledger.mark([2], State.AGREES, "tested")
+    ledger.mark([2], State.AGREES)
     assert verdict_of([ledger]) == "agree"
     assert verdict_of([ledger, Ledger(ledger.graph)]) == "unresolved"
 

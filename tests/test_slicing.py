@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
@@ -8,10 +11,13 @@ from bisect_nn.graph import weights
 from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.slicing import cut, whole
-from bisect_nn.probe.recording import record
-from bisect_nn.runtimes.spec import TRUSTED
+from bisect_nn.probe.injection import Injector
+from bisect_nn.probe.recording import Believed
 from bisect_nn.tensors.compare import EXACT, compare_all
+from bisect_nn.tensors.store import fetch_tensor
 from tests.models import Builder, text_model
+
+BELIEVED = Believed.beside([])
 
 
 def random_model(seed):
@@ -44,7 +50,9 @@ def random_model(seed):
         return helper.make_graph(inner, tag, own, [*outputs, helper.make_tensor_value_info(tag, 1, [2, 4])])
 
     def through(element):
-        return op("Cast", op("Cast", pick(), to=element), to=TensorProto.FLOAT)
+        """The values are 0 and 1, so it is exact whether or not a runtime skips the casts."""
+        bits = op("Cast", op("Cast", op("Relu", pick()), to=TensorProto.BOOL), to=TensorProto.FLOAT)
+        return op("Cast", op("Cast", bits, to=element), to=TensorProto.FLOAT)
 
     def call():
         if not functions:
@@ -97,32 +105,39 @@ def random_model(seed):
 def test_any_slice_is_valid_and_gives_the_recorded_values(seed, runner):
     graph = load_graph(random_model(seed), runner.scratch)
     feeds = resolve_inputs(graph, None, "x:2x4", seed)[0].feeds
-    values = record(graph, feeds, runner, [TRUSTED]).values
-    assert compare_all(runner.run(TRUSTED, whole(graph, feeds)).outputs, values, EXACT) is None or has_narrow_cast(
-        graph
-    )
+    values = BELIEVED.record(graph, feeds, runner).values
+    assert compare_all(runner.run(BELIEVED.spec, whole(graph, feeds)).outputs, values, EXACT) is None
     rng = np.random.default_rng(seed)
     for share in 0.05, 0.2, 0.5, 0.5, 0.8, 1:
         nodes = [i for i in graph.operators if rng.random() < share] or graph.operators[:1]
         case = cut(graph, nodes, values)
         onnx.checker.check_model(case.model, full_check=True)
-        result = runner.run(TRUSTED, case)
-        assert result.failure is None
-        assert compare_all(result.outputs, values, EXACT) is None or has_narrow_cast(graph, nodes)
+        outputs = runner.run(BELIEVED.spec, case).outputs
+        assert outputs and compare_all(outputs, values, EXACT) is None
 
 
-def has_narrow_cast(graph, nodes=None):
-    """ONNX Runtime drops a cast to fp16 and back, unless the tensor between is exposed."""
-    inside = set(graph.operators if nodes is None else nodes)
-    casts = [i for i in inside if graph.nodes[i].op_type == "Cast" and graph.nodes[i].attribute[0].i in (10, 16)]
-    return any(inside.intersection(graph.children(i)) for i in casts)
+def test_a_recording_that_cannot_run_slices_is_completed_from_its_own_tensors(runner):
+    model = text_model("m (float[2] x) => (float[2] y) { a = Neg(x)  b = Abs(a)  y = Add(b, a) }")
+    believed = replace(BELIEVED, recorded={"b": np.float32([10, 20])})
+    values = believed.record(load_graph(model, runner.scratch), {"x": np.float32([1, 2])}, runner).values
+    assert [fetch_tensor(values[name]).tolist() for name in "aby"] == [[-1, -2], [10, 20], [9, 18]]
+
+
+@pytest.mark.parametrize(("adds", "one", "both"), [(False, [6, 6], [4, 4]), (True, [4, 2], [5, 3])])
+def test_one_compile_takes_an_error_in_any_of_several_tensors(adds, one, both, runner):
+    model = text_model("m (float[2] x) => (float[2] y) { a = Neg(x)  b = Identity(a)  y = Add(b, a) }")
+    graph, three = load_graph(model, runner.scratch), np.float32([3, 3])
+    values = BELIEVED.record(graph, {"x": np.float32([1, 2])}, runner).values
+    injector = Injector(graph, values, ["a", "b"], runner, BELIEVED.spec, adds=adds)
+    runs = injector.baseline, injector.run({"a": three}), injector.run({"a": three, "b": np.float32([1, 1])})
+    assert [fetch_tensor(run.outputs["y"]).tolist() for run in runs] == [[-2, -4], one, both]
 
 
 def test_what_follows_from_shapes_stays_constant_and_data_stays_an_input(runner):
     model = text_model("""m (float[2,3] x, int64[2] s) => (float[2,3] y, float[2,3] z) {
         shape = Shape(x)  t = Neg(x)  y = Reshape(t, shape)  given = Abs(s)  z = Expand(t, given) }""")
     graph = load_graph(model, runner.scratch)
-    values = record(graph, {"x": np.ones((2, 3), np.float32), "s": np.array([2, 3])}, runner, [TRUSTED]).values
+    values = BELIEVED.record(graph, {"x": np.ones((2, 3), np.float32), "s": np.array([2, 3])}, runner).values
     case = cut(graph, [2, 4], values)
     assert list(case.feeds) == ["t", "given"]
     assert [tensor.name for tensor in case.model.graph.initializer] == ["shape"]
@@ -134,10 +149,10 @@ def test_external_weights_stay_on_disk_until_a_slice_is_saved(runner, tmp_path):
     model = b.model(b.op("MatMul", first, b.const(b.rng.normal(size=(128, 128)))))
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
     graph = load_graph(tmp_path / "m.onnx", runner.scratch)
-    values = record(graph, b.feeds, runner, [TRUSTED]).values
+    values = BELIEVED.record(graph, b.feeds, runner).values
     case = cut(graph, [1], values)
     assert case.model.ByteSize() < 1000
-    assert compare_all(runner.run(TRUSTED, case).outputs, values, EXACT) is None
+    assert compare_all(runner.run(BELIEVED.spec, case).outputs, values, EXACT) is None
     weights.save(case.model, case.folder, tmp_path / "slice.onnx")
     assert numpy_helper.to_array(onnx.load(tmp_path / "slice.onnx").graph.initializer[0]).shape == (128, 128)
     assert (tmp_path / "w.bin").stat().st_nlink == 1

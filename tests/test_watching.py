@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from bisect_nn.backends.abilities import Unseen
 from bisect_nn.graph.slicing import whole
 from bisect_nn.locate import scanner
-from bisect_nn.locate.scan import LEAST_NODES_IN_A_PART, exposed, watch_for, watched
+from bisect_nn.locate.scanner import LEAST_NODES_IN_A_PART, exposed, watch_for, watched
 from bisect_nn.runtimes.tvm.codegen import LEAST_KERNELS_IN_A_PART
 from bisect_nn.settings import Settings
 from bisect_nn.tensors.compare import EXACT, compare_all

@@ -17,7 +17,6 @@ from bisect_nn.graph.slicing import untyped
 from bisect_nn.locate.ledger import Doubt, Ledger, Settled, State
 from bisect_nn.probe.noise import is_cured
 from bisect_nn.probe.pair import Outcome, Pair
-from bisect_nn.probe.recording import Recording, recorders
 from bisect_nn.results import Effect
 from bisect_nn.shrink.problem import Problem
 from bisect_nn.tensors.store import TENSOR, fetch_tensor
@@ -44,8 +43,7 @@ class Stale:
         places = tuple(dict.fromkeys(graph.describe([graph.producer[name]]) for name in self.wrong))
         gone = "the whole model agrees" if self.without.agrees else "this symptom goes, and the sides differ otherwise"
         effect = Effect(True, f"A runtime trusts these annotations. Without them {gone}.")
-        recording = Recording({}, recorders([pair.a, pair.b])[0], is_trusted=True)
-        first = graph.producer[next(iter(self.wrong))]
+        first, recording = graph.producer[next(iter(self.wrong))], pair.believed.unrecorded
         cause = Settled(graph, (first,), places[0], places, self.whole, effect, recording, pair, self.whole)
         original = replace(self.whole, case=self.whole.case.in_memory())
         cure = f"remove these annotations, as in {MENDED_COPY} in the output folder"
@@ -59,7 +57,7 @@ class Stale:
         ledger = Ledger(causes[-1].graph)
         ledger.symptom, ledger.causes = self.whole, list(causes)
         if self.without.agrees:
-            ledger.mark(ledger.graph.operators, State.AGREES, "the model agrees without its stale annotations")
+            ledger.mark(ledger.graph.operators, State.AGREES)  # the model agrees without its stale annotations
         else:
             ledger.add_doubt(Doubt(f"the sides still differ without these annotations. Search {MENDED_COPY} next"))
         return ledger
@@ -123,7 +121,7 @@ def _true_shapes(bare: Case, names: Collection[str], pair: Pair) -> dict[str, li
     model, probes = walk.copy_of(bare.model), {f"{name}/bisect_nn/shape": name for name in sorted(names)}
     model.graph.node.extend(helper.make_node("Shape", [name], [probe]) for probe, name in probes.items())
     model.graph.output.extend(map(untyped, probes))
-    for spec in recorders([pair.a, pair.b]):
+    for spec in pair.believed.specs:
         result = pair.runner.run(spec, Case(model, bare.feeds, bare.folder))
         if not result.failure:
             return {name: fetch_tensor(result.outputs[probe]).tolist() for probe, name in probes.items()}

@@ -1,4 +1,4 @@
-"""Collects votes on which side is wrong. No voter is always right, so a conflict is `undecided`."""
+"""Collects votes on which side is wrong, and whether it only lacks bits. A conflict of votes is `undecided`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,9 +10,9 @@ from bisect_nn.graph import edit, walk
 from bisect_nn.graph.case import Case
 from bisect_nn.probe.noise import matches
 from bisect_nn.probe.pair import Outcome, Outputs, Pair
-from bisect_nn.results import SIDES, Blame, Failure, Side, Vote, other
-from bisect_nn.runtimes.spec import REFERENCE, TRUSTED
-from bisect_nn.tensors.compare import EXACT, compare_all, is_float, magnitude
+from bisect_nn.results import SIDES, Blame, Failure, Precision, Side, Vote, other
+from bisect_nn.runtimes.spec import REFERENCE
+from bisect_nn.tensors.compare import DEFAULT_LIMITS, EXACT, compare_all, error_of, is_float, magnitude
 from bisect_nn.tensors.store import TENSOR, fetch_tensor
 from bisect_nn.workers.runner import Runner
 
@@ -23,6 +23,8 @@ NEARER = 20
 REFERENCE_SECONDS = 30
 # The evaluator implements recent meanings of ops, and gets some earlier ones wrong or lacks them.
 LEAST_SOUND_OPSET, RECENT_OPSET = 15, 21
+# In float32 a larger error is likelier a wrong kernel for that dtype than lost bits.
+MOST_FLOAT32_LOSS = 0.01
 
 
 def tally(votes: Sequence[Vote]) -> Blame:
@@ -48,7 +50,7 @@ def _failure_votes(outcome: Outcome, side: Side, failure: Failure, pair: Pair) -
     yield Vote("ONNX checker", side, "the model is valid, and the other side runs it")
     # The checker sees no values, such as an index that is out of range.
     if failure.stage == "run":
-        refusals = (pair.runner.run(spec, outcome.case).failure for spec in (TRUSTED, REFERENCE))
+        refusals = (pair.runner.run(spec, outcome.case).failure for spec in (pair.believed.spec, REFERENCE))
         if all(refusal and (refusal.kind, refusal.stage) == ("error", "run") for refusal in refusals):
             yield Vote(_EVALUATOR, other(side), "it refuses these values too, so they may be invalid")
 
@@ -76,9 +78,9 @@ def _evaluator_votes(outcome: Outcome, pair: Pair) -> Iterator[Vote]:
     if vote.wrong == "undecided" and (native := evaluate(case, pair.runner)):
         vote = _judged_by(_EVALUATOR, native, outcome, pair)
     if REFERENCE.name in (pair.a.name, pair.b.name):  # it cannot vouch for itself
-        trusted = pair.runner.run(TRUSTED, case)
-        if TRUSTED.name not in (pair.a.name, pair.b.name) and not trusted.failure:
-            yield _judged_by(str(TRUSTED), trusted.outputs, outcome, pair)
+        trusted = pair.runner.run(believed := pair.believed.spec, case)
+        if believed.name not in (pair.a.name, pair.b.name) and not trusted.failure:
+            yield _judged_by(believed.public, trusted.outputs, outcome, pair)
         if vote.wrong in SIDES and pair.spec(vote.wrong).name != REFERENCE.name:
             vote = Vote(vote.voter, "undecided", "it is one of the sides")
     yield vote
@@ -127,7 +129,7 @@ def cross_examine(votes: Sequence[Vote], outcome: Outcome, pair: Pair) -> Iterat
     accused = tally(votes)
     if accused not in SIDES or any(v.wrong == accused and not v.voter.startswith(_EVALUATOR) for v in votes):
         return
-    trusted = pair.runner.run(TRUSTED, outcome.case)
+    trusted = pair.runner.run(pair.believed.spec, outcome.case)
     if trusted.failure or compare_all(trusted.outputs, outcome.results[accused].outputs, pair.tolerance):
         return
     for attribute in edit.optional_attributes(outcome.case):
@@ -200,3 +202,29 @@ def validity_problem(case: Case) -> str | None:
     except edit.INVALID as error:
         return " ".join(str(error).split())[:200]
     return None
+
+
+def precision_loss(outcome: Outcome, blame: Blame, pair: Pair) -> Precision | None:
+    difference = outcome.mismatch and outcome.mismatch.difference
+    if not difference or blame not in SIDES or outcome.mismatch is None or outcome.mismatch.side:
+        return None
+    name, case = difference.tensor, outcome.case
+    wrong = outcome.results[blame].outputs[name]
+    if difference.kind not in ("values", "nonfinite") or not isinstance(wrong, TENSOR):
+        return None
+    is_narrow = wrong.dtype.name in ("float16", "bfloat16")
+    if not is_narrow and (wrong.dtype != np.float32 or (difference.error or 1) > MOST_FLOAT32_LOSS):
+        return None
+    truth = evaluate_in_float64(case, pair.runner)
+    wider = edit.retyped(case, lambda dtype: dtype == wrong.dtype, np.float32 if is_narrow else np.float64)
+    if truth is None or wider is None:
+        return None
+
+    def error(outputs: dict) -> float:
+        value, true = fetch_tensor(outputs[name]), fetch_tensor(truth[name])
+        return error_of(true.astype(np.float64), value.astype(np.float64)) if is_float(value.dtype) else 1
+
+    widened = pair.runner.run(pair.spec(blame), wider)
+    if widened.failure or error(widened.outputs) > DEFAULT_LIMITS[wrong.dtype.name] / 10:
+        return None
+    return Precision(*(error(outcome.results[side].outputs) for side in SIDES))

@@ -4,10 +4,9 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from bisect_nn.diagnose.blame import cast_votes, cross_examine, tally
+from bisect_nn.diagnose.blame import cast_votes, cross_examine, precision_loss, tally
 from bisect_nn.diagnose.fingerprint import fingerprint, root_fingerprint
 from bisect_nn.diagnose.optimiser import Origin, find_origin
-from bisect_nn.diagnose.precision import precision_loss
 from bisect_nn.diagnose.root import Chain, chain_of, root_without_chain, source_of, trace_of
 from bisect_nn.diagnose.still_the_bug import problem_for
 from bisect_nn.errors import Stopped, Stuck
@@ -107,18 +106,8 @@ def diagnose(cause: Settled) -> Diagnosis:
     graph = cause.graph
     place = next((graph.producer[name] for name in (root.output if root else ()) if name in graph.producer), None)
     notes = exported_from(graph.nodes[cause.position[-1] if place is None else place])
-    return Diagnosis(
-        cause,
-        evidence,
-        problem,
-        problem.case,
-        chain,
-        None if place is None else graph.describe([place])[0],
-        source,
-        notes,
-        name,
-        is_final,
-    )
+    in_model = None if place is None else graph.describe([place])[0]
+    return Diagnosis(cause, evidence, problem, problem.case, chain, in_model, source, notes, name, is_final)
 
 
 def _gather_in_time(cause: Settled) -> Evidence:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from bisect_nn.backends.protocol import Options, Switch
 from bisect_nn.bisection import minimise
-from bisect_nn.graph.walk import nested_nodes
+from bisect_nn.graph.edit import all_nodes
 from bisect_nn.probe.noise import is_cured
 from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.results import SIDES, Blame, Side
@@ -33,10 +33,7 @@ def switched(pair: Pair, side: Side, switch: Switch) -> Pair:
 def switches_to_try(outcome: Outcome, sides: Sequence[Side], pair: Pair) -> list[tuple[Side, Switch]]:
     if outcome.mismatch and outcome.mismatch.kind in ("timeout", "nondeterministic"):  # too dear, or cured by chance
         return []
-    model = outcome.case.model
-    op_types = {
-        node.op_type for nodes in (model.graph.node, *(f.node for f in model.functions)) for node in nested_nodes(nodes)
-    }
+    op_types = {node.op_type for node in all_nodes(outcome.case.model)}
     return [(side, switch) for side in sides for switch in pair.spec(side).backend.switches(op_types)]
 
 

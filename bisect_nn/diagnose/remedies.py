@@ -29,7 +29,7 @@ class Remedies:
         self._switches: dict[tuple[Side, str], Pair] = {}
 
     def explained(self, finding: Finding, diagnosis: Diagnosis) -> Finding:
-        """TVM numbers kernels as it meets them, so a slice's names are not the model's."""
+        """A compiler numbers kernels as it meets them, so a slice's names are not the model's."""
         evidence, notes = diagnosis.evidence, list[str]()
         for side, result in evidence.original.results.items():
             if not result.coverage.records:

@@ -11,7 +11,7 @@ from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.walk import opset_of
 from bisect_nn.probe.pair import Outcome, Pair
-from bisect_nn.probe.recording import record, recorders
+from bisect_nn.probe.recording import expose
 from bisect_nn.probe.roots import RUN_TIME_SHAPE, ImportTrace, Root, follow_import
 from bisect_nn.results import Failure, Source
 from bisect_nn.runtimes.spec import Spec
@@ -44,8 +44,8 @@ def trace_of(case: Case, spec: Spec, pair: Pair) -> ImportTrace | None:
     graph = Graph(case.model, case.folder)
     with suppress(Stuck):
         # The side at fault cannot vouch for a model that the others refuse.
-        others = [each for each in recorders([pair.a, pair.b]) if each != spec]
-        values = record(graph, case.feeds, pair.runner, others).values
+        others = [each for each in pair.believed.specs if each != spec]
+        values, _ = expose(graph, graph.operators, case.feeds, pair.runner, others)
         return follow_import(graph, graph.operators, values, pair.runner, spec)
     return None
 

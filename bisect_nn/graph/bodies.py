@@ -109,10 +109,8 @@ class _Opener:
         return graph, feeds
 
     def loop(self, step: Step) -> Iterator[Body]:
-        body, (trips, condition, *initial) = (
-            self.attributes["body"],
-            [*self.node.input, ""][: max(2, len(self.node.input))],
-        )
+        body = self.attributes["body"]
+        trips, condition, *initial = [*self.node.input, ""][: max(2, len(self.node.input))]
         state = [self.value(condition) if condition else np.array(True), *map(self.value, initial)]
         for k in range(min(MOST_ITERATIONS, self.tensor(trips).item() if trips else MOST_ITERATIONS)):
             if condition and not fetch_tensor(state[0]).all():

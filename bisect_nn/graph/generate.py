@@ -36,14 +36,17 @@ class Recipe:
     fills: Mapping[str, Fill] = field(default_factory=dict)  # in place of the default values
 
 
-def tensor_type(entry: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
+def tensor_inside(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:
     """The type of the tensor, or of the tensors inside a sequence or an optional."""
-    declared = entry.type
     while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
         declared = getattr(declared, kind).elem_type
-    if declared.tensor_type.elem_type not in helper.get_all_tensor_dtypes():
-        raise UsageError(f"The input {entry.name!r} is not a tensor of a known type, so it cannot be fed.")
     return declared.tensor_type
+
+
+def tensor_type(entry: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
+    if (declared := tensor_inside(entry.type)).elem_type not in helper.get_all_tensor_dtypes():
+        raise UsageError(f"The input {entry.name!r} is not a tensor of a known type, so it cannot be fed.")
+    return declared
 
 
 def dtype_of(entry: onnx.ValueInfoProto) -> np.dtype:

@@ -80,9 +80,7 @@ class _Rewriter:
                     node.output[k] = self._fresh()
                     absolute = ABSOLUTE_JITTER * (node.op_type in ops.SATURATING and element != TensorProto.DOUBLE)
                     nodes += self._shake(node.output[k], name, element, JITTER[element], absolute)
-        rewritten = onnx.GraphProto(node=nodes)
-        del graph.node[:]
-        graph.node.extend(rewritten.node)
+        walk.set_nodes(graph, nodes)
 
     def _fresh(self) -> str:
         self.count += 1

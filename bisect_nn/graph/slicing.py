@@ -93,8 +93,7 @@ def whole(graph: Graph, feeds: Mapping[str, Held]) -> Case:
     """The user's model, changed only where no backend would take it: node order and repeated names."""
     model = walk.copy_of(graph.model)
     if not graph.was_sorted:
-        del model.graph.node[:]
-        model.graph.node.extend(graph.nodes)
+        walk.set_nodes(model.graph, graph.nodes)
     _make_node_names_unique(model.graph)
     return Case(model, {name: feeds[name] for name in graph.inputs}, graph.folder)
 

@@ -21,7 +21,7 @@ def accept(search: Search, ledger: Ledger) -> None:
     if outcome is ledger.symptom and not ledger.blank_outputs:
         ledger.blank_outputs = blank_among(outcome.results["a"].outputs, search.graph.computed_outputs)
         unshown = _judged_inside(search, ledger) if ledger.blank_outputs else set()
-    ledger.mark(set(ledger.region) - unshown, State.AGREES, "it ran on both sides, and what it leads to agrees")
+    ledger.mark(set(ledger.region) - unshown, State.AGREES)  # it ran on both sides, and what it leads to agrees
 
 
 def _judged_inside(search: Search, ledger: Ledger) -> set[int]:

@@ -4,14 +4,16 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from bisect_nn.errors import UsageError
-from bisect_nn.graph.bodies import Body, bodies, inside_an_if
-from bisect_nn.graph.slicing import declare, whole
-from bisect_nn.locate.effects import effect_of
+from bisect_nn.graph.bodies import bodies, inside_an_if
+from bisect_nn.graph.slicing import declare
+from bisect_nn.locate.causes import effect_of
 from bisect_nn.locate.ledger import Doubt, Ledger, Settled
 from bisect_nn.locate.search import Search
-from bisect_nn.probe.pair import Outcome, Outputs
+from bisect_nn.probe.pair import Outcome
+from bisect_nn.probe.recording import run_body
 from bisect_nn.probe.symptom import Symptom, names_in
 from bisect_nn.progress import ProgressLog
 from bisect_nn.results import Effect
@@ -51,11 +53,7 @@ def _searched_bodies(locate: Locate, search: Search, node: int, outer: Settled |
     """The branch that ran, or the first iteration. Then others, until one fails as the node does."""
     op_type = search.graph.nodes[node].op_type
     failure = outer and outer.outcome.mismatch and outer.outcome.mismatch.failure
-
-    def step(body: Body) -> Outputs | None:
-        result = search.pair.runner.run(search.recording.runner, whole(*body))
-        return None if result.failure else result.outputs
-
+    step = partial(run_body, search.pair.runner, search.recording.runner)
     with suppress(UsageError):  # a body that cannot stand alone
         for k, body in enumerate(bodies(search.graph, node, search.recording.values, step)):
             if k and (outer is None or _is_refused_itself(outer) or (op_type == "If" and not failure)):

@@ -66,14 +66,14 @@ def bisect_region(search: Search, ledger: Ledger) -> None:
         ledger.noise_sites.append(_site(search.graph, window))
         if is_past_a_tie:
             searched = search.graph.ancestors(prefix[-1], prefix) or [prefix[-1]]
-            ledger.mark(searched, State.ROUNDS, "the shortest prefix that differs holds it, and differs by rounding")
+            ledger.mark(searched, State.ROUNDS)  # the shortest prefix that differs holds it, and differs by rounding
         else:  # halving found this one, and halving skips nodes, so nothing before it counts as searched
             weights = [
                 i
                 for i in region
                 if _dequantises_weight(search.graph, i) and not set(region).isdisjoint(search.graph.children(i))
             ]
-            ledger.mark(weights, State.ROUNDS, "it is probed with each node that reads it")
+            ledger.mark(weights, State.ROUNDS)  # it is probed with each node that reads it
         is_past_a_tie = True
 
 

@@ -92,10 +92,8 @@ def _groups(search: Search, trace: ImportTrace, side: Side) -> list[list[_Error]
         roots = [] if failure.kind == "unsupported" else trace.roots(node)
         if taken.isdisjoint(root.node for root in roots):
             taken.update(root.node for root in roots[:1])
-            symptom, op_type = (
-                Symptom(failure.kind, side, failure, search.prober.names),
-                search.graph.nodes[node].op_type,
-            )
+            symptom = Symptom(failure.kind, side, failure, search.prober.names)
+            op_type = search.graph.nodes[node].op_type
             bug = roots[0].bug if roots else (op_type, trace.unusual_inputs(node))
             groups.setdefault((bug, op_type, symptom.words), []).append(_Error(node, next(iter(roots), None), symptom))
     return list(groups.values())

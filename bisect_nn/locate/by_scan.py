@@ -9,7 +9,7 @@ from bisect_nn.locate import causes
 from bisect_nn.locate.by_bisection import bisect_region, is_unsteady, locate_around
 from bisect_nn.locate.ledger import Fault, Ledger, State
 from bisect_nn.locate.same_pattern import failing_places, signature
-from bisect_nn.locate.scan import Scan, noise_site
+from bisect_nn.locate.scanner import Scan, noise_site
 from bisect_nn.locate.search import Search
 from bisect_nn.probe.pair import Outcome, Outputs, Pair
 from bisect_nn.probe.recording import Recording
@@ -48,7 +48,7 @@ def locate(search: Search, ledger: Ledger) -> None:
     if is_complete and all(_is_faithful(scan, rest, pair) for scan in scans) and _unjudged_agree(search, ledger, scans):
         causes.settle(search, ledger)
         if causes.explain(search, ledger):
-            ledger.mark(ledger.region, State.AGREES, "on the side's own inputs it matches the trusted runner")
+            ledger.mark(ledger.region, State.AGREES)  # on the side's own inputs it matches the trusted runner
 
 
 def suspect_quick_sides(pair: Pair, results: Mapping[Side, Result], recording: Recording) -> list[Spec]:

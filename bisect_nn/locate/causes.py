@@ -1,29 +1,33 @@
-"""Sorts located faults into causes and harmless differences, and says whether a difference is explained."""
+"""Sorts located faults into causes and harmless differences, by what each does to the model's outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 from onnx import helper
 
 from bisect_nn.bisection import minimise
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.index import Nodes
 from bisect_nn.graph.jitter import narrows
-from bisect_nn.locate.effects import effect_of, joint_effect
 from bisect_nn.locate.ledger import Doubt, Fault, Ledger, Settled
 from bisect_nn.locate.search import Search
 from bisect_nn.probe.cut_effects import needs_a_new_output
+from bisect_nn.probe.injection import Injector, finish_from
 from bisect_nn.probe.noise import NoiseSite, self_difference
-from bisect_nn.probe.pair import Outcome
+from bisect_nn.probe.pair import Outcome, Outputs
 from bisect_nn.probe.prober import Prober
-from bisect_nn.results import Effect, Noise
+from bisect_nn.results import Difference, Effect, Noise
 from bisect_nn.scope import Scope, result_of
-from bisect_nn.tensors.compare import magnitude
-from bisect_nn.tensors.store import TENSOR
+from bisect_nn.tensors.compare import EXACT, Tolerance, compare, compare_all, errors_between, is_float, magnitude
+from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
+from bisect_nn.workers.runner import Result
 
 # The trusted runner must differ from itself by this share of the mismatch for rounding to explain it.
 LEAST_SELF_DIFFERENCE = 0.25
 MOST_NODES_AFTER_A_CAST = 4
+# Other faults and rounding may cancel much of an effect, but hardly ever this much.
+LEAST_SHARE_IN_THE_MODEL = 0.01
 
 
 def settle(search: Search, ledger: Ledger) -> None:
@@ -73,10 +77,8 @@ def settle_place(prober: Prober, place: Nodes, in_model: Outcome | None) -> Sett
         return None
     effect, finished = measured
     if effect.is_cause and outcome.differs and needs_a_new_output(outcome, prober.graph, prober.pair):
-        effect, finished = (
-            Effect(False, "That needs an inner tensor to be an output, and in the model it is none."),
-            None,
-        )
+        effect = Effect(False, "That needs an inner tensor to be an output, and in the model it is none.")
+        finished = None
     return Settled(prober.graph, place, nodes, (nodes,), outcome, effect, prober.recording, pair, in_model, finished)
 
 
@@ -147,3 +149,94 @@ def measure_noise(search: Search, sites: Sequence[NoiseSite], nodes: Nodes, outc
 
 def _by(error: float) -> str:
     return "in shape or in NaNs" if error == float("inf") else f"by {error:.2g} of the outputs' scale"
+
+
+def effect_of(
+    prober: Prober, nodes: Iterable[int], a: Outputs, b: Outputs, in_model: Outcome | None = None
+) -> tuple[Effect, tuple[Outputs, Outputs] | None] | None:
+    """With the outputs that it lies between. None when the rest of the model runs from neither side's result.
+
+    An effect that the run of the whole model, `in_model`, does not bear out came from the cut.
+    """
+    graph, inside = prober.graph, set(nodes)
+
+    def finish(start: Outputs) -> Result:
+        return finish_from(graph, inside, start, prober.recording.values, prober.pair.runner, prober.recording.runner)
+
+    finished = [finish(a), finish(b)]
+    for k, start in enumerate((a, b)):
+        # The side itself went on from here, so a rank or dtype may be just how it shows an exposed tensor.
+        if finished[k].failure and (fitted := _fitted(start, prober.recording.values)):
+            finished[k] = finish(fitted)
+    from_a, from_b = finished
+    if from_a.failure and from_b.failure:
+        return None
+    if failure := from_a.failure or from_b.failure:
+        return Effect(True, f"The rest of the model cannot run on one side's result: {failure.message[:200]}"), None
+    ends_of = from_a.outputs, from_b.outputs
+    effect = _effect(*ends_of, prober.pair.tolerance, "Alone, it")
+    moved = effect.difference if effect.is_cause and not graph.random else None
+    if moved and in_model and not _shows_in_model(moved, *ends_of, in_model, prober.pair.tolerance.closer):
+        return Effect(False, "It differs once it is cut out, but the whole model does not show that."), None
+    return effect, ends_of
+
+
+def _shows_in_model(moved: Difference, a: Outputs, b: Outputs, in_model: Outcome, tolerance: Tolerance) -> bool:
+    name, mismatch = moved.tensor, in_model.mismatch
+    if mismatch and mismatch.side:  # it failed, or is unsteady
+        return True
+    whole_a, whole_b = (result.outputs[name] for result in in_model.results.values())
+    seen = compare(name, whole_a, whole_b, EXACT)
+    if seen is None or (moved.kind, seen.kind) != ("values", "values"):
+        return seen is not None
+    if not (isinstance(whole_a, TENSOR) and isinstance(own := a[name], TENSOR) and whole_a.shape == own.shape):
+        return True
+    alone = errors_between(fetch_tensor(a[name]), fetch_tensor(b[name]), tolerance.by_parts)
+    whole = errors_between(fetch_tensor(whole_a), fetch_tensor(whole_b)).absolute
+    most = alone.relative >= alone.relative.max() / 2
+    return bool((whole[most] >= LEAST_SHARE_IN_THE_MODEL * alone.absolute[most]).any())
+
+
+def joint_effect(prober: Prober, differences: list[tuple[Outputs, Outputs]]) -> Effect:
+    """For differences too small alone: add them all to one run of the model, and none to another."""
+    deltas, recording = {}, prober.recording
+    for a, b in differences:
+        for name, value in a.items():
+            if isinstance(value, TENSOR) and is_float(value.dtype):
+                x, y = fetch_tensor(value), fetch_tensor(b[name])
+                if (x.shape, x.dtype) == (y.shape, y.dtype):
+                    deltas[name] = np.asarray(np.nan_to_num(y - x, posinf=0, neginf=0), x.dtype)
+    injector = Injector(prober.graph, recording.values, deltas, prober.pair.runner, recording.runner, adds=True)
+    without, with_all = injector.baseline, injector.run(deltas)
+    if without.failure or with_all.failure:
+        return Effect(False, "Their joint effect could not be measured.")
+    # Half the tolerance: the sides' own rounding makes up the rest of a mismatch this close to it.
+    tolerance = prober.pair.tolerance.times(0.5)
+    return _effect(without.outputs, with_all.outputs, tolerance, "With the other small faults, it")
+
+
+def _fitted(outputs: Outputs, recorded: Mapping[str, Held]) -> Outputs:
+    fitted = dict(outputs)
+    for name, value in outputs.items():
+        like = recorded[name]
+        if isinstance(value, TENSOR) and isinstance(like, TENSOR) and value.size == like.size:
+            fitted[name] = fetch_tensor(value).astype(like.dtype).reshape(like.shape)
+    return fitted
+
+
+def _effect(a: Outputs, b: Outputs, tolerance: Tolerance, subject: str) -> Effect:
+    if difference := compare_all(a, b, tolerance):
+        return Effect(True, f"{subject} {_moves(difference)}.", difference)
+    if difference := compare_all(a, b, tolerance.closer):
+        return Effect(True, f"{subject} {_moves(difference)}, in a part whose values are small.", difference)
+    if difference := compare_all(a, b, EXACT):
+        return Effect(False, f"{subject} {_moves(difference)}, within the tolerance.", replace(difference, count=0))
+    return Effect(False, "It never reaches an output.")
+
+
+def _moves(difference: Difference) -> str:
+    if difference.error is not None:
+        return f"moves the output {difference.tensor!r} by {difference.error:.2g} of its scale"
+    if difference.kind == "nonfinite":
+        return f"puts NaN or infinity in the output {difference.tensor!r} on one side"
+    return f"changes the {difference.kind} of the output {difference.tensor!r}: {difference.a} against {difference.b}"

@@ -1,4 +1,4 @@
-"""What is known of each node of one graph on one sample, and on what evidence. One thread writes it."""
+"""What is known of each node of one graph on one sample. One thread writes it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph, Nodes
-from bisect_nn.locate.scan import Scan
+from bisect_nn.locate.scanner import Scan
 from bisect_nn.probe.noise import NoiseSite
 from bisect_nn.probe.pair import Outcome, Outputs, Pair
 from bisect_nn.probe.recording import Recording
@@ -19,12 +19,6 @@ class State(Enum):
     ROUNDS = auto()  # it differs by rounding at most
     PINNED = auto()  # it is at fault or random, so its readers get its recorded values
     UNTESTABLE = auto()
-
-
-@dataclass(frozen=True)
-class Knowledge:
-    state: State
-    evidence: str
 
 
 @dataclass(frozen=True)
@@ -61,7 +55,7 @@ class Ledger:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.known = dict.fromkeys(graph.operators, Knowledge(State.OPEN, "it has not been tested"))
+        self.known = dict.fromkeys(graph.operators, State.OPEN)
         self.symptom: Outcome | None = None  # of the untouched graph
         self.unexplained: tuple[Nodes, Outcome] | None = None  # a difference that needs a cause, or to be noise
         self.is_within_tolerance = False  # the outputs agree, and the search only looks closer
@@ -82,15 +76,15 @@ class Ledger:
     @classmethod
     def of_only(cls, graph: Graph, nodes: Iterable[int]) -> "Ledger":
         ledger = cls(graph)
-        ledger.mark(ledger.known.keys() - set(nodes), State.PINNED, "it is not part of this search")
+        ledger.mark(ledger.known.keys() - set(nodes), State.PINNED)  # it is not part of this search
         return ledger
 
-    def mark(self, nodes: Iterable[int], state: State, evidence: str) -> None:
-        self.known |= dict.fromkeys(nodes, Knowledge(state, evidence))
+    def mark(self, nodes: Iterable[int], state: State) -> None:
+        self.known |= dict.fromkeys(nodes, state)
 
     def having(self, *states: State) -> set[int]:
         """Less the deferred nodes."""
-        return {node for node, known in self.known.items() if known.state in states}.difference(*self._deferred)
+        return {node for node, state in self.known.items() if state in states}.difference(*self._deferred)
 
     @property
     def region(self) -> Nodes:
@@ -117,12 +111,12 @@ class Ledger:
 
     def add_fault(self, fault: Fault) -> None:
         self.unsettled.append(fault)
-        self.mark((node for place in fault.places for node in place), State.PINNED, "it differs on identical inputs")
+        self.mark((node for place in fault.places for node in place), State.PINNED)  # it differs on identical inputs
 
     def add_failure(self, fault: Fault, needed: Iterable[int]) -> None:
         self.unsettled.append(fault)
         self.failing.update(node for place in fault.places for node in place)
-        self.mark((place[0] for place in fault.places if len(place) == 1), State.PINNED, "it fails on its own")
+        self.mark((place[0] for place in fault.places if len(place) == 1), State.PINNED)  # it fails on its own
         self.set_apart(fault, needed)
 
     def set_apart(self, fault: Fault, needed: Iterable[int]) -> None:
@@ -135,7 +129,7 @@ class Ledger:
 
     @property
     def deferred(self) -> list[Nodes]:
-        groups = (tuple(sorted(i for i in group if self.known[i].state is State.OPEN)) for group in self._deferred)
+        groups = (tuple(sorted(i for i in group if self.known[i] is State.OPEN)) for group in self._deferred)
         return list(filter(None, groups))
 
     def resume_deferred(self) -> None:
@@ -158,7 +152,7 @@ class Ledger:
         self._doubts += filter(None, doubts)
 
     def give_up(self, nodes: Iterable[int], doubt: Doubt) -> None:
-        self.mark(nodes, State.UNTESTABLE, doubt.reason)
+        self.mark(nodes, State.UNTESTABLE)
         self.add_doubt(doubt)
 
     @property
@@ -166,7 +160,7 @@ class Ledger:
         """Why the graph, less its causes, has not been shown to agree."""
         if self._doubts:
             return self._doubts[0]
-        untested = [known for known in self.known.values() if known.state in (State.OPEN, State.UNTESTABLE)]
+        untested = {State.OPEN, State.UNTESTABLE}.intersection(self.known.values())
         if untested or self.symptom is None or self.unsettled or self.unopened or self.unexplained:
             return Doubt("the search did not get to the end")
         if self.causes:

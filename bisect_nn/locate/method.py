@@ -46,7 +46,7 @@ def next_step(ledger: Ledger) -> Step | None:
 def pin(search: Search, ledger: Ledger) -> None:
     graph = search.graph
     for node in sorted(graph.random.intersection(ledger.region)):
-        ledger.mark([node], State.PINNED, "it is random")
+        ledger.mark([node], State.PINNED)
         if graph.has_body(node):
             ledger.unopened.append((node, None))
         elif graph.nodes[node].op_type in ops.RANDOM:  # its values are chance, but its shape and dtype are not

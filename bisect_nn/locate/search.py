@@ -11,7 +11,7 @@ from bisect_nn.locate.ledger import Doubt, Ledger
 from bisect_nn.locate.scanner import Scanner
 from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.probe.prober import LookAhead, Prober
-from bisect_nn.probe.recording import Recording, record, recorders
+from bisect_nn.probe.recording import Recording
 from bisect_nn.progress import ProgressLog
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held
@@ -51,7 +51,7 @@ class Search:
     def recording(self) -> Recording:
         if self.recorded is None:
             self.progress.update("record", len(self.graph.operators))
-            self.recorded = record(self.graph, self.feeds, self.pair.runner, recorders([self.pair.a, self.pair.b]))
+            self.recorded = self.pair.believed.record(self.graph, self.feeds, self.pair.runner)
         return self.recorded
 
     @cached_property

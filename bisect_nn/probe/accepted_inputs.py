@@ -16,7 +16,7 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import Sample, regenerated
 from bisect_nn.graph.other_inputs import Refusal
 from bisect_nn.graph.slicing import cut, whole
-from bisect_nn.probe.recording import expose, recorders
+from bisect_nn.probe.recording import Believed, expose
 from bisect_nn.results import Failure
 from bisect_nn.runtimes.spec import REFERENCE, Spec
 from bisect_nn.workers.runner import Runner
@@ -42,7 +42,7 @@ def accepted_sample(graph: Graph, sample: Sample, runner: Runner, sides: Sequenc
     """
     if sample.recipe is None:
         return None
-    numbered, trusted = whole(graph, sample.feeds).model, recorders(sides)[0]
+    numbered, trusted = whole(graph, sample.feeds).model, Believed.beside(sides).spec
     for index, node in enumerate(numbered.graph.node):
         for step, inner in enumerate(walk.nested_nodes([node])):
             inner.name = f"{_NODE_NAME}{index}_{step}"  # so that an error says how far the run got
@@ -61,10 +61,10 @@ def accepted_sample(graph: Graph, sample: Sample, runner: Runner, sides: Sequenc
 
 
 def _is_valid_after_all(graph: Graph, sample: Sample, node: int | None, runner: Runner, sides: Sequence[Spec]) -> bool:
-    """Other inputs must not hide a fault of ONNX Runtime's. One side proves little: TVM reads past a table."""
+    """Other inputs must not hide a fault of the believed side. One side proves little: it may read past a table."""
     if node is None or node not in graph.operators:
         return False
-    before, trusted = sorted(graph.ancestors(node, graph.operators)), recorders(sides)[:1]
+    before, trusted = sorted(graph.ancestors(node, graph.operators)), [Believed.beside(sides).spec]
     try:
         values = expose(graph, before, sample.feeds, runner, trusted, lambda _: False, split_on_error=False)[0]
     except Stuck:

@@ -10,7 +10,7 @@ from bisect_nn.graph import ops
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.jitter import jittered
 from bisect_nn.probe.pair import Outcome, Outputs, Pair
-from bisect_nn.probe.recording import Recording, recorders
+from bisect_nn.probe.recording import Recording
 from bisect_nn.tensors.compare import EXACT, Tolerance, compare, compare_all, errors_between, magnitude
 from bisect_nn.tensors.store import Held, fetch, fetch_tensor, tensors_in
 from bisect_nn.workers.runner import Runner
@@ -73,7 +73,7 @@ def matches(case: Case, a: Mapping[str, Held], b: Mapping[str, Held], pair: Pair
     if not compare_all(a, b, pair.tolerance):
         return True
     quantises = any(ops.tie_operand(node) is not None for node in case.model.graph.node)
-    return quantises and explains(case, a, b, _unrecorded(pair), pair)
+    return quantises and explains(case, a, b, pair.believed.unrecorded, pair)
 
 
 def look_closer(outcome: Outcome, pair: Pair) -> Outcome | None:
@@ -81,11 +81,7 @@ def look_closer(outcome: Outcome, pair: Pair) -> Outcome | None:
     close = pair.closer
     if close == pair or (seen := close.compare(outcome.case, outcome.results)).differing is None:
         return None
-    return None if explains(outcome.case, *seen.differing, _unrecorded(pair), close, MARGIN_IN_A_PART) else seen
-
-
-def _unrecorded(pair: Pair) -> Recording:
-    return Recording({}, recorders([pair.a, pair.b])[0], is_trusted=True)
+    return None if explains(outcome.case, *seen.differing, pair.believed.unrecorded, close, MARGIN_IN_A_PART) else seen
 
 
 def is_cured(outcome: Outcome, pair: Pair) -> bool:

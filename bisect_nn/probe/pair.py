@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from bisect_nn.backends.watching import Watch
 from bisect_nn.graph.case import Case
+from bisect_nn.probe.recording import Believed
 from bisect_nn.results import SIDES, Mismatch, Side
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.scope import in_parallel
@@ -62,6 +63,11 @@ class Pair:
     b: Spec
     tolerance: Tolerance
     repeats: int = 1
+    believes: Believed | None = None  # in place of the default
+
+    @property
+    def believed(self) -> Believed:
+        return self.believes or Believed.beside([self.a, self.b])
 
     def spec(self, side: Side) -> Spec:
         return self.sides.spec(side)

@@ -1,12 +1,13 @@
-"""Runs a model with its inner tensors exposed, in chunks, and keeps them on disk."""
+"""The side that is believed, and the recording: every tensor of one run on it, made in chunks and kept on disk."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import weights
+from bisect_nn.graph.bodies import Body
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.slicing import boundary_outputs, cut
+from bisect_nn.graph.slicing import boundary_outputs, cut, whole
 from bisect_nn.runtimes.spec import REFERENCE, TRUSTED, Spec
 from bisect_nn.tensors.store import Held
 from bisect_nn.workers.runner import Runner
@@ -19,8 +20,40 @@ CHUNK_WEIGHT_BYTES = 512 << 20
 @dataclass(frozen=True)
 class Recording:
     values: dict[str, Held]
-    runner: Spec  # the trusted runner, or the side that ran what the trusted runner cannot
+    runner: Spec  # the believed side, or the one that ran what that cannot
     is_trusted: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Believed:
+    """Where the right values come from."""
+
+    spec: Spec  # runs slices
+    stand_ins: tuple[Spec, ...] = ()  # in turn, for the nodes that it cannot run
+    recorded: Mapping[str, Held] = field(default_factory=dict)  # by a side that cannot run slices; outranks `spec`
+
+    @classmethod
+    def beside(cls, sides: Sequence[Spec]) -> "Believed":
+        """The default runtime without its optimiser, which takes a side's custom ops."""
+        trusted = next((spec.trusted for spec in sides if spec.name == TRUSTED.name), TRUSTED)
+        others = dict.fromkeys([*sorted(sides, key=lambda spec: spec.backend.slow), REFERENCE])
+        return cls(trusted, tuple(spec for spec in others if spec != trusted))
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [self.spec, *self.stand_ins]
+
+    @property
+    def unrecorded(self) -> Recording:
+        """For a case whose inner tensors are not needed."""
+        return Recording({}, self.spec, is_trusted=True)
+
+    def record(self, graph: Graph, feeds: Mapping[str, Held], runner: Runner) -> Recording:
+        """What `recorded` lacks is computed from the nearest recorded tensors."""
+        nodes = [i for i in graph.operators if not self.recorded.keys() >= set(graph.used_writes(i))]
+        values, used = expose(graph, nodes, {**feeds, **self.recorded}, runner, self.specs)
+        fallbacks = [spec for spec in used if spec != self.spec]
+        return Recording({**values, **self.recorded}, fallbacks[0] if fallbacks else self.spec, not fallbacks)
 
 
 def chunks(graph: Graph, nodes: Sequence[int]) -> list[Sequence[int]]:
@@ -68,14 +101,14 @@ def expose(
     return values, list(dict.fromkeys(used))
 
 
+def run_body(runner: Runner, spec: Spec, body: Body) -> dict[str, Held] | None:
+    result = runner.run(spec, whole(*body))
+    return None if result.failure else result.outputs
+
+
 def recorders(sides: Sequence[Spec]) -> list[Spec]:
-    """The trusted runner, which takes a side's custom ops, and then whatever else may run a node."""
-    trusted = next((spec.trusted for spec in sides if spec.name == TRUSTED.name), TRUSTED)
-    return list(dict.fromkeys([trusted, *sorted(sides, key=lambda spec: spec.backend.slow), REFERENCE]))
+    return Believed.beside(sides).specs
 
 
 def record(graph: Graph, feeds: Mapping[str, Held], runner: Runner, specs: Sequence[Spec]) -> Recording:
-    """`specs` starts with the trusted runner."""
-    values, used = expose(graph, graph.operators, feeds, runner, specs)
-    fallbacks = [spec for spec in used if spec != specs[0]]
-    return Recording(values, fallbacks[0] if fallbacks else specs[0], not fallbacks)
+    return Believed(specs[0], tuple(specs[1:])).record(graph, feeds, runner)

@@ -12,14 +12,13 @@ import onnx
 
 from bisect_nn.errors import Stuck, UsageError, listing
 from bisect_nn.graph import walk, weights
-from bisect_nn.graph.bodies import Body, bodies
+from bisect_nn.graph.bodies import bodies
 from bisect_nn.graph.generate import generate_by
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import Sample, regenerated
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.accepted_inputs import accepted_sample
-from bisect_nn.probe.pair import Outputs
-from bisect_nn.probe.recording import expose, recorders
+from bisect_nn.probe.recording import Believed, expose, run_body
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.compare import blank_among, is_float
 from bisect_nn.tensors.store import Held
@@ -56,7 +55,7 @@ def telling_samples(
 
 class _Chooser:
     def __init__(self, graph: Graph, runner: Runner, sides: Sequence[Spec]) -> None:
-        self.graph, self.runner, self.sides, self.trusted = graph, runner, sides, recorders(sides)[0]
+        self.graph, self.runner, self.sides, self.trusted = graph, runner, sides, Believed.beside(sides).spec
 
     def _blanks(self, sample: Sample) -> list[str] | None:
         """None when the model refuses the sample."""
@@ -136,11 +135,8 @@ def _inputs_behind(graph: Graph, names: list[str]) -> set[str]:
     """The inputs whose values these tensors depend on."""
     seen = set(names)
     for name in names:
-        fresh = (
-            [n for n in graph.reads[graph.producer[name]] if n not in seen]
-            if name in graph.producer and name not in graph.static
-            else []
-        )
+        is_computed = name in graph.producer and name not in graph.static
+        fresh = [n for n in graph.reads[graph.producer[name]] if n not in seen] if is_computed else []
         seen.update(fresh)
         names += fresh
     return seen & graph.inputs.keys()
@@ -187,11 +183,7 @@ def if_holders(graph: Graph) -> list[int]:
 def branches_taken(graph: Graph, feeds: Mapping[str, Held], runner: Runner, trusted: Spec) -> set[Branch]:
     """As far as the trusted runner can tell."""
     holders, taken = if_holders(graph), set[Branch]()
-
-    def step(body: Body) -> Outputs | None:
-        result = runner.run(trusted, whole(*body))
-        return None if result.failure else result.outputs
-
+    step = partial(run_body, runner, trusted)
     with suppress(Stuck, UsageError):
         feeding = sorted({parent for i in holders for parent in graph.all_ancestors([i])})
         wanted = {name for i in holders for name in graph.reads[i]}

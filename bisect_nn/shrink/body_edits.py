@@ -56,7 +56,7 @@ def with_branch_inlined(name: str, branch: int, case: Case) -> Case | None:
                 body = walk.subgraphs(node)[branch]
                 ends = {outer: entry.name for entry, outer in zip(body.output, node.output, strict=False) if outer}
                 graph.initializer.extend(body.initializer)
-                _set_nodes(graph, [*graph.node[:index], *body.node, *graph.node[index + 1 :]])
+                walk.set_nodes(graph, [*graph.node[:index], *body.node, *graph.node[index + 1 :]])
                 _redirect(graph, ends)
                 return surgery.finished()
     return None
@@ -236,9 +236,3 @@ def _keep(items: list, wanted: list[bool]) -> None:
     for index in reversed(range(len(wanted))):
         if not wanted[index]:
             del items[index]
-
-
-def _set_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
-    copies = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(copies.node)

@@ -5,9 +5,8 @@ from typing import Literal, NamedTuple
 
 from bisect_nn.graph import edit
 from bisect_nn.shrink.bodies import reduce_bodies, with_idle_branches_taken
-from bisect_nn.shrink.dims import SMALL_ENOUGH, divide_dims, shrink_dims
+from bisect_nn.shrink.dims import SMALL_ENOUGH, divide_dims, shorten_lists, shrink_dims
 from bisect_nn.shrink.holdings import holdings
-from bisect_nn.shrink.lists import shorten_lists
 from bisect_nn.shrink.names import rename, tidy
 from bisect_nn.shrink.nodes import drop_attributes, drop_optional_inputs, freeze_integer_inputs, prefer_float32
 from bisect_nn.shrink.private import is_setting_attribute, retained

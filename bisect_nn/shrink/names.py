@@ -8,6 +8,7 @@ from onnx import helper
 
 from bisect_nn.graph import edit, ops, walk
 from bisect_nn.graph.case import Case
+from bisect_nn.graph.generate import tensor_inside
 from bisect_nn.graph.metadata import without_metadata
 from bisect_nn.shrink.holdings import holdings
 from bisect_nn.shrink.problem import Problem
@@ -15,16 +16,12 @@ from bisect_nn.shrink.problem import Problem
 FUNCTION_DOMAIN = "local"
 
 
-def tidy_versions(case: Case) -> list[Case | None]:
-    return [renamed(plain)[0] for plain in (_plain(case), case) if plain is not None]
-
-
 def tidy(problem: Problem) -> None:
-    case = problem.case
-    kept = problem.attempt(tidy_versions(case), at_once=1)
+    plain = _plain(problem.case)
+    kept = problem.attempt([renamed(case)[0] for case in (plain, problem.case) if case], at_once=1)
     problem.renamed = kept is not None and not kept.model.functions
     if kept is None:
-        problem.attempt([_plain(case)])
+        problem.attempt([plain])
 
 
 def _plain(case: Case) -> Case | None:
@@ -37,23 +34,13 @@ def _plain(case: Case) -> Case | None:
             graph.initializer[-1].name = node.output[0]
             graph.node.remove(node)
         elif schema := ops.schema_of(node, model):
-            for attribute in list(node.attribute):
-                default = (
-                    schema.attributes[attribute.name].default_value if attribute.name in schema.attributes else None
-                )
-                if (
-                    default
-                    and default.type
-                    and helper.get_attribute_value(default) == helper.get_attribute_value(attribute)
-                ):
+            defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+            for attribute in [a for a in node.attribute if a.name in defaults]:
+                if helper.get_attribute_value(defaults[attribute.name]) == helper.get_attribute_value(attribute):
                     node.attribute.remove(attribute)
     for entry in [entry for entry in graph.input if entry.name not in case.feeds]:
         graph.input.remove(entry)
-    domains = {
-        "",
-        "ai.onnx",
-        *(node.domain for holder in (graph, *model.functions) for node in walk.nested_nodes(holder.node)),
-    }
+    domains = {"", "ai.onnx", *(node.domain for node in edit.all_nodes(model))}
     for opset in [opset for opset in model.opset_import if opset.domain not in domains]:
         model.opset_import.remove(opset)
     return edit.rebuilt(model, case.feeds, case)
@@ -98,7 +85,8 @@ def renamed(case: Case) -> tuple[Case, dict[str, str]]:
         for entries, stem in (graph.input, "x"), (graph.output, "y"):
             for entry in entries:
                 entry.name = name(names, entry.name, role(entry.name, stem) if stem == "x" else stem)
-                _strip_dim_names(entry.type)
+                for dim in (dim for dim in tensor_inside(entry.type).shape.dim if dim.dim_param):
+                    dim.ClearField("dim_param")
         rename_nodes(graph, names)
 
     def rename_nodes(holder: onnx.GraphProto | onnx.FunctionProto, names: dict[str, str]) -> None:
@@ -164,11 +152,3 @@ def _strip_tensor_names(attribute: onnx.AttributeProto) -> None:
     dense = [attribute.t] * attribute.HasField("t") + list(attribute.tensors)
     for tensor in (*dense, *(part for each in sparse for part in (each.values, each.indices))):
         tensor.ClearField("name")
-
-
-def _strip_dim_names(declared: onnx.TypeProto) -> None:
-    while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        declared = getattr(declared, kind).elem_type
-    for dim in declared.tensor_type.shape.dim:
-        if dim.HasField("dim_param"):
-            dim.ClearField("dim_param")

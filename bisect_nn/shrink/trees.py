@@ -129,11 +129,9 @@ def prune_trees(problem: Problem) -> None:
 def _edited(case: Case, index: int, change: Callable[[onnx.NodeProto], None], feeds: dict | None = None) -> Case | None:
     model = walk.copy_of(case.model)
     change(_node(model, index))
-    return (
-        None
-        if model == case.model and not feeds
-        else edit.rebuilt(model, {**case.feeds, **(feeds or {})}, case, keeps_dynamic=True)
-    )
+    if model == case.model and not feeds:
+        return None
+    return edit.rebuilt(model, {**case.feeds, **(feeds or {})}, case, keeps_dynamic=True)
 
 
 def _node(model: onnx.ModelProto, index: int) -> onnx.NodeProto:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import math
-import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
@@ -26,12 +25,7 @@ class Pack:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        weakref.finalize(self, _remove, path)
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)
+        weakref.finalize(self, Path(path).unlink, missing_ok=True)
 
 
 @dataclass(frozen=True, eq=False)
