@@ -34,7 +34,7 @@ def switches_to_try(outcome: Outcome, sides: Sequence[Side], pair: Pair) -> list
     if outcome.mismatch and outcome.mismatch.kind in ("timeout", "nondeterministic"):  # too dear, or cured by chance
         return []
     op_types = {node.op_type for node in all_nodes(outcome.case.model)}
-    return [(side, switch) for side in sides for switch in pair.spec(side).backend.switches(op_types)]
+    return [(side, switch) for side in sides for switch in pair.spec(side).switches(op_types)]
 
 
 def find_origin(outcome: Outcome, blame: Blame, pair: Pair) -> Origin:
@@ -55,14 +55,14 @@ def _among_passes(outcome: Outcome, side: Side, pair: Pair) -> Origin:
     def cures(options: Options) -> bool:
         return is_cured(using(options).judge(outcome.case), pair)
 
-    levels = spec.backend.levels()
+    levels = spec.levels()
     if not levels or not cures(levels[0][0]):
-        return Origin("importer or kernel" if spec.backend.can_run_unoptimised else "unknown")
+        return Origin("importer or kernel" if spec.can_run_unoptimised else "unknown")
     # The runtime ignores a name that it does not know, so only a cure counts as proof.
     names = pair.runner.passes(spec, outcome.case)
 
     def cures_without(chosen: Sequence[int], /, *_: Sequence[int]) -> bool:
-        return cures(spec.backend.without([names[k] for k in chosen])[0])
+        return cures(spec.without([names[k] for k in chosen])[0])
 
     single = next(((k,) for k in range(len(names)) if cures_without([k])), None)
     everything = range(len(names))
@@ -71,5 +71,5 @@ def _among_passes(outcome: Outcome, side: Side, pair: Pair) -> Origin:
     if not chosen:
         return Origin("optimiser", (), level, using(options))
     passes = tuple(names[k] for k in chosen)
-    options, how = spec.backend.without(passes)
+    options, how = spec.without(passes)
     return Origin("optimiser", passes, f"{how}, or {level}", using(options))

@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
+from bisect_nn.backends.abilities import Tunable
 from bisect_nn.diagnose.diagnosis import Diagnosis
 from bisect_nn.diagnose.optimiser import switched, switches_to_try, with_options
 from bisect_nn.errors import Stopped, Stuck
@@ -36,7 +38,7 @@ class Remedies:
                 notes += [f"Side {side}: {note}" for note in result.notes]
                 continue
             bad: dict[tuple[int, ...], None] = {}
-            if self._pair.spec(side).backend.records_pass in finding.passes:
+            if self._tuned(side).records_pass in finding.passes:
                 with suppress(Stopped, Stuck):
                     for outcome in _at_each_place(finding, diagnosis):
                         bad |= dict.fromkeys(self._bad_records(outcome, side))
@@ -49,9 +51,12 @@ class Remedies:
             notes.append(f"The cause is {switch.cause}.")
         return replace(finding, notes=(*notes, *(n for n in finding.notes if n not in evidence.original.notes)))
 
+    def _tuned(self, side: Side) -> Tunable:
+        return cast(Tunable, self._pair.spec(side).backend)
+
     def _without(self, side: Side, lines: Collection[int], folder: Path | None = None) -> Pair:
         folder = folder or Path(tempfile.mkdtemp(dir=self._pair.runner.scratch), PRUNED)
-        return with_options(self._pair, side, self._pair.spec(side).backend.without_records(lines, folder))
+        return with_options(self._pair, side, self._tuned(side).without_records(lines, folder))
 
     def _bad_records(self, outcome: Outcome, side: Side) -> Iterator[tuple[int, ...]]:
         """Those whose removal cures a slice. A kernel then takes its next fastest, which may be bad too."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from bisect_nn.backends.importing import Followable
+from bisect_nn.backends.abilities import Followable
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
@@ -74,7 +74,7 @@ def source_of(
 ) -> Source | None:
     """The line that raised, unless a root further up could have done better. Else the code that imports the root."""
     is_above = chain is not None and bool(chain.roots) and chain.roots[0].loss != RUN_TIME_SHAPE
-    if failure and not is_above and (raised := spec.backend.raised_at(failure)):
+    if failure and not is_above and (raised := spec.raised_at(failure)):
         return raised
     node = root if chain is None or is_above else chain.raising
     if node and any((f.domain, f.name) == (node.domain, node.op_type) for f in case.model.functions):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from bisect_nn.graph import walk, weights
+from bisect_nn.graph import walk
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import add_constant, as_declared, declare, empty_like, untyped
@@ -56,13 +56,7 @@ class _Opener:
         self.attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
 
     def value(self, name: str) -> Held:
-        literal = self.graph.literal(name)
-        if literal is not None:
-            return weights.to_array(literal, self.graph.folder)
-        if self.graph.producer.get(name) in self.graph.literals:  # a Constant written as a number or a list
-            array = np.array(helper.get_attribute_value(self.graph.nodes[self.graph.producer[name]].attribute[0]))
-            return array.astype(np.float32) if array.dtype.kind == "f" else array
-        return self.values[name]
+        return self.values[name] if (literal := self.graph.literal_value(name)) is None else literal
 
     def tensor(self, name: str) -> np.ndarray:
         return fetch_tensor(self.value(name))

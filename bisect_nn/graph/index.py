@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from bisect_nn.errors import UsageError, listing
 from bisect_nn.graph import ops, walk
+from bisect_nn.graph.weights import to_array
 from bisect_nn.results import Node
 
 Nodes = tuple[int, ...]  # ascending
@@ -107,6 +109,15 @@ class Graph:
         if self.producer.get(name) in self.literals:
             return next((a.t for a in self.nodes[self.producer[name]].attribute if a.name == "value"), None)
         return self.initializers.get(name)
+
+    def literal_value(self, name: str) -> np.ndarray | None:
+        if (literal := self.literal(name)) is not None:
+            return to_array(literal, self.folder)
+        if self.producer.get(name) not in self.literals:
+            return None
+        # A Constant that is written as a number or a list.
+        array = np.array(onnx.helper.get_attribute_value(self.nodes[self.producer[name]].attribute[0]))
+        return array.astype(np.float32) if array.dtype.kind == "f" else array
 
     def function_of(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload)) if self.functions else None

@@ -105,9 +105,9 @@ def spill(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     return walk.copy_of(model)
 
 
-def save(model: onnx.ModelProto, folder: Path, path: Path) -> None:
+def save(model: onnx.ModelProto, folder: Path, path: Path, keeps_apart: bool = False) -> None:
     """Write a model that stands alone. Weights are copied, since a link would spoil the original."""
-    if external_bytes(model, folder) + model.ByteSize() < 1 << 30:
+    if not keeps_apart and external_bytes(model, folder) + model.ByteSize() < 1 << 30:
         model = with_weights(model, folder)
     else:
         model = walk.copy_of(model)

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from bisect_nn.backends.watching import Unseen, Watch, Watchable
+from bisect_nn.backends.abilities import Unseen, Watch, Watchable
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import cut

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from bisect_nn.backends.watching import Watch
+from bisect_nn.backends.abilities import Watch
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import whole
 from bisect_nn.locate.ledger import Doubt, Ledger

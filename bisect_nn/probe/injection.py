@@ -1,6 +1,7 @@
 """Shows what an error in an inner tensor does to the outputs, by finishing the model from it on the believed side."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -70,8 +71,7 @@ class Injector:
             return Result(None, [{}])
         feeds = {**self._case.feeds, **{name + _FED: value for name, value in values.items()}}
         feeds[_SWITCHES] = np.array([name in values for name in self.tensors], bool)
-        forgetful = Runner(self._runner.pool, self._runner.timeout)  # or every trial's outputs would stay on disk
-        return forgetful.run(self._spec, AtAnyShape(self._case.model, feeds, self._case.folder))
+        return self._runner.run(self._spec, replace(self._case, feeds=feeds), remember=False)
 
     def _open(self, model: onnx.ModelProto, adds: bool) -> None:
         nodes = []

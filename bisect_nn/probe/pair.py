@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from bisect_nn.backends.watching import Watch
+from bisect_nn.backends.abilities import Watch
 from bisect_nn.graph.case import Case
 from bisect_nn.probe.recording import Believed
 from bisect_nn.results import SIDES, Mismatch, Side

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from bisect_nn.backends.importing import MOST_SHOWN_ELEMENTS, View
+from bisect_nn.backends.abilities import MOST_SHOWN_ELEMENTS, View
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import cut
 from bisect_nn.results import Failure

@@ -8,7 +8,7 @@ from functools import cache
 from bisect_nn.graph import walk
 from bisect_nn.graph.case import Case
 from bisect_nn.results import Failure, Kind, Mismatch, Side
-from bisect_nn.runtimes.spec import BUILT_IN, backend_class
+from bisect_nn.runtimes import built_in
 
 WRONG_RESULTS = ("values", "nonfinite", "shape", "dtype", "nondeterministic")
 MOST_WORDS, MOST_WORDS_IN_A_PHRASE = 24, 10
@@ -88,7 +88,7 @@ class Symptom:
 @cache
 def _varying() -> re.Pattern[str]:
     """Every built-in backend's wording counts, since a program or a plugin may wrap any of them."""
-    known = (backend_class(target).varying_words for target in BUILT_IN.values())
+    known = (kind.traits.varying_words for kind in built_in().values())
     return re.compile("|".join([*filter(None, known), r"(?<!\w)'[^']*'", r'"[^"]*"']))
 
 

@@ -19,7 +19,7 @@ from bisect_nn.locate.scanner import Scanner
 from bisect_nn.locate.search import Guesser, Search
 from bisect_nn.probe.pair import Outcome
 from bisect_nn.probe.prober import LookAhead
-from bisect_nn.probe.recording import Recording, record, recorders
+from bisect_nn.probe.recording import Recording
 from bisect_nn.probe.roots import follow_import
 from bisect_nn.progress import ProgressLog
 from bisect_nn.report.templating import precompile_for_findings
@@ -133,8 +133,8 @@ class _Prefetcher(Guesser):
 
     def _record(self, search: Search) -> Recording:
         """On the trusted runner alone: to fall back on a slow side is no guess to make."""
-        trusted = recorders([search.pair.a, search.pair.b])[:1]
-        search.recorded = search.recorded or record(search.graph, search.feeds, search.pair.runner, trusted)
+        alone = replace(search.pair.believed, stand_ins=())
+        search.recorded = search.recorded or alone.record(search.graph, search.feeds, search.pair.runner)
         return search.recorded
 
     def _follow_if_refused(self, scanner: Scanner, spec: Spec, recording: Callable[[], Recording]) -> None:

@@ -20,12 +20,13 @@ from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.accepted_inputs import accepted_sample
 from bisect_nn.probe.pair import Outcome, Pair
+from bisect_nn.probe.recording import Believed
 from bisect_nn.probe.set_up import require_comparable
 from bisect_nn.probe.symptom import Symptom
 from bisect_nn.probe.telling_inputs import telling_samples
 from bisect_nn.results import SIDES, BackendInfo, Side
 from bisect_nn.run.opening import Run
-from bisect_nn.runtimes.spec import REFERENCE, TRUSTED, Spec, parse_spec
+from bisect_nn.runtimes.spec import REFERENCE, Spec, parse_spec
 from bisect_nn.scope import Scope, in_parallel
 from bisect_nn.tensors.compare import Tolerance
 from bisect_nn.tensors.shapes import ShapesArgument
@@ -65,7 +66,7 @@ class Session:
     ) -> "Session":
         """Reads the user's files while the workers start."""
         sides = [parse_spec(run.settings.a), parse_spec(run.settings.b)]
-        run.runner.pool.warm([*sides, TRUSTED])
+        run.runner.pool.warm([*sides, Believed.beside(sides).spec])
         run.protect([*input_files([model], inputs), *(file for side in sides for file in side.input_files)])
         run.progress.update("load")
         name, source = ("model", model) if isinstance(model, onnx.ModelProto) else (Path(model).name, Path(model))

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import lzma
 import re
 import shlex
 import zipfile
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,11 @@ from bisect_nn.tensors.store import Value
 
 Reader = Callable[[], np.ndarray]
 _SAVE_PLAIN_ARRAYS = "Save plain arrays with numpy.savez(path, NAME=array)."
-_UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError)
+# RuntimeError is zipfile's for a password or an unknown compression, and TokenError NumPy's for a damaged header.
+_UNREADABLE = (
+    *(OSError, ValueError, EOFError, MemoryError, RuntimeError, SyntaxError, TokenError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+)
 _HEAD_BYTES = 1024
 
 
