@@ -94,7 +94,7 @@ def test_the_command_fixes_the_demo_and_its_page_lists_the_change(cli, tmp_path,
     assert (models.FIXTURES / "demo.onnx").read_bytes() == before
     page = open_page(tmp_path / "bisect-nn-out/fix.html")
     assert "pyramid/down" in page.inner_text("#changes") and "+5" in page.inner_text("#changes")
-    assert "2 new ones" in page.inner_text("#proof")
+    assert "2 new ones" in page.inner_text(".proof")
 
 
 def test_a_model_that_agrees_needs_no_fix(tmp_path):

@@ -96,4 +96,4 @@ def test_another_opset_keeps_the_meaning_and_the_ends(op_type, seed):
     new = converted(model, other_opsets(model.graph.node[-1], own)[0]) or reject()
     assert new.opset_import[0].version != own
     assert (new.graph.input, new.graph.output) == (model.graph.input, model.graph.output)
-    assert compare_all(expected, attempt(new, feeds) or reject(), Tolerance()) is None
+    assert compare_all(expected, run(new, feeds), Tolerance()) is None

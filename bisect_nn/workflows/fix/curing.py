@@ -12,10 +12,9 @@ from bisect_nn.graph.edit import INVALID
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY, Pair
 from bisect_nn.results import Finding, Node, Side, other
-from bisect_nn.workflows.fix.inside import places_of, remedies_inside
 from bisect_nn.workflows.fix.known import Knowledge
 from bisect_nn.workflows.fix.patch import Fault, Patch, Plan, key_of, patched
-from bisect_nn.workflows.fix.remedies import Remedies, Remedy, suspects_in
+from bisect_nn.workflows.fix.remedies import Remedies, Remedy, places_of, remedies_inside, suspects_in
 from bisect_nn.workflows.fix.results import Change, Cost
 from bisect_nn.workflows.fix.rewrites import OPENING
 from bisect_nn.workflows.fix.trial import Trial, growth

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,9 +14,8 @@ from bisect_nn.report import terminal, text
 from bisect_nn.report.files import write_json, write_text
 from bisect_nn.report.templating import render
 from bisect_nn.results import Side
-from bisect_nn.runtimes.spec import TRUSTED
+from bisect_nn.workflows.fix.parts import Piece
 from bisect_nn.workflows.fix.results import Change, Fix, FixReport, Part
-from bisect_nn.workflows.fix.split import Piece
 
 PAGE = "fix.html"
 COLOURS = {0: "green", 1: "red", 3: "magenta"}
@@ -66,8 +64,7 @@ def write_script(
             {
                 "backend": ascii(spec.public),
                 "body": script.body,
-                # ONNX Runtime takes a serialised model, which ends at 2 GB, and reads weight files by itself.
-                "loads_weights": not (keeps_weights_apart and spec.name == TRUSTED.name),
+                "loads_weights": not (keeps_weights_apart and script.reads_weight_files),
                 "paths": {name: ascii(os.path.abspath(shutil.which(p) or p)) for name, p in script.paths.items()},
             }
             for spec, script in zip(specs, scripts, strict=True)
@@ -80,9 +77,24 @@ def write_script(
 
 def write_report(folder: Path, report: FixReport) -> None:
     write_json(folder / "report.json", report)
-    write_text(
-        folder / PAGE, render("fix.html", report=report, fix=report.fix, text=text, wording=sys.modules[__name__])
-    )
+    changes = [(change, added_time(change, report.backends)) for change in report.fix.changes]
+    parts = [(part, part_label(part, report)) for part in report.fix.parts]
+    values = {"headline": headline(report), "rows": summary_rows(report), "changes": changes, "parts": parts}
+    write_text(folder / PAGE, render("fix.html", report=report, text=text, **values))
+
+
+def summary_rows(report: FixReport) -> list[tuple[str, str]]:
+    fix = report.fix
+    rows = [
+        ("pinned", pinned_sentence(fix)),
+        *(("uncured", text.plain(reason)) for reason in fix.uncured),
+        ("proof", proof_sentence(fix)),
+        ("timing", time_sentence(fix, report.backends)),
+        *(("or else", text.plain(option)) for option in fix.options),
+        *(("note", text.plain(note)) for note in fix.notes),
+        ("run them", f"python {text.plain(report.out / fix.script)} INPUTS.npz OUTPUTS.npz" if fix.script else ""),
+    ]
+    return [(label, sentence) for label, sentence in rows if sentence]
 
 
 def print_fix(report: FixReport) -> None:
@@ -96,24 +108,9 @@ def print_fix(report: FixReport) -> None:
         terminal.rows([("change", change_sentence(change)), ("", cost_sentence(change, backends))])
     if len(fix.changes) > MOST_CHANGES:
         terminal.rows([("", f"The page lists {len(fix.changes) - MOST_CHANGES} more changes.")])
-    terminal.rows(
-        [
-            ("pinned", pinned_sentence(fix)),
-            *(("uncured", text.plain(reason)) for reason in fix.uncured),
-            ("proof", proof_sentence(fix)),
-            ("timing", time_sentence(fix, backends)),
-            *(("or else", text.plain(option)) for option in fix.options),
-            *(("note", text.plain(note)) for note in fix.notes),
-            *(
-                (
-                    "model" if len(fix.parts) == 1 else "part",
-                    f"{text.plain(report.out / part.model)} ({part_label(part, report)})",
-                )
-                for part in fix.parts
-            ),
-            ("run them", f"python {text.plain(report.out / fix.script)} INPUTS.npz OUTPUTS.npz" if fix.script else ""),
-        ]
-    )
+    terminal.rows(summary_rows(report))
+    label = "model" if len(fix.parts) == 1 else "part"
+    terminal.rows((label, f"{text.plain(report.out / part.model)} ({part_label(part, report)})") for part in fix.parts)
     terminal.say()
     compiles = ", ".join(f"{report.compiles[side]} on {backend.spec}" for side, backend in backends.items())
     terminal.say(f"{text.plain(report.out / PAGE)} ({report.seconds:.1f} s; compiles: {text.plain(compiles)})", "dim")

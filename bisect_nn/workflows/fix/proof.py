@@ -19,10 +19,9 @@ from bisect_nn.tensors.store import TENSOR, Held, fetch, fetch_tensor, identity,
 from bisect_nn.workers.runner import Result
 from bisect_nn.workflows.fix.dims import Dim
 from bisect_nn.workflows.fix.known import Knowledge
+from bisect_nn.workflows.fix.parts import LONG_SECONDS, Feeds, Program, Ran, seconds_per_run, split
 from bisect_nn.workflows.fix.patch import Fault
 from bisect_nn.workflows.fix.results import Proof
-from bisect_nn.workflows.fix.running import LONG_SECONDS, Feeds, Program, Ran, seconds_per_run
-from bisect_nn.workflows.fix.split import split
 
 NEW_INPUTS = 2
 MOST_DRAWS = 12

@@ -18,12 +18,11 @@ from bisect_nn.workflows.fix.curing import Round, Task
 from bisect_nn.workflows.fix.dims import Dim, dynamic_dims
 from bisect_nn.workflows.fix.folding import fold_all
 from bisect_nn.workflows.fix.known import Knowledge
+from bisect_nn.workflows.fix.parts import Feeds, Piece, Program, split
 from bisect_nn.workflows.fix.patch import Plan
 from bisect_nn.workflows.fix.proof import Original, Prover, Setback
 from bisect_nn.workflows.fix.results import Change, Cost, Proof
-from bisect_nn.workflows.fix.running import Feeds, Program
 from bisect_nn.workflows.fix.searching import search_again
-from bisect_nn.workflows.fix.split import Piece, split
 
 MOST_ROUNDS = 20
 # A further round may yet find a cure that pins no dim, so folding all waits longer when it would pin one.

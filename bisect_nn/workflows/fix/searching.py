@@ -19,7 +19,7 @@ from bisect_nn.results import Finding
 from bisect_nn.run.findings import make_findings
 from bisect_nn.run.method import search_samples
 from bisect_nn.run.session import Session, Subject
-from bisect_nn.workflows.fix.running import Feeds
+from bisect_nn.workflows.fix.parts import Feeds
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,9 @@ from bisect_nn.probe.noise import look_closer, matches
 from bisect_nn.probe.pair import Pair
 from bisect_nn.results import SIDES, Side, other
 from bisect_nn.tensors.store import Held
+from bisect_nn.workflows.fix.parts import Program, seconds_per_run, split
 from bisect_nn.workflows.fix.patch import Patch, patched
 from bisect_nn.workflows.fix.results import Cost
-from bisect_nn.workflows.fix.running import Program, seconds_per_run
-from bisect_nn.workflows.fix.split import split
 
 
 class Trial:
