@@ -11,9 +11,9 @@ from functools import cached_property
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
-from bisect_nn.graph import ops, walk, weights
+from bisect_nn.graph import ops, walk
 from bisect_nn.graph.edit import INVALID
 from bisect_nn.graph.generate import dims_of
 from bisect_nn.graph.index import Graph
@@ -56,14 +56,7 @@ class Knowledge:
 
     def held(self, name: str) -> Held:
         """None for a tensor that the run did not record."""
-        if name in self.values:
-            return self.values[name]
-        if (literal := self.graph.literal(name)) is not None:
-            return weights.to_array(literal, self.graph.folder)
-        if self.graph.producer.get(name) in self.graph.literals:  # a Constant written as a number or a list
-            array = np.array(helper.get_attribute_value(self.graph.nodes[self.graph.producer[name]].attribute[0]))
-            return array.astype(np.float32) if array.dtype.kind == "f" else array
-        return None
+        return self.values[name] if name in self.values else self.graph.literal_value(name)
 
     def pins_for(self, facts: Collection[Fact], spent: Pins = frozenset()) -> Pins | None:
         """Dims that make the facts hold, none of them spare. None when a fact depends on the data.

@@ -5,10 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import onnx
-from onnx import external_data_helper
-
-from bisect_nn.graph import walk, weights
+from bisect_nn.graph import weights
 from bisect_nn.probe.pair import Pair
 from bisect_nn.report import terminal, text
 from bisect_nn.report.files import write_json, write_text
@@ -30,22 +27,9 @@ def write_parts(folder: Path, pieces: Sequence[Piece], source: Path, keeps_weigh
     for number, piece in enumerate(pieces, 1):
         name = "model.onnx" if len(pieces) == 1 else f"part-{number}.onnx"
         folder.mkdir(exist_ok=True)
-        (_save_with_data_file if keeps_weights_apart else weights.save)(piece.model, source, folder / name)
+        weights.save(piece.model, source, folder / name, keeps_weights_apart)
         parts.append(Part(f"{folder.name}/{name}", piece.home, len(piece.model.graph.node)))
     return tuple(parts)
-
-
-def _save_with_data_file(model: onnx.ModelProto, source: Path, path: Path) -> None:
-    """One weight is in memory at a time."""
-    model = walk.copy_of(model)
-    for tensor in weights.external_tensors(model):
-        loaded = onnx.TensorProto.FromString(tensor.SerializeToString())
-        weights.inline(loaded, source)
-        external_data_helper.set_external_data(loaded, f"{path.name}.data")
-        external_data_helper.save_external_data(loaded, str(path.parent))
-        loaded.ClearField("raw_data")
-        tensor.CopyFrom(loaded)
-    path.write_bytes(model.SerializeToString())
 
 
 def write_script(

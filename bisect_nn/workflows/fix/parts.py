@@ -1,6 +1,5 @@
 """Cuts a model into parts, so that some nodes can run on one side alone, and runs them in order."""
 
-import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,16 +18,11 @@ from bisect_nn.probe.pair import Outputs, Pair
 from bisect_nn.results import Failure, Side
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held
-from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.fix.known import Known
 from bisect_nn.workflows.fix.patch import key_of
 from bisect_nn.workflows.fix.results import Home
 
 Feeds = Mapping[str, Held]
-# Below this, the exchange with the worker is too large a share of one run, and runs are repeated.
-LONG_SECONDS = 0.01
-# Each count is a new question to the runner, which would answer a known one from memory.
-TIMED_REPEATS = (3, 4, 8, 9)
 _TURNS: tuple[Home, ...] = ("both", "a", "b")
 _HEADER = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 
@@ -130,7 +124,6 @@ class Ran:
     values: Outputs  # the inputs, and the outputs of each part that ran
     steps: list[tuple[Spec, Case]] = field(default_factory=list)
     failure: Failure | None = None
-    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -145,7 +138,7 @@ class Program:
 
     def run(self, side: Side, feeds: Feeds) -> Ran:
         """Parts that are not tied to a side run on `side`."""
-        ran, started = Ran(dict(feeds)), time.perf_counter()
+        ran = Ran(dict(feeds))
         for piece, seeded in zip(self.pieces, self._seeded, strict=True):
             spec = self.pair.spec(side if piece.home == "both" else piece.home)
             case = Case(seeded or piece.model, {name: ran.values[name] for name in piece.inputs}, self.folder)
@@ -155,7 +148,6 @@ class Program:
                 ran.failure = result.failure
                 break
             ran.values |= result.outputs
-        ran.seconds = time.perf_counter() - started
         return ran
 
 
@@ -168,15 +160,3 @@ def _seeded(model: onnx.ModelProto) -> onnx.ModelProto | None:
         if node.op_type in ops.RANDOM and all(attribute.name != "seed" for attribute in node.attribute):
             node.attribute.append(helper.make_attribute("seed", float(zlib.crc32(node.output[0].encode()) >> 12)))
     return copy
-
-
-def seconds_per_run(runner: Runner, spec: Spec, case: Case) -> float:
-    """The least of a few timings, since a compile or a busy machine only ever adds."""
-    times = []
-    for repeats in TIMED_REPEATS:
-        compiles, started = runner.compiles[spec], time.perf_counter()
-        runner.run(spec, case, repeats=repeats)
-        times.append((time.perf_counter() - started) / repeats)
-        if min(times) > LONG_SECONDS and runner.compiles[spec] == compiles:
-            break
-    return min(times)

@@ -36,24 +36,16 @@ class Patch:
 def patched(model: onnx.ModelProto, patches: Sequence[Patch]) -> onnx.ModelProto:
     """A copy of a sorted model with the patches that it has a node for, less what only the old nodes used."""
     result, by_key = walk.copy_of(model), {patch.key: patch for patch in patches}
-    graph, applied = result.graph, _replace_in(result.graph, by_key)
+    graph, found = result.graph, [by_key.get(key_of(node.output)) for node in model.graph.node]
+    applied = [patch for patch in found if patch]
+    replacements = (patch.nodes if patch else [node] for node, patch in zip(model.graph.node, found, strict=True))
+    _set(graph.node, [node for nodes in replacements for node in nodes])
     for tensor in (tensor for patch in applied for tensor in patch.constants):
         graph.initializer.append(tensor)
         if result.ir_version < 4:  # IR 3 requires it
             graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
     _drop_orphans(result, _uses(model.graph))
     return result
-
-
-def _replace_in(graph: onnx.GraphProto, by_key: dict[str, Patch]) -> list[Patch]:
-    applied = []
-    nodes: list[onnx.NodeProto] = []
-    for node in graph.node:
-        if patch := by_key.get(key_of(node.output)):
-            applied.append(patch)
-        nodes += patch.nodes if patch else [node]
-    _set(graph.node, nodes)
-    return applied
 
 
 def _uses(graph: onnx.GraphProto) -> Counter[str]:

@@ -11,7 +11,7 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe import noise
 from bisect_nn.probe.pair import Outcome, Outputs, Pair
-from bisect_nn.probe.recording import record, recorders
+from bisect_nn.probe.timing import seconds_per_run
 from bisect_nn.results import SIDES, Mismatch, Side, other
 from bisect_nn.scope import in_parallel
 from bisect_nn.tensors.compare import compare_all, error_of, is_float, magnitude
@@ -19,7 +19,7 @@ from bisect_nn.tensors.store import TENSOR, Held, fetch, fetch_tensor, identity,
 from bisect_nn.workers.runner import Result
 from bisect_nn.workflows.fix.dims import Dim
 from bisect_nn.workflows.fix.known import Knowledge
-from bisect_nn.workflows.fix.parts import LONG_SECONDS, Feeds, Program, Ran, seconds_per_run, split
+from bisect_nn.workflows.fix.parts import Feeds, Program, Ran, split
 from bisect_nn.workflows.fix.patch import Fault
 from bisect_nn.workflows.fix.results import Proof
 
@@ -98,7 +98,7 @@ class Prover:
         graph, runner = self.original.graph, self.pair.runner
         if graph.random:  # it moves by any amount from run to run
             return False
-        recording = record(graph, feeds, runner, recorders([self.pair.a, self.pair.b]))
+        recording = self.pair.believed.record(graph, feeds, runner)
         least = error / noise.MARGIN
         return error < float("inf") and noise.self_difference(whole(graph, feeds), recording, runner, least) >= least
 
@@ -125,11 +125,9 @@ class Prover:
 
     def _seconds(self) -> dict[Side, float]:
         """The last inputs ran on warm compiles."""
+        runner = self.pair.runner
         return {
-            side: ran.seconds
-            if ran.seconds > 5 * LONG_SECONDS
-            else sum(seconds_per_run(self.pair.runner, *step) for step in ran.steps)
-            for side, ran in self._last.items()
+            side: sum(seconds_per_run(runner, *step) or 0 for step in ran.steps) for side, ran in self._last.items()
         }
 
     def at_other_sizes(self, feeds: Feeds, dims: Sequence[Dim]) -> tuple[list[Dim], list[Dim]]:

@@ -14,7 +14,6 @@ from bisect_nn.graph.bodies import bodies
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.pair import Pair
-from bisect_nn.probe.recording import record, recorders
 from bisect_nn.results import Node, Side
 from bisect_nn.tensors.store import fetch_tensor, tensors_in
 from bisect_nn.workflows.fix.known import Fact, Knowledge, Pins
@@ -136,7 +135,7 @@ def remedies_inside(outer: Remedies, index: int, nodes: Sequence[Node]) -> Itera
                 dim.Clear()
         for place in places_of(opened, nodes):
             try:
-                values = record(opened, feeds, pair.runner, recorders([pair.a, pair.b])).values
+                values = pair.believed.record(opened, feeds, pair.runner).values
             except Stuck:
                 continue
             inner = replace(outer, knowledge=Knowledge(opened, values, ()))

@@ -9,11 +9,9 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.noise import look_closer
 from bisect_nn.probe.pair import Pair
-from bisect_nn.probe.recording import record, recorders
 from bisect_nn.report import text
 from bisect_nn.results import SIDES, Finding, Side, other
 from bisect_nn.run.session import Session
-from bisect_nn.runtimes.spec import TRUSTED
 from bisect_nn.workflows.fix.curing import Round, Task
 from bisect_nn.workflows.fix.dims import Dim, dynamic_dims
 from bisect_nn.workflows.fix.folding import fold_all
@@ -86,7 +84,7 @@ class Repair:
 
     def _know(self, graph: Graph, feeds: Feeds) -> Knowledge:
         if (graph, id(feeds)) not in self._knowledge:
-            recording = record(graph, feeds, self._pair.runner, recorders([self._pair.a, self._pair.b]))
+            recording = self._pair.believed.record(graph, feeds, self._pair.runner)
             self._knowledge[graph, id(feeds)] = Knowledge(graph, recording.values, self._dims)
         return self._knowledge[graph, id(feeds)]
 
@@ -211,14 +209,14 @@ def sides_to_keep(finding: Finding, pair: Pair, keep: Side | None) -> list[Side]
     """The likelier first. The second counts only if both sides give its result once the op is rewritten."""
     if finding.mismatch.side:  # it gives no result, or no steady one
         return [other(finding.mismatch.side)]
-    trusted = [side for side in SIDES if pair.spec(side).name == TRUSTED.name]
+    trusted = [side for side in SIDES if pair.spec(side).name == pair.believed.spec.name]
     if finding.blame in SIDES:
-        # The reference evaluator has mistakes too, and may have outvoted the trusted runner alone.
+        # The reference evaluator has mistakes too, and may have outvoted the believed side alone.
         is_doubtful = trusted == [finding.blame] and finding.origin != "optimiser" and keep != other(finding.blame)
         return [other(finding.blame), *[finding.blame] * is_doubtful]
     if keep or finding.blame == "both":
         return [keep] if keep else []
-    return sorted(SIDES, key=lambda side: (side not in trusted, pair.spec(side) != TRUSTED))
+    return sorted(SIDES, key=lambda side: (side not in trusted, pair.spec(side) != pair.believed.spec))
 
 
 def note_on_choice(finding: Finding, pair: Pair, keep: Side | None, kept: Side) -> str | None:

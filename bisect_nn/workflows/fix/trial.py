@@ -11,9 +11,10 @@ from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import boundary_outputs, cut
 from bisect_nn.probe.noise import look_closer, matches
 from bisect_nn.probe.pair import Pair
+from bisect_nn.probe.timing import seconds_per_run
 from bisect_nn.results import SIDES, Side, other
 from bisect_nn.tensors.store import Held
-from bisect_nn.workflows.fix.parts import Program, seconds_per_run, split
+from bisect_nn.workflows.fix.parts import Program, split
 from bisect_nn.workflows.fix.patch import Patch, patched
 from bisect_nn.workflows.fix.results import Cost
 
@@ -86,7 +87,7 @@ class Trial:
         return {wrong: self._seconds(right, self.case) - self._seconds(wrong, self.case)}
 
     def _seconds(self, side: Side, case: Case) -> float:
-        return seconds_per_run(self.pair.runner, self.pair.spec(side), case)
+        return seconds_per_run(self.pair.runner, self.pair.spec(side), case) or 0
 
 
 def growth(before: onnx.ModelProto, after: onnx.ModelProto, seconds: dict[Side, float]) -> Cost:
