@@ -13,8 +13,9 @@ import flask
 from werkzeug.exceptions import Forbidden, HTTPException, RequestEntityTooLarge
 from werkzeug.wrappers import Request
 
+from bisect_nn import runtimes
 from bisect_nn.report import text
-from bisect_nn.web import model_pages, run_pages
+from bisect_nn.web import pages
 from bisect_nn.web.jobs import JOBS
 from bisect_nn.web.site import Site, scratch, site
 from bisect_nn.web.uploads import MOST_FILES, Arriving
@@ -38,9 +39,9 @@ def create_app(shared: Site, token: str) -> flask.Flask:
     )
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters |= {"plain": text.plain, "message": _message, "date": _date, "duration": _duration}
-    app.jinja_env.globals |= {"site": shared, "JOBS": JOBS, "count": text.count}
-    app.register_blueprint(model_pages.pages)
-    app.register_blueprint(run_pages.pages)
+    app.jinja_env.globals |= {"site": shared, "JOBS": JOBS, "count": text.count, "dump_formats": runtimes.dump_formats}
+    app.register_blueprint(pages.models)
+    app.register_blueprint(pages.runs)
     app.teardown_request(_remove_scratch)
     app.after_request(_add_headers)
     app.register_error_handler(HTTPException, _error_page)

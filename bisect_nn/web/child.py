@@ -1,67 +1,50 @@
-"""The tasks that open a user's files or a runtime. Each runs in a process of its own; see `tasks.py`."""
+"""The tasks that open a user's files or a runtime. Each runs in a child, so that a crash leaves the server standing."""
 
-import json
-import os
-import signal
-import threading
 import time
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import onnx
 
 import bisect_nn
-from bisect_nn.errors import UsageError, full_disk_explained
+from bisect_nn.errors import UsageError
 from bisect_nn.graph import generate
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.walk import opset_of
-from bisect_nn.progress import Progress
-from bisect_nn.report.files import write_json
 from bisect_nn.runtimes.spec import parse_spec
-from bisect_nn.scope import Scope, in_parallel
+from bisect_nn.scope import in_parallel
 from bisect_nn.settings import DEFAULT_TIMEOUT
 from bisect_nn.tensors.shapes import Shapes
 from bisect_nn.tensors.store import TENSOR, fetch_tensor
-from bisect_nn.web.store import Tensor
-from bisect_nn.web.tasks import PROGRESS, REPLY, REQUEST, Refused
+from bisect_nn.web.store import Model, Tensor, new_id
+from bisect_nn.web.uploads import files_in, model_in
+from bisect_nn.workers.child import Child, Died, tell
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.output import write_inputs
 
-_PROGRESS_SECONDS = 0.2
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def main(name: str) -> None:
-    folder = Path(name)
-    request = json.loads((folder / REQUEST).read_bytes())
-    Scope().start(_stop_with_the_server)
-    reply: dict[str, Any]
+def ask(task: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    """Run a short task to its end."""
     try:
-        with full_disk_explained():
-            reply = {"result": _TASKS[request["task"]](folder, **request["arguments"])}
-    except UsageError as error:
-        reply = {"refused": {"": str(error)}}
-    except Refused as error:
-        reply = {"refused": error.messages}
-    except KeyboardInterrupt:
-        reply = {"result": None}
-    write_json(folder / REPLY, reply)
+        with Child() as child:
+            return child.call(task, *args, **kwargs)
+    except Died as death:
+        raise UsageError(f"The process that read these files {death}.") from None
 
 
-def _stop_with_the_server() -> None:
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _versions(_: Path, specs: dict[str, str]) -> dict[str, str | None]:
+def versions(specs: dict[str, str]) -> dict[str, str | None]:
     with Pool() as pool:
         runner = Runner(pool, DEFAULT_TIMEOUT)
 
@@ -73,15 +56,19 @@ def _versions(_: Path, specs: dict[str, str]) -> dict[str, str | None]:
         return dict(zip(specs, in_parallel(version, specs.values()), strict=True))
 
 
-def _describe(scratch: Path, model: str) -> dict[str, Any]:
-    graph = load_graph(model, scratch)
-    return {
-        "opset": opset_of(graph.model),
-        "nodes": len(graph.operators),
-        "inputs": [_tensor(graph, entry) for entry in graph.inputs.values()],
-        "outputs": [_tensor(graph, graph.declared[name]) for name in graph.outputs],
-        "ops": Counter(graph.nodes[i].op_type for i in graph.operators).most_common(),
-    }
+def describe(scratch: Path, folder: Path) -> Model:
+    graph = load_graph(path := model_in(folder), scratch)
+    return Model(
+        id=new_id(),
+        created=time.time(),
+        file=str(path.relative_to(folder)),
+        size=sum(file.stat().st_size for file in files_in(folder)),
+        opset=opset_of(graph.model),
+        nodes=len(graph.operators),
+        inputs=tuple(_tensor(graph, entry) for entry in graph.inputs.values()),
+        outputs=tuple(_tensor(graph, graph.declared[name]) for name in graph.outputs),
+        ops=tuple(Counter(graph.nodes[i].op_type for i in graph.operators).most_common()),
+    )
 
 
 def _tensor(graph: Graph, entry: onnx.ValueInfoProto) -> Tensor:
@@ -100,7 +87,7 @@ def _tensor(graph: Graph, entry: onnx.ValueInfoProto) -> Tensor:
     )
 
 
-def _check(
+def check(
     scratch: Path,
     model: str,
     seed: int,
@@ -109,8 +96,8 @@ def _check(
     dumps: dict[str, str],
     models: dict[str, str],
     specs: dict[str, str],
-) -> None:
-    """Try the fields on the command's own readers. Each mapping is by field."""
+) -> dict[str, str]:
+    """Try the fields on the command's own readers. Each mapping is by field, and so are the messages."""
     messages: dict[str, str] = {}
 
     @contextmanager
@@ -137,8 +124,7 @@ def _check(
             for field, text in specs.items():
                 with beside(field):
                     Runner(pool, DEFAULT_TIMEOUT).version(parse_spec(text))
-    if messages:
-        raise Refused(messages)
+    return messages
 
 
 def _field_at_fault(graph: Graph, message: str, shapes: dict[str, str], inputs: dict[str, list[str]], seed: int) -> str:
@@ -156,8 +142,8 @@ def _field_at_fault(graph: Graph, message: str, shapes: dict[str, str], inputs: 
     return "inputs"
 
 
-def _device_inputs(
-    scratch: Path, model: str, inputs: list[str], shapes: list[str], seed: int, layout: str, path: str
+def device_inputs(
+    scratch: Path, path: Path, layout: str, model: str, inputs: list[str], shapes: list[str], seed: int = 0
 ) -> None:
     feeds = resolve_inputs(load_graph(model, scratch), inputs or None, shapes, seed)[0].feeds
     with zipfile.ZipFile(path, "w") as archive:
@@ -171,23 +157,5 @@ def _device_inputs(
                         np.save(member, array.astype(str) if array.dtype == object else array)
 
 
-def _job(folder: Path, function: str, arguments: dict[str, Any]) -> None:
-    last, writing = ("", 0.0), threading.Lock()  # progress comes from several threads
-
-    def progress(now: Progress) -> None:
-        nonlocal last
-        with writing:
-            if now.stage != last[0] or time.monotonic() > last[1] + _PROGRESS_SECONDS:
-                last = now.stage, time.monotonic()
-                write_json(folder / PROGRESS, now)
-
-    getattr(bisect_nn, function)(**arguments, progress=progress)
-
-
-_TASKS: dict[str, Callable[..., Any]] = {
-    "versions": _versions,
-    "describe": _describe,
-    "check": _check,
-    "device inputs": _device_inputs,
-    "job": _job,
-}
+def job(function: str, arguments: dict[str, Any]) -> None:
+    getattr(bisect_nn, function)(**arguments, progress=tell)

@@ -11,12 +11,11 @@ from werkzeug.utils import secure_filename
 
 from bisect_nn.errors import UsageError
 from bisect_nn.results import SIDES
-from bisect_nn.runtimes.spec import find_backend
+from bisect_nn.runtimes.spec import find_backend, harmless_options
 from bisect_nn.settings import Settings
-from bisect_nn.web import tasks, uploads
+from bisect_nn.web import child, uploads
 from bisect_nn.web.jobs import JOBS
-from bisect_nn.web.sides import PAGE_OPTIONS
-from bisect_nn.web.site import Site
+from bisect_nn.web.site import Site, scratch
 from bisect_nn.web.store import Model, new_id
 from bisect_nn.workflows.precision.request import Request
 
@@ -126,7 +125,7 @@ class Form:
         prefix = f"{side}.{backend}."
         options = {f.removeprefix(prefix): self._text(f) for f in self.values if f.startswith(prefix) and self._text(f)}
         for option, value in options.items():
-            with self.beside(prefix + option if option in PAGE_OPTIONS.get(backend, ()) else side):
+            with self.beside(prefix + option if option in harmless_options(backend) else side):
                 self.site.sides.with_options(key, {option: value})
         if any(field == side or field.startswith(prefix) for field in self.errors):
             return key
@@ -171,7 +170,6 @@ class Form:
         unranked = {f"shape.{k}": "" for k, t in enumerate(self.model.inputs) if t.is_dynamic and not t.default_shape}
         fields = {"shapes": unranked | self._shapes(), "inputs": self._inputs(), **self._to_check}
         if any(fields.values()):
-            try:
-                tasks.ask("check", {"model": arguments["model"], "seed": arguments.get("seed", 0), **fields})
-            except tasks.Refused as refused:
-                self.errors = refused.messages | self.errors
+            with self.beside(""):
+                found = child.ask(child.check, scratch(), arguments["model"], arguments.get("seed", 0), **fields)
+                self.errors = found | self.errors

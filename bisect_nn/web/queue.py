@@ -1,33 +1,33 @@
 """Runs wait here, and go one at a time, since each uses every core."""
 
-import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-import msgspec
-
-from bisect_nn.errors import Stopped
+from bisect_nn.errors import Stopped, UsageError
 from bisect_nn.progress import Progress
 from bisect_nn.scope import Scope, overtime, raise_if_stopped
-from bisect_nn.web import tasks
+from bisect_nn.web import child
 from bisect_nn.web.jobs import JOBS, outcome_in
-from bisect_nn.web.store import Run, Store
+from bisect_nn.web.store import Run, State, Store
+from bisect_nn.workers.child import Child, Died, Failed
 
 _TICK = 0.1
 # How long a run may take to save its results once the server is told to stop.
 SHUTDOWN_SECONDS = 30.0
 _SERVER_STOPPED = "The server stopped before this run ended."
+_NEVER_BEGAN = "You cancelled this run before it began."
 
 
 class Queue:
     def __init__(self, store: Store, listener: Callable[[Progress], None] | None = None) -> None:
         self._store, self._listener = store, listener
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._why_stopping = ""
+        self._child: Child | None = None
+        self.why_stopping = ""  # this and the next are of the running run
+        self.progress: Progress | None = None
         # Never resumed: a stored run names programs that this server's flags may not offer.
         for run in store.newest_runs():
             if run.is_active:
@@ -38,78 +38,63 @@ class Queue:
         """The running one first."""
         return [run for run in reversed(self._store.newest_runs()) if run.is_active]
 
-    def progress(self, run: Run) -> Progress | None:
-        with suppress(OSError):
-            return msgspec.json.decode((self._store.folder(run) / tasks.PROGRESS).read_bytes(), type=Progress)
-        return None
-
-    def is_stopping(self, run: Run) -> bool:
-        return run.state == "running" and bool(self._why_stopping)
-
     def cancel(self, run: Run) -> None:
         """A running job first gets time to save what it has found. Asked again, it is killed."""
         with self._lock:
             run = self._store.runs[run.id]
             if run.state == "queued":
-                self._store.save(replace(run, state="cancelled", message="You cancelled this run before it began."))
-            elif run.state == "running" and self._process:
-                (self._process.kill if self._why_stopping else self._process.terminate)()
-                self._why_stopping = "You cancelled this run."
+                self._store.save(replace(run, state="cancelled", message=_NEVER_BEGAN))
+            elif run.state == "running" and self._child:
+                (self._child.process.kill if self.why_stopping else self._child.process.terminate)()
+                self.why_stopping = "You cancelled this run."
 
     def work(self, scope: Scope) -> None:
         while not scope.stop_reason:
-            if run := self._start_next():
-                self._watch(run, scope)
-            else:
-                time.sleep(_TICK)
-
-    def _start_next(self) -> Run | None:
-        with self._lock:
             for run in self.active()[:1]:
-                run = replace(run, state="running", started=time.time())
-                arguments = {**run.arguments, "out": str(self._store.results(run))}
-                request = {"function": JOBS[run.job].function, "arguments": arguments}
-                try:
-                    self._store.save(run)
-                    self._process, self._why_stopping = tasks.start("job", request, self._store.folder(run)), ""
-                except OSError as error:
-                    self._end(replace(run, state="crashed", message=f"The run could not start: {error.strerror}."))
-                    return None
-                return run
-        return None
+                state, message = self._run(run, scope)
+                self._end(self._store.runs[run.id], state, message)
+            time.sleep(_TICK)
 
-    def _watch(self, run: Run, scope: Scope) -> None:
-        assert self._process
-        with self._process as process:
-            while process.poll() is None:
-                if scope.stop_reason and not self._why_stopping:
-                    self._why_stopping = _SERVER_STOPPED
-                    process.terminate()
-                try:
-                    with overtime():
-                        raise_if_stopped()
-                except Stopped:
-                    process.kill()
-                if self._listener and (progress := self.progress(run)):
-                    self._listener(progress)
-                time.sleep(_TICK)
+    def _run(self, run: Run, scope: Scope) -> tuple[State, str]:
+        def watch() -> None:
+            if scope.stop_reason and not self.why_stopping:
+                self.why_stopping = _SERVER_STOPPED
+                process.process.terminate()
+            with overtime():
+                raise_if_stopped()
+
+        try:
+            with self._lock:
+                self.why_stopping, self.progress = "", None
+                if not self._store.runs[run.id].is_active:
+                    return "cancelled", _NEVER_BEGAN
+                self._store.save(replace(run, state="running", started=time.time()))
+                self._child = process = Child(log=self._store.log(run), on_event=self._hear, watch=watch)
+            with process:
+                process.call(child.job, JOBS[run.job].function, {**run.arguments, "out": str(self._store.results(run))})
+        except OSError as error:
+            return "crashed", f"The run could not start: {error.strerror}."
+        except (UsageError, Stopped) as error:
+            return "refused", str(error)
+        except Died as death:
+            return "crashed", f"The run's process {death}. The machine may have run out of memory."
+        except Failed as error:
+            with suppress(OSError), self._store.log(run).open("a", encoding="utf-8") as log:
+                log.write(str(error))
+            return "crashed", "The run failed. This is a fault of bisect-nn, not of your model. Please report it."
+        return "done", ""
+
+    def _hear(self, progress: Progress) -> None:
+        self.progress = progress
+        if self._listener:
+            self._listener(progress)
+
+    def _end(self, run: Run, state: State, message: str) -> None:
         with self._lock:
-            self._end(self._result(run, process.returncode))
-
-    def _result(self, run: Run, status: int) -> Run:
-        reply = tasks.reply_in(self._store.folder(run))
-        run = replace(run, outcome=outcome_in(self._store.results(run), run.job))
-        if self._why_stopping:
-            return replace(run, state="cancelled", message=self._why_stopping)
-        if reply is None:
-            why = "This is a fault of bisect-nn, not of your model. Please report it." * (status > 0)
-            why = why or "The machine may have run out of memory."
-            return replace(run, state="crashed", message=f"The run's process {tasks.how_it_ended(status)}. {why}")
-        if "refused" in reply:
-            return replace(run, state="refused", message=" ".join(reply["refused"].values()))
-        return replace(run, state="done")
-
-    def _end(self, run: Run) -> None:
-        self._store.runs[run.id] = run = replace(run, ended=time.time())
-        with suppress(OSError):  # on a full disk, the page must still say so and let the user delete runs
-            self._store.save(run)
+            if self.why_stopping:
+                state, message = "cancelled", self.why_stopping
+            outcome = outcome_in(self._store.results(run), run.job)
+            run = replace(run, state=state, message=message, outcome=outcome, ended=time.time())
+            self._store.runs[run.id] = run
+            with suppress(OSError):  # on a full disk, the page must still say so and let the user delete runs
+                self._store.save(run)

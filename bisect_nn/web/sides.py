@@ -5,20 +5,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from bisect_nn import runtimes
 from bisect_nn.errors import UsageError
-from bisect_nn.runtimes.spec import BUILT_IN, Spec, find_backend, parse_spec, plugins
+from bisect_nn.runtimes.spec import Spec, find_backend, harmless_options, is_harmless, options_of, parse_spec
 from bisect_nn.scope import Scope
 from bisect_nn.settings import Settings
-from bisect_nn.web import tasks
-from bisect_nn.workflows.repro_folder import HARMLESS_OPTIONS
-
-# Each option that the page may set, with the pattern of its values. The rest come only from --side.
-PAGE_OPTIONS = HARMLESS_OPTIONS
-_HELP = {
-    "pipeline": "default or fused",
-    "provider.use_tf32": "0 or 1, for CUDA",
-    "provider.device_id": "which GPU, from 0",
-}
+from bisect_nn.web import child
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,7 @@ class Sides:
         """Importing the runtimes takes seconds, so the first page begins it, and the choice of a file hides it."""
         if self._versions is None or (self._versions.done() and self._versions.exception()):
             specs = {key: self._under_python(key) for key in (*self._given, *self._names)}
-            self._versions = self._scope.start(tasks.ask, "versions", {"specs": specs})
+            self._versions = self._scope.start(child.ask, child.versions, specs)
         return self._versions
 
     def _under_python(self, spec: str) -> str:
@@ -72,7 +64,7 @@ class Sides:
     def with_options(self, key: str, options: Mapping[str, str]) -> Spec:
         name = self.backend_of(key)
         for option, value in options.items():
-            if option not in PAGE_OPTIONS.get(name, ()) or not re.fullmatch(PAGE_OPTIONS[name][option], value):
+            if not is_harmless(name, option, value):
                 raise UsageError(
                     f"The page cannot set {option}={value}. It takes only the values in the hint. "
                     f"For a program, a library or a file, start the server with --side {name}:KEY=VALUE."

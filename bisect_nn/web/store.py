@@ -135,6 +135,9 @@ class Store:
     def results(self, run: Run) -> Path:
         return self.folder(run) / "out"
 
+    def log(self, run: Run) -> Path:
+        return self.folder(run) / "log.txt"
+
     def save(self, record: Model | Run) -> None:
         self.folder(record).mkdir(exist_ok=True)
         if isinstance(record, Model):
