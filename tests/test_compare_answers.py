@@ -13,7 +13,7 @@ import bisect_nn
 from bisect_nn.graph.index import Graph
 from bisect_nn.scope import Scope
 from bisect_nn.workflows.compare import output, sides, workflow
-from bisect_nn.workflows.compare.local import halving_tensors, span_of
+from bisect_nn.workflows.compare.measuring import halving_tensors, span_of
 from tests.models import cnn, text_model
 from tests.test_compare import tensors_of, with_scaled_weight
 

@@ -3,7 +3,9 @@
 import contextlib
 import html
 import io
+import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -16,7 +18,7 @@ import psutil
 import pytest
 
 from bisect_nn import UsageError, serve
-from tests.models import chain, cnn, text_model
+from tests.models import FIXTURES, chain, cnn, text_model
 from tests.serving import Server, errors, zipped
 
 HANGS = "planted:faults=Sin.hang"
@@ -161,10 +163,11 @@ def test_generated_inputs_download_in_the_devices_layout(server, form):
 
 
 def job_of(server):
+    """The child whose output goes to a run's folder."""
     while True:
         for child in psutil.Process(server.process.pid).children():
             with contextlib.suppress(psutil.Error):
-                if "/runs/" in child.cmdline()[-1]:
+                if any("/runs/" in file.path for file in child.open_files()):
                     return child
         time.sleep(0.1)
 
@@ -244,3 +247,22 @@ def test_without_the_extra_the_command_says_what_to_install(tmp_path):
     code = "import sys; sys.modules['flask'] = None; from bisect_nn.cli.main import main; sys.exit(main(['serve']))"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "[serve]" in done.stderr
+
+
+def test_a_store_from_the_first_release_opens_whole(tmp_path):
+    shutil.copytree(FIXTURES / "serve-v1", tmp_path / "store")
+    stored = [json.loads(path.read_text()) for path in (tmp_path / "store").glob("runs/*/run.json")]
+    assert len(stored) == 5
+    with Server(tmp_path / "store") as server:
+        home = server.request(f"/{server.token}/").text
+        for run in stored:
+            page, folder = f"/{server.token}/runs/{run['id']}", tmp_path / "store/runs" / run["id"] / "out"
+            assert page in home and f"/models/{run['model']}" in home
+            shown = server.wait_for(page)
+            assert (run["outcome"]["label"] if run["outcome"] else "no array 'kernel8'") in shown
+            for link in re.findall(r'(?:href|src)="([^"]*/files/([^"]+))"', shown):
+                assert server.request(link[0]).content == (folder / link[1]).read_bytes()
+            assert ("/files/report.html" in shown) == bool(run["outcome"])
+        corrected = next(run for run in stored if run["corrections"] and run["outcome"])
+        again = server.request(f"/{server.token}/runs/{corrected['id']}/mapping", {}).location
+        assert "3 of 3 tensors matched" in server.wait_for(again)

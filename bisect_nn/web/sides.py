@@ -21,12 +21,20 @@ class Offer:
     is_available: bool
 
 
+def _needs_a_flag(name: str) -> bool:
+    """Whether only `--side` can offer it. That also says why a plugin does not load."""
+    try:
+        return any(option.is_required and not option.can_be_harmless for option in options_of(find_backend(name)[1]))
+    except UsageError:
+        return True
+
+
 class Sides:
     def __init__(self, given: Sequence[str], python: str | None, scope: Scope) -> None:
         self._python, self._scope = python, scope
         self._versions: Future[dict[str, str | None]] | None = None
         self._given = {text: parse_spec(text) for text in given}
-        self._names = [name for name in (*BUILT_IN, *plugins()) if name != "cmd"]
+        self._names = [name for name in runtimes.names() if not _needs_a_flag(name)]
         self.with_options(Settings.a, {})  # checks `python`
 
     def ask_versions(self) -> "Future[dict[str, str | None]]":
@@ -46,15 +54,14 @@ class Sides:
             name = spec.name if spec else key
             if version is None and not spec and any(given.name == name for given in self._given.values()):
                 continue
-            title = (find_backend(name)[1].title if name in BUILT_IN or version else "") or name
+            title = find_backend(name)[1].title or name
             label = f"{title} {re.split('[,-]', version)[0]}" if version is not None else f"{title} (not installed)"
             offers.append(Offer(key, name, f"{label}, as {key}" if spec else label, version is not None))
         return offers
 
     def page_options(self) -> dict[str, dict[str, str]]:
-        """For each backend, the help of each option."""
-        helps = {name: {**find_backend(name)[1].options_help, **_HELP} for name in PAGE_OPTIONS}
-        return {name: {key: helps[name].get(key, "") for key in keys} for name, keys in PAGE_OPTIONS.items()}
+        """For each backend that has any, the hint of each option."""
+        return {offer.backend: hints for offer in self.offers() if (hints := harmless_options(offer.backend))}
 
     def backend_of(self, key: str) -> str:
         if key not in (*self._given, *self._names):

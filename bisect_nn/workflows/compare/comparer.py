@@ -12,7 +12,7 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import InputsArgument, resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.probe.accepted_inputs import accepted_sample
-from bisect_nn.probe.recording import Recording, expose, record, recorders
+from bisect_nn.probe.recording import Believed, Recording, expose
 from bisect_nn.progress import Progress
 from bisect_nn.results import SIDES, BackendInfo, Side
 from bisect_nn.runtimes.spec import Spec
@@ -23,12 +23,18 @@ from bisect_nn.tensors.store import fetch
 from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.feeds import choose_sample
-from bisect_nn.workflows.compare.local import LocalErrors, entrances, halving_tensors, next_given
+from bisect_nn.workflows.compare.measuring import (
+    LocalErrors,
+    entrances,
+    halving_tensors,
+    next_given,
+    row_of,
+    with_local,
+)
 from bisect_nn.workflows.compare.reach import Reach, ranked
 from bisect_nn.workflows.compare.results import EXIT_CODES, Comparison, Coverage, Link, Row, Span, Verdict
 from bisect_nn.workflows.compare.second_model import HALF_FACTOR, SecondModel, tolerance_factor
 from bisect_nn.workflows.compare.sides import Mapper, Tensors, fill_from_backend
-from bisect_nn.workflows.compare.table import row_of, with_local
 
 MOST_RANKED = 10
 
@@ -66,7 +72,7 @@ class Comparer:
             raise UsageError("--map is for a dump or --model-b. Two backends on one model share its names.")
         self.sample = choose_sample(graph, self.dumps, request.inputs, request.shapes, request.seed)
         self.names = [name for i in graph.operators for name in graph.used_writes(i) if name not in graph.constant]
-        self.recorders = recorders(list(self.specs.values()))
+        self.believed = Believed.beside(list(self.specs.values()))
         self.notes = [note for dump in self.dumps.values() for note in dump.notes]
         self.stage = "start backends"
         self.versions: dict[Side, str] = {}
@@ -100,11 +106,11 @@ class Comparer:
     def _record(self) -> Recording:
         self.stage, graph, runner = "record", self.graph, self.runner
         try:  # the runner remembers this run, so it costs nothing when the inputs are accepted
-            expose(graph, graph.operators, self.sample.feeds, runner, self.recorders[:1], split_on_error=False)
+            expose(graph, graph.operators, self.sample.feeds, runner, [self.believed.spec], split_on_error=False)
         except Stuck:
             self.sample = accepted_sample(graph, self.sample, runner, list(self.specs.values())) or self.sample
         try:
-            return record(graph, self.sample.feeds, runner, self.recorders)
+            return self.believed.record(graph, self.sample.feeds, runner)
         except Stuck as reason:
             raise CannotRun(f"{reason}. Check the model and its inputs.") from None
 
@@ -166,7 +172,7 @@ class Comparer:
         for side in self.mapped:
             local[side].drop_misnamed()
         rows = {name: with_local(row, local) for name, row in self.rows.items()}
-        reach = Reach(graph, rows, local, recording.values, self.runner, self.recorders[0])
+        reach = Reach(graph, rows, local, recording.values, self.runner, self.believed.spec)
         reach.excuse_harmless(tolerance)
         self.rows = rows
         if first := next((row for row in rows.values() if row.divergent), None):

@@ -1,4 +1,4 @@
-"""Reads dumps: .npz, .npy, a folder of .npy, Polygraphy's saved outputs, and MindSpore Lite's dump folder."""
+"""Reads dumps: .npz, .npy, a folder of .npy, Polygraphy's saved outputs, and the raw files that a runtime writes."""
 
 import math
 import re
@@ -9,13 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from bisect_nn import runtimes
 from bisect_nn.errors import UsageError
 from bisect_nn.tensors import files, store
 
-_MINDSPORE_FILE = re.compile(
-    r"(?P<node>.+)_(?P<role>input|output)_(?P<index>\d+)_shape_(?P<dims>(?:\d+_)*)_?"
-    r"(?P<dtype>[A-Za-z]+\d*)(?:_(?P<layout>[A-Za-z0-9_]+?))?(?:\.bin)+"
-)
 _NUMERIC = re.compile(r"float(16|32|64)|u?int(8|16|32|64)|bool")
 
 
@@ -65,7 +62,7 @@ def read_dump(path: Path, spill: Path) -> Dump:
                 if file.suffix.lower() == ".npy":
                     add(name, name[:-4], files.read_npy(file))
                 else:
-                    dump.entries.append(_mindspore_entry(file, name))
+                    dump.entries.append(_raw_entry(file, name))
             except UsageError as problem:
                 dump.skipped.append(f"{name}: {str(problem).replace(str(file), 'it')}")
     else:
@@ -76,9 +73,8 @@ def read_dump(path: Path, spill: Path) -> Dump:
                 dump.skipped.append(f"{name}: {problem}")
     if not dump.entries:
         why = f" ({dump.skipped[0]})" if dump.skipped else ""
-        raise UsageError(
-            f"{path} holds no readable array{why}. Give an .npz, an .npy, or a folder of .npy or MindSpore .bin files."
-        )
+        kinds = " or ".join([".npy files", *runtimes.dump_formats()])
+        raise UsageError(f"{path} holds no readable array{why}. Give an .npz, an .npy, or a folder of {kinds}.")
     return dump
 
 
@@ -89,15 +85,15 @@ def _members(path: Path, dump: Dump) -> Iterable[tuple[str, files.Reader]]:
     return _polygraphy_outputs(path, dump) if path.suffix.lower() == ".json" else files.npz_members(path)
 
 
-def _mindspore_entry(file: Path, name: str) -> Entry:
-    parts = _MINDSPORE_FILE.fullmatch(file.name)
-    if parts is None or not _NUMERIC.fullmatch(parts["dtype"].lower()):
-        raise UsageError("its name is not NODE_output_K_shape_DIMS_DTYPE.bin or TENSOR.npy")
-    dtype, shape = np.dtype(parts["dtype"].lower()), tuple(map(int, re.findall(r"\d+", parts["dims"])))
+def _raw_entry(file: Path, name: str) -> Entry:
+    dumped = runtimes.dumped_tensor(file)
+    if dumped is None:
+        raise UsageError(f"it is not named like TENSOR.npy or {' or '.join(runtimes.dump_formats())}")
+    dtype, shape = np.dtype(dumped.dtype), dumped.shape
     if (size := file.stat().st_size) != math.prod(shape) * dtype.itemsize:
         raise UsageError(f"it has {size} bytes, and {dtype} {list(shape)} needs {math.prod(shape) * dtype.itemsize}")
     value = store.Stored(str(file.absolute()), 0, dtype, shape)
-    return Entry(name, value, node=parts["node"], index=int(parts["index"]), is_input=parts["role"] == "input")
+    return Entry(name, value, node=dumped.node, index=dumped.index, is_input=dumped.is_input)
 
 
 def _polygraphy_outputs(path: Path, dump: Dump) -> list[tuple[str, files.Reader]]:

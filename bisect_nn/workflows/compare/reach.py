@@ -1,28 +1,25 @@
 """Tells the local errors that reach the outputs from those that the model absorbs."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
-from onnx import GraphProto, helper
 
-from bisect_nn.graph.case import AtAnyShape, Case
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.slicing import add_constant, cut, declare, untyped
+from bisect_nn.probe.injection import Injector
 from bisect_nn.results import Side
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.compare import Tolerance, compare_all, error_of, is_float, widened
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workflows.compare.local import LocalErrors
+from bisect_nn.workflows.compare.measuring import LocalErrors
 from bisect_nn.workflows.compare.results import Row
 
 # An error is absorbed when at most this share of it is left. One that only fades still counts.
 ABSORBED = 0.01
 LEAST_TRACED_ERROR = 1e-5  # below it is float32's own rounding
 MOST_TRACED, MOST_SECONDS = 400, 30.0
-_OWN, _FED, _SWITCH = "/bisect_nn/own", "/bisect_nn/fed/", "/bisect_nn/switch"
 
 
 class Reach:
@@ -87,14 +84,25 @@ class Reach:
         rows, absorbed, limit = rows[:MOST_TRACED], [], time.monotonic() + MOST_SECONDS
         if not rows:
             return []
-        tracer = Tracer(self.graph, self.recorded, [row.tensor for row in rows], self.runner, self.trusted)
-        for row in (row for row in rows if time.monotonic() < limit):
+        names, ends = [row.tensor for row in rows], _ends(self.graph, self.recorded)
+        injector = Injector(self.graph, self.recorded, names, self.runner, self.trusted, ends)
+        if injector.baseline.failure or not injector.ends:
+            return []
+        before = injector.baseline.outputs
+        for row in (row for row in rows if time.monotonic() < limit and row.tensor in injector.tensors):
             side = self.local[row.worse_side]
-            effect = tracer.effect(row.tensor, side.given[row.tensor], side.found[row.tensor].replayed, slight)
-            if effect:
-                self.rows[row.tensor] = replace(row, output_effect=effect.error)
-                if effect.is_slight and effect.error <= ABSORBED * min(row.local_error or 0, 1):
+            values = self.recorded[row.tensor], side.given[row.tensor], side.found[row.tensor].replayed
+            if not isinstance(side.given[row.tensor], TENSOR):
+                continue
+            result = injector.run({row.tensor: _with_error(*map(fetch_tensor, values))})
+            if result.failure is None:
+                error = max(error_of(value, result.outputs[end]) for end, value in before.items())
+                self.rows[row.tensor] = replace(row, output_effect=error)
+                is_slight = not error or compare_all(before, result.outputs, slight) is None
+                if is_slight and error <= ABSORBED * min(row.local_error or 0, 1):
                     absorbed.append(row.tensor)
+            elif result.failure.kind == "error":  # as when a wrong shape is refused further on
+                self.rows[row.tensor] = replace(row, output_effect=float("inf"))
         return absorbed
 
 
@@ -107,39 +115,6 @@ def ranked(rows: Iterable[Row]) -> list[Row]:
     return sorted((row for row in rows if row.local_error), key=order)
 
 
-@dataclass(frozen=True)
-class Effect:
-    error: float  # the largest, as a share of an output's scale
-    is_slight: bool
-
-
-class Tracer:
-    def __init__(
-        self, graph: Graph, recorded: Mapping[str, Held], tensors: Collection[str], runner: Runner, trusted: Spec
-    ) -> None:
-        """One compile serves all the `tensors`."""
-        self.recorded, self.runner, self.trusted = recorded, runner, trusted
-        self.tensors = {name: k for k, name in enumerate(tensors) if isinstance(recorded[name], TENSOR)}
-        makers = [graph.producer[name] for name in self.tensors]
-        nodes = {*makers, *graph.descendants(makers, set(graph.operators) - graph.random)}
-        ends = [name for name in _ends(graph, recorded) if graph.producer.get(name) in nodes]
-        self.case = _with_switches(cut(graph, nodes, recorded, ends, typed_outputs=False), self.tensors, recorded)
-        self.baseline = runner.run(trusted, self.case) if ends else None
-
-    def effect(self, name: str, given: Held, replayed: Held, slight: Tolerance) -> Effect | None:
-        """None when it cannot be told. `given` is a side's tensor, and `replayed` what its inputs should give."""
-        if name not in self.tensors or self.baseline is None or self.baseline.failure or not isinstance(given, TENSOR):
-            return None
-        value = _with_error(fetch_tensor(self.recorded[name]), fetch_tensor(given), fetch_tensor(replayed))
-        feeds = {**self.case.feeds, _FED + value.dtype.name: value, _SWITCH: np.array(self.tensors[name], np.int32)}
-        forgetful = Runner(self.runner.pool, self.runner.timeout)  # or every trial's outputs would stay on disk
-        result = forgetful.run(self.trusted, AtAnyShape(self.case.model, feeds, self.case.folder))
-        if result.failure:  # as when a wrong shape is refused further on
-            return Effect(float("inf"), False) if result.failure.kind == "error" else None
-        error = max(error_of(value, result.outputs[end]) for end, value in self.baseline.outputs.items())
-        return Effect(error, not error or compare_all(self.baseline.outputs, result.outputs, slight) is None)
-
-
 def _ends(graph: Graph, recorded: Mapping[str, Held]) -> list[str]:
     """The outputs. A label hides all but a large error, so the floats that it is picked from count too."""
     ends = list(graph.outputs)
@@ -148,35 +123,6 @@ def _ends(graph: Graph, recorded: Mapping[str, Held]) -> list[str]:
         if name in graph.producer and isinstance(value, TENSOR) and not is_float(value.dtype):
             ends += [each for each in graph.reads[graph.producer[name]] if each not in (*ends, *graph.static)]
     return ends
-
-
-def _with_switches(case: Case, tensors: Mapping[str, int], recorded: Mapping[str, Held]) -> Case:
-    """An If after each of the tensors takes a fed value in its place, when the switch holds that tensor's number."""
-    body, nodes = case.model.graph, []
-    added = {_SWITCH: np.array(-1, np.int32)}
-    for node in body.node:
-        switched = [name for name in node.output if name in tensors]
-        node.output[:] = [name + _OWN if name in switched else name for name in node.output]
-        nodes.append(node)
-        for name in switched:
-            dtype = fetch_tensor(recorded[name]).dtype
-            added[_FED + dtype.name] = np.zeros(1, dtype)
-            number = add_constant(case.model, name + _SWITCH, np.array(tensors[name], np.int32))
-            fed, own = _passing_on(_FED + dtype.name), _passing_on(name + _OWN)
-            nodes.append(helper.make_node("Equal", [_SWITCH, number], [number + "/on"]))
-            nodes.append(helper.make_node("If", [number + "/on"], [name], then_branch=fed, else_branch=own))
-    del body.node[:]
-    body.node.extend(nodes)
-    for name, value in added.items():
-        body.input.append(declare(name, value))
-        body.input[-1].type.tensor_type.ClearField("shape")
-    return AtAnyShape(case.model, {**case.feeds, **added}, case.folder)
-
-
-def _passing_on(name: str) -> GraphProto:
-    return helper.make_graph(
-        [helper.make_node("Identity", [name], [name + "/out"])], name, [], [untyped(name + "/out")]
-    )
 
 
 def _with_error(recorded: np.ndarray, given: np.ndarray, replayed: np.ndarray) -> np.ndarray:

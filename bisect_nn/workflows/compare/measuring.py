@@ -1,16 +1,19 @@
-"""Each tensor's local error on one side, and the tensors whose names stand for another value there."""
+"""Measures each tensor: between the sides, and on each side against its node run again on that side's inputs."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.probe.replay import replay
+from bisect_nn.results import Node, Side
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.compare import Tolerance, compare, error_of, errors_between
-from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
+from bisect_nn.tensors.metrics import measure
+from bisect_nn.tensors.store import TENSOR, Held, fetch, fetch_tensor
 from bisect_nn.workers.runner import Runner
+from bisect_nn.workflows.compare.results import Row
 
 # How much better the next tensors must fit without a tensor than with it, to show that they did not come from it.
 MUCH_BETTER = 2.0
@@ -140,3 +143,44 @@ def _mean_error(a: Held, b: Held) -> float:
         return float("inf")
     errors = errors_between(fetch_tensor(a), fetch_tensor(b))
     return float("inf") if errors.nonfinite is not None else float(errors.absolute.mean(dtype=np.float64))
+
+
+def row_of(name: str, node: Node | None, held_a: Held, held_b: Held, tolerance: Tolerance) -> Row:
+    a, b = fetch(held_a), fetch(held_b)
+    difference = compare(name, a, b, tolerance)
+    is_layout = difference is not None and difference.kind in ("shape", "dtype")
+    row = Row(
+        tensor=name,
+        node=node,
+        shape=a.shape if isinstance(a, np.ndarray) else (),
+        dtype=a.dtype.name if isinstance(a, np.ndarray) else "sequence",
+        accumulated_error=error_of(a, b),
+        share_over_tolerance=0.0 if difference is None else 1.0 if is_layout else difference.count / difference.size,
+        metrics=None,
+        note=f"{difference.kind} {difference.a} against {difference.b}" if difference and is_layout else "",
+    )
+    if not isinstance(a, np.ndarray) or not isinstance(b, np.ndarray) or "O" in a.dtype.kind + b.dtype.kind:
+        return row
+    return replace(row, metrics=measure(a, b)) if a.shape == b.shape else row
+
+
+def with_local(row: Row, sides: Mapping[Side, LocalErrors]) -> Row:
+    for side, errors in sides.items():
+        if row.tensor in errors.misnamed:
+            return replace(row, misnamed=True, note=f"on side {side} the name stands for another value")
+    a, b = sides["a"].found.get(row.tensor), sides["b"].found.get(row.tensor)
+    known = [local for local in (a, b) if local]
+    if not known:
+        return row
+    # When both sides part from the replay and still agree, the trusted runner is the odd one out.
+    is_shared = len(known) == 2 and all(local.is_over for local in known) and not row.share_over_tolerance
+    worse = max(reversed(known), key=lambda local: local.error)
+    return replace(
+        row,
+        local_error=worse.error,
+        local_error_a=a.error if a else None,
+        local_error_b=b.error if b else None,
+        nodes_replayed=len(worse.span),
+        divergent=any(local.is_over for local in known) and not is_shared,
+        note=row.note or "both sides differ from the replay alike" * is_shared,
+    )
