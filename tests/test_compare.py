@@ -16,7 +16,7 @@ from tests.test_repro_and_page import HOSTILE
 
 
 @pytest.fixture
-def compare(tmp_path, monkeypatch, capsys):
+def compare(warm, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(model, feeds, *arguments):

@@ -1,7 +1,5 @@
 """What `compare` concludes from dumps and copies as real tools write them."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import onnx
 import pytest
@@ -12,7 +10,7 @@ from onnx import helper, numpy_helper
 import bisect_nn
 from bisect_nn.graph.index import Graph
 from bisect_nn.scope import Scope
-from bisect_nn.workflows.compare import output, sides, workflow
+from bisect_nn.workflows.compare import output, sides
 from bisect_nn.workflows.compare.measuring import halving_tensors, span_of
 from tests.models import cnn, text_model
 from tests.test_compare import tensors_of, with_scaled_weight
@@ -32,10 +30,9 @@ def model(body, outputs="float[4,8] y", opset=18, **constants):
 
 
 @pytest.fixture
-def compare(pool, tmp_path, monkeypatch, capsys):
+def compare(warm, tmp_path, monkeypatch, capsys):
     """The public function on warm workers. A dict as `dump` is saved as an .npz file."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(workflow, "Pool", lambda jobs: nullcontext(pool))
 
     def run(model, dump=None, inputs=X, a="ort:opt=off", **arguments):
         if isinstance(dump, dict):

@@ -168,7 +168,7 @@ class Form:
         """What only the files and the runtimes themselves can tell."""
         # An input without a rank has no default shape, so its empty field may be the mistake.
         unranked = {f"shape.{k}": "" for k, t in enumerate(self.model.inputs) if t.is_dynamic and not t.default_shape}
-        fields = {"shapes": unranked | self._shapes(), "inputs": self._inputs(), **self._to_check}
+        fields: dict[str, Any] = {"shapes": unranked | self._shapes(), "inputs": self._inputs(), **self._to_check}
         if any(fields.values()):
             with self.beside(""):
                 found = child.ask(child.check, scratch(), arguments["model"], arguments.get("seed", 0), **fields)

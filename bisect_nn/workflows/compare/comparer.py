@@ -15,12 +15,12 @@ from bisect_nn.probe.accepted_inputs import accepted_sample
 from bisect_nn.probe.recording import Believed, Recording, expose
 from bisect_nn.progress import Progress
 from bisect_nn.results import SIDES, BackendInfo, Side
+from bisect_nn.run.opening import Run
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.scope import in_parallel, overtime, raise_if_stopped
 from bisect_nn.tensors.compare import Tolerance, compare_all, error_of
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.tensors.store import fetch
-from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.feeds import choose_sample
 from bisect_nn.workflows.compare.measuring import (
@@ -47,17 +47,17 @@ class Request:
     corrections: Path | None
     inputs: InputsArgument
     shapes: ShapesArgument
-    seed: int
-    tolerance: Tolerance
-    out: Path
 
 
 class Comparer:
     """Each step leaves what it has learnt in the fields, so a comparison that is stopped still has a result."""
 
-    def __init__(self, request: Request, runner: Runner) -> None:
-        self.request, self.runner = request, runner
+    def __init__(self, request: Request, run: Run) -> None:
+        self.request, self.settings, self.out = request, run.settings, run.out
+        self.runner = runner = run.runner
         self.specs = {side: spec for side, spec in request.sides.items() if isinstance(spec, Spec)}
+        self.believed = Believed.beside(list(self.specs.values()))
+        runner.pool.warm([self.believed.spec, *self.specs.values()])
         if request.model_b and "b" not in self.specs:
             raise UsageError("--model-b is run on side b, which is a dump. Give a backend as --b, or drop --model-b.")
         self.graph = graph = load_graph(request.model, runner.scratch)
@@ -70,9 +70,8 @@ class Comparer:
         self.mapped = [side for side in SIDES if side in self.dumps or (side == "b" and self.copy)]
         if request.corrections and not self.mapped:
             raise UsageError("--map is for a dump or --model-b. Two backends on one model share its names.")
-        self.sample = choose_sample(graph, self.dumps, request.inputs, request.shapes, request.seed)
+        self.sample = choose_sample(graph, self.dumps, request.inputs, request.shapes, run.settings.seed)
         self.names = [name for i in graph.operators for name in graph.used_writes(i) if name not in graph.constant]
-        self.believed = Believed.beside(list(self.specs.values()))
         self.notes = [note for dump in self.dumps.values() for note in dump.notes]
         self.stage = "start backends"
         self.versions: dict[Side, str] = {}
@@ -190,7 +189,7 @@ class Comparer:
             self.notes.append(f"The effect on the outputs is not known for {reach.untraced} of the local errors.")
 
     def _tolerance(self) -> tuple[Tolerance, str]:
-        tolerance = self.request.tolerance
+        tolerance = Tolerance(self.settings.rtol, self.settings.atol)
         factor = tolerance_factor(self.graph, self.copy) if self.copy else 1
         factor = max(factor, HALF_FACTOR if any(side.is_half for side in self.sides.values()) else 1)
         if tolerance.is_users or factor == 1:
@@ -243,7 +242,7 @@ class Comparer:
             notes=(*self.sample.notes, *self.notes, *(f"Side {s}: {note}" for s in SIDES for note in sides[s].notes)),
             tensors=tuple(rows),
             weights=tuple(self.weights),
-            out=request.out,
+            out=self.out,
         )
 
     @property

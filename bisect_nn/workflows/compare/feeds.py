@@ -13,8 +13,7 @@ from bisect_nn.tensors.compare import Tolerance, compare_all
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.tensors.store import Held, fetch
 from bisect_nn.workflows.compare.dumps import Dump
-from bisect_nn.workflows.compare.fitting import fitted
-from bisect_nn.workflows.compare.mapping import Matcher
+from bisect_nn.workflows.compare.mapping import Matcher, fitted
 from bisect_nn.workflows.compare.second_model import HALF_FACTOR
 
 

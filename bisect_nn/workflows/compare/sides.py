@@ -17,8 +17,7 @@ from bisect_nn.tensors.compare import Tolerance, compare_all, is_float
 from bisect_nn.tensors.store import TENSOR, Held
 from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.compare.dumps import Entry
-from bisect_nn.workflows.compare.fitting import best_fit, describe, fitted
-from bisect_nn.workflows.compare.mapping import Matcher, read_corrections
+from bisect_nn.workflows.compare.mapping import Matcher, best_fit, describe, fitted, read_corrections
 from bisect_nn.workflows.compare.results import Link
 
 # A slow backend gets the model in parts, so that there is progress to show and something to keep after a stop.

@@ -9,9 +9,8 @@ from bisect_nn.errors import UsageError
 from bisect_nn.graph.inputs import InputsArgument, input_files
 from bisect_nn.results import SIDES
 from bisect_nn.run.opening import Listener, PathArgument, open_run
-from bisect_nn.runtimes.spec import TRUSTED, Spec, parse_spec
+from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
-from bisect_nn.tensors.compare import Tolerance
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workflows.compare import output
 from bisect_nn.workflows.compare.comparer import Comparer, Request
@@ -43,7 +42,7 @@ def compare(
 ) -> Comparison:
     """Set every tensor of `model` side by side. The arguments are the flags of `bisect-nn compare`.
 
-    `b` defaults to tvm, or to `a` when there is a `model_b`. The files go to `out`, or to a new temporary folder;
+    `b` defaults to `a` when there is a `model_b`. The files go to `out`, or to a new temporary folder;
     see `Comparison.out`. Raises UsageError for bad input. After Ctrl-C the table so far is saved before
     KeyboardInterrupt goes on.
     """
@@ -56,19 +55,8 @@ def compare(
     corrections = None if map is None else Path(map)
     with open_run(settings, out, output.NAMES, adopted=corrections) as run:
         run.protect(input_files([model, model_b, *sides.values()], inputs))
-        run.runner.pool.warm([TRUSTED, *(spec for spec in sides.values() if isinstance(spec, Spec))])
-        request = Request(
-            model=_as_path(model),
-            sides=sides,
-            model_b=None if model_b is None else _as_path(model_b),
-            corrections=corrections,
-            inputs=inputs,
-            shapes=shapes,
-            seed=seed,
-            tolerance=Tolerance(rtol, atol),
-            out=run.out,
-        )
-        comparer = Comparer(request, run.runner)
+        request = Request(_as_path(model), sides, _as_path(model_b) if model_b else None, corrections, inputs, shapes)
+        comparer = Comparer(request, run)
         running = run.scope.start(comparer.run)
         while True:  # a compile may take minutes, and the listener still hears that the run is alive
             if progress:
