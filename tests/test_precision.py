@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bisect_nn
-from bisect_nn import UsageError
-from bisect_nn.runtimes.spec import BUILT_IN
+from bisect_nn import UsageError, runtimes
 from bisect_nn.workflows.precision import output
 from bisect_nn.workflows.precision.quality import relative_errors
 from tests.models import text_model
@@ -146,7 +145,7 @@ def test_bodies_are_converted_and_an_op_without_float16_is_listed(precision):
 
 
 def test_a_slow_backend_that_lacks_a_narrow_op_with_samples_of_two_shapes(precision, monkeypatch):
-    monkeypatch.setitem(BUILT_IN, "nohalftanh", "no_half_tanh:NoHalfTanh")
+    monkeypatch.setitem(runtimes.folders(), "nohalftanh", "no_half_tanh:NoHalfTanh")
     text = "g (float[N,16] x0) => (float[N,16] y) { t = Tanh(x0)  sq = Mul(x0, x0)  r = Sqrt(sq)  y = Add(t, r) }"
     small, large = samples(1)[0], {"x0": samples(1, shape=(3, 16))[0]["x0"] * 1000}
     result = precision(parsed(text), "fp16", 0.01, "nohalftanh", [small, large, small])

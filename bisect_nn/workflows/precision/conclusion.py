@@ -1,18 +1,21 @@
 """Turns a search, finished or not, into the facts of the report."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+
+import onnx
+from onnx import TensorProto
 
 from bisect_nn.errors import listing
 from bisect_nn.graph import walk
+from bisect_nn.graph.index import Graph
 from bisect_nn.report.text import count, number
-from bisect_nn.workflows.precision import costs
+from bisect_nn.tensors.store import Held
 from bisect_nn.workflows.precision.float16 import Float16
 from bisect_nn.workflows.precision.int8 import Int8
 from bisect_nn.workflows.precision.quality import output_qualities
-from bisect_nn.workflows.precision.ranking import Suspect
-from bisect_nn.workflows.precision.reasons import explain
+from bisect_nn.workflows.precision.ranking import PRODUCTS, Suspect, explain, shape_of, terms_summed
 from bisect_nn.workflows.precision.request import FLOAT16_MAX
 from bisect_nn.workflows.precision.results import KeptNode, MixedModel, Point, Samples
 from bisect_nn.workflows.precision.search import NOTHING, Search
@@ -51,9 +54,35 @@ def describe(base: MixedModel, search: Search, trial: Trial, generated: bool) ->
         recipe=str(conversion.recipe) if isinstance(conversion, Int8) else None,
         quantize_static=conversion.arguments if isinstance(conversion, Int8) else None,
         recipes=tuple(search.recipes),
-        narrow_arithmetic=costs.narrow_arithmetic(graph, narrow, search.values, search.ranges.extremes.keys()),
+        narrow_arithmetic=narrow_arithmetic(graph, narrow, search.values, search.ranges.extremes.keys()),
         trials=tuple(_points(search, trial)),
     )
+
+
+def narrow_arithmetic(
+    graph: Graph, narrow: Collection[str], values: Mapping[str, Held], floats: Collection[str]
+) -> float:
+    """The share of the multiply-adds. An op that is no product counts one for each element."""
+    work = {}
+    for i, node in enumerate(graph.nodes):
+        if graph.writes[i] and graph.writes[i][0] in floats and graph.writes[i][0] not in graph.static:
+            terms = terms_summed(graph, i, values) if node.op_type in PRODUCTS else 1
+            work[node.name] = terms * math.prod(shape_of(graph, graph.writes[i][0], values))
+    return sum(amount for name, amount in work.items() if name in narrow) / (sum(work.values()) or 1)
+
+
+def narrow_weights(model: onnx.ModelProto) -> float | None:
+    """The share of the stored values, apart from scales and zero points. None when it stores none."""
+    nodes = [node for node in model.graph.node if node.op_type in ("QuantizeLinear", "DequantizeLinear")]
+    settings, quantised = {name for node in nodes for name in node.input[1:]}, {node.input[0] for node in nodes}
+    counts = {True: 0, False: 0}
+    for tensor in walk.tensors(model):
+        is_narrow = tensor.data_type == TensorProto.FLOAT16 or (
+            tensor.data_type == TensorProto.INT8 and tensor.name in quantised
+        )
+        if tensor.name not in settings and (is_narrow or tensor.data_type == TensorProto.FLOAT):
+            counts[is_narrow] += math.prod(tensor.dims)
+    return counts[True] / total if (total := sum(counts.values())) else None
 
 
 def _drops(search: Search, trial: Trial) -> dict[str, Trial | None]:
@@ -146,11 +175,8 @@ def warnings(result: MixedModel, search: Search, trial: Trial) -> Iterator[str]:
 
 def notes(result: MixedModel, search: Search, trial: Trial) -> Iterator[str]:
     spec = search.real.spec
-    if result.to == "fp16" and spec.name == "ort" and spec.options.get("provider", "CPU").startswith("CPU"):
-        yield (
-            "On a CPU, ONNX Runtime computes most float16 ops in float32, which hides overflows. If a GPU or another "
-            "runtime will run this model, name it with --b."
-        )
+    if result.to == "fp16" and spec.float16_caveat:
+        yield spec.float16_caveat
     nested = [node.name for node in trial.conversion.graph.nodes if walk.subgraphs(node)]
     if nested and (result.to == "int8" or not result.met or not trial.keep.isdisjoint(nested)):
         how = "stay in float32" if result.to == "int8" else "are narrow or kept as a whole"

@@ -1,16 +1,40 @@
-"""What the search needs of a narrow format."""
+"""Makes the float32 model ready to convert, and says what a format and a runtime's tools must offer for that."""
 
-from collections.abc import Collection, Mapping
-from typing import Protocol
+import re
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
 
+import numpy as np
 import onnx
+import onnx.inliner
+from onnx import TensorProto, helper, numpy_helper
 
-from bisect_nn.graph import walk
+from bisect_nn.errors import UsageError
+from bisect_nn.graph import walk, weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
+from bisect_nn.runtimes.spec import TRUSTED
 
+Range = tuple[float, float]
 # Marks the outputs of a node's copy that reads the recorded float32 tensors, and so shows its own error.
 ALONE = "/bisect_nn/alone"
+PER_CHANNEL_OPSET = 13
+_QUANTISED_OP = re.compile(r"\w*(Quantize|Dequantize|QLinear|Integer|NBits|Bnb4)\w*|QGemm|QAttention")
+
+
+class Tools(Protocol):
+    FUNCTIONS: Mapping[str, str]  # for each format, the one that takes a keep list
+    float16_values: Callable[[np.ndarray], np.ndarray]
+    float16_node: Callable[[onnx.NodeProto], onnx.NodeProto]
+    default_int8_op_types: Callable[[], set[str]]
+    quantised: Callable[..., onnx.ModelProto]
+    Histograms: Callable[[Mapping[str, Range]], Any]
+
+
+TOOLS: Tools = TRUSTED.part("converting")
 
 
 class Conversion(Protocol):
@@ -20,6 +44,110 @@ class Conversion(Protocol):
 
     def convert(self, graph: Graph, keep: Collection[str]) -> Case:
         """`graph` is the model, or holds copies of its nodes. The case has no feeds, and lasts until the next call."""
+
+
+@dataclass(frozen=True)
+class Source:
+    graph: Graph  # its folder is a scratch folder, so converted weights may be written there
+    changes: tuple[str, ...]  # those after which a keep list no longer fits the user's file
+
+
+def require_float32(graph: Graph) -> None:
+    nodes = list(graph.unfolded(graph.nodes))
+    types = [tensor.data_type for tensor in walk.tensors(graph.model)]
+    types += [entry.type.tensor_type.elem_type for entry in graph.inputs.values()]
+    types += [a.i for node in nodes if node.op_type == "Cast" for a in node.attribute if a.name == "to"]
+    names = {TensorProto.DataType.Name(t).lower() for t in set(types) if t in TensorProto.DataType.values()}
+    narrow = [f"{t} tensors" for t in sorted(names) if re.match(r"b?float(16|8|4)", t)]
+    narrow += sorted({f"{node.op_type} nodes" for node in nodes if _QUANTISED_OP.fullmatch(node.op_type)})
+    if narrow:
+        raise UsageError(
+            f"The model is already narrow: it has {' and '.join(narrow[:2])}. Give the float32 model that it was made "
+            "from. To see where the two part, run `bisect-nn compare FLOAT32.onnx --model-b NARROW.onnx`."
+        )
+    if "float" not in names:
+        raise UsageError("The model has no float32 inputs, weights or casts to narrow. Give a float32 model.")
+
+
+def prepare(original: Graph, to: str, scratch: Path) -> Source:
+    model, changes = walk.copy_of(original.model), []
+    del model.graph.value_info[:]
+    walk.set_nodes(model.graph, original.nodes)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+        changes.append("its local functions were inlined")
+    if to == "int8" and (opset := walk.opset_of(model)) < PER_CHANNEL_OPSET:
+        model = _upgraded(model, opset)
+        changes.append(f"its opset was raised from {opset} to {PER_CHANNEL_OPSET}, which per-channel weights need")
+    model = weights.with_weights(model, original.folder)
+    _store_constants(model)
+    if _name_nodes(model):
+        changes.append("its nodes that had no name of their own were given one")
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    return Source(Graph(weights.spill(model, folder / "weights.bin"), folder), tuple(changes))
+
+
+def _upgraded(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    try:
+        upgraded = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise UsageError(
+            f"int8 needs opset {PER_CHANNEL_OPSET}, and ONNX cannot convert this model from opset {opset} "
+            f"({str(error)[-200:]}). Export it again with opset {PER_CHANNEL_OPSET} or later."
+        ) from None
+    del upgraded.graph.value_info[:]
+    upgraded.ir_version = max(upgraded.ir_version, helper.find_min_ir_version_for(upgraded.opset_import, True))
+    return upgraded
+
+
+def _store_constants(model: onnx.ModelProto) -> None:
+    """The quantiser takes only initializers for weights, and a weight that is also an input is no constant."""
+    graph, kept = model.graph, []
+    outputs = {entry.name for entry in graph.output}
+    for node in graph.node:
+        tensor = _float_literal(node) if outputs.isdisjoint(node.output) else None
+        if tensor is None:
+            kept.append(node)
+        else:
+            graph.initializer.append(tensor)
+            graph.initializer[-1].name = node.output[0]
+    for tensor in graph.initializer:
+        if tensor.float_data:  # only raw bytes move to a file
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
+    stored = {tensor.name for tensor in graph.initializer}
+    inputs = [entry for entry in graph.input if entry.name not in stored]
+    walk.set_nodes(graph, kept)
+    del graph.input[:]
+    graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, 4)  # IR 3 lists every weight as an input
+
+
+def _float_literal(node: onnx.NodeProto) -> TensorProto | None:
+    if node.op_type != "Constant" or len(node.attribute) != 1:
+        return None
+    attribute = node.attribute[0]
+    if attribute.name in ("value_float", "value_floats"):
+        return numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), np.float32))
+    return attribute.t if attribute.t.data_type == TensorProto.FLOAT else None
+
+
+def _name_nodes(model: onnx.ModelProto) -> bool:
+    """Whether any needed a name."""
+    taken, seen, named = {node.name for node in model.graph.node}, {""}, False
+    for position, node in enumerate(model.graph.node):
+        if node.name in seen and node.op_type != "Constant":
+            node.name, named = fresh_name(f"{node.op_type}_{position}", taken), True
+        elif node.name in seen:
+            node.ClearField("name")
+        seen.add(node.name)
+    return named
+
+
+def fresh_name(wanted: str, taken: set[str]) -> str:
+    while wanted in taken:
+        wanted += "_"
+    taken.add(wanted)
+    return wanted
 
 
 def original_name(tensor: str) -> str:
@@ -34,8 +162,8 @@ def drop_unused(model: onnx.ModelProto) -> None:
             nodes.append(node)
             needed.update(walk.reads(node))
     stored = [tensor for tensor in graph.initializer if tensor.name in needed]
-    del graph.node[:], graph.initializer[:]
-    graph.node.extend(reversed(nodes))
+    walk.set_nodes(graph, nodes[::-1])
+    del graph.initializer[:]
     graph.initializer.extend(stored)
 
 
@@ -48,7 +176,3 @@ def rename_reads(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
             rename_reads(inner, captured)
         for entry in body.output:
             entry.name = captured.get(entry.name, entry.name)
-
-
-def copy_of_node(node: onnx.NodeProto) -> onnx.NodeProto:
-    return onnx.NodeProto.FromString(node.SerializeToString())

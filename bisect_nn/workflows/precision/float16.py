@@ -1,8 +1,9 @@
-"""Mixed float16 models. ONNX Runtime converts each node and weight, and the Casts between them are placed here.
+"""Mixed float16 models. The runtime's converter makes each node and weight, and the Casts between them are placed here.
 
 Its own block list would round a tensor between two kept nodes, and a constant that a kept node shares.
 """
 
+import copy
 from collections.abc import Collection
 
 import onnx
@@ -11,10 +12,8 @@ from onnx import TensorProto, defs, helper, numpy_helper
 from bisect_nn.graph import ops, walk, weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
-from bisect_nn.runtimes.ort.narrowing import float16_node, float16_values
-from bisect_nn.workflows.precision.conversion import copy_of_node, drop_unused, original_name, rename_reads
+from bisect_nn.workflows.precision.conversion import TOOLS, drop_unused, fresh_name, original_name, rename_reads
 from bisect_nn.workflows.precision.ranges import Ranges
-from bisect_nn.workflows.precision.source import fresh_name
 
 _MOVES_VALUES = {"Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Gather"}
 
@@ -64,7 +63,7 @@ class Float16:
 
     def weight(self, tensor: TensorProto, name: str) -> TensorProto:
         if tensor.name not in self._weights:
-            narrow = numpy_helper.from_array(float16_values(weights.to_array(tensor, self.graph.folder)))
+            narrow = numpy_helper.from_array(TOOLS.float16_values(weights.to_array(tensor, self.graph.folder)))
             holder = onnx.ModelProto(graph=onnx.GraphProto(initializer=[narrow]))
             self._weights[tensor.name] = weights.spill(holder, self.graph.folder / "float16.bin").graph.initializer[0]
         self._weights[tensor.name].name = name
@@ -142,7 +141,7 @@ class _Splicer:
         return self._halves[name]
 
     def _add_wide(self, node: onnx.NodeProto) -> onnx.NodeProto:
-        wide = copy_of_node(node)
+        wide = copy.deepcopy(node)
         if node.op_type in ops.READS_SHAPE_ONLY and node.input[0] in self._only_half:
             wide.input[0] = self._halves[node.input[0]]
         for name in walk.reads(wide):
@@ -152,7 +151,7 @@ class _Splicer:
 
     def _add_narrow(self, node: onnx.NodeProto, is_copy: bool = False) -> dict[str, str]:
         """Returns the outputs that it renamed: the float32 ones, or all those of a copy."""
-        conversion, twin = self._conversion, float16_node(node)
+        conversion, twin = self._conversion, TOOLS.float16_node(node)
         rename_reads(twin, {c: self._half(c) for body in walk.subgraphs(node) for c in walk.captures(body)})
         twin.input[:] = [
             self._half(read) if conversion.takes_float16(node, slot) else self._full(read)

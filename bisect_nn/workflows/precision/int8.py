@@ -1,4 +1,4 @@
-"""Mixed int8 models in QDQ form, by ONNX Runtime's quantiser."""
+"""Mixed int8 models in QDQ form, by the runtime's quantiser."""
 
 import hashlib
 import shutil
@@ -10,11 +10,10 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from bisect_nn.graph import weights
+from bisect_nn.graph import walk, weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
-from bisect_nn.runtimes.ort.narrowing import default_int8_op_types, quantised
-from bisect_nn.workflows.precision.conversion import drop_unused, original_name, rename_reads
+from bisect_nn.workflows.precision.conversion import TOOLS, drop_unused, original_name, rename_reads
 from bisect_nn.workflows.precision.ranges import Ranges
 from bisect_nn.workflows.precision.request import CLEARLY_LESS
 
@@ -91,7 +90,7 @@ class Int8:
         self.calibration = ranges.calibrated(recipe.percentile)
         self.fixed: dict[str, str] = {}
         present = {node.op_type for node in graph.nodes}
-        chosen = default_int8_op_types() if recipe.all_op_types else {*WEIGHTED, *_FOLDED}
+        chosen = TOOLS.default_int8_op_types() if recipe.all_op_types else {*WEIGHTED, *_FOLDED}
         self._op_types = sorted(present & (set(WEIGHTED) if recipe.weights_only else chosen))
         floats = ranges.weights if recipe.weights_only else ranges.extremes.keys()
         self.candidates = [
@@ -135,13 +134,11 @@ class Int8:
         model.graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in floats)
         ranges = {name: self.calibration[original_name(name)] for name in floats}
         recipe = self.recipe
-        model = quantised(
+        model = TOOLS.quantised(
             model, ranges, self._op_types, keep, recipe.per_channel, recipe.reduce_range, self._extra_options
         )
         del model.graph.value_info[:]
-        nodes = Graph(model, graph.folder).nodes  # the quantiser adds its own at the end
-        del model.graph.node[:]
-        model.graph.node.extend(nodes)
+        walk.set_nodes(model.graph, Graph(model, graph.folder).nodes)  # the quantiser adds its own at the end
         if recipe.weights_only:
             _unquantise_activations(model)
         drop_unused(model)

@@ -10,6 +10,8 @@ from rich.filesize import decimal
 from bisect_nn.report import terminal, text
 from bisect_nn.report.files import write_json, write_text
 from bisect_nn.report.templating import render
+from bisect_nn.runtimes.spec import TRUSTED
+from bisect_nn.workflows.precision.conversion import TOOLS
 from bisect_nn.workflows.precision.results import Cost, KeptNode, MixedModel
 
 MIXED, NAMED = "mixed.onnx", "float32.onnx"
@@ -26,6 +28,8 @@ def write_files(folder: Path, result: MixedModel) -> None:
         facts=list(_facts(result, len(result.outputs))),
         kept=_worst_first(result),
         code=code(result),
+        function=TOOLS.FUNCTIONS[result.to],
+        runtime=TRUSTED.title,
         chart=_chart(result) if result.trials else None,
     )
     write_text(folder / "report.html", page)

@@ -1,47 +1,36 @@
 """The float32 model's inner tensors, and the range of each over the samples."""
 
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bisect_nn.errors import CannotRun, Stuck
 from bisect_nn.graph import weights
 from bisect_nn.graph.index import Graph
-from bisect_nn.probe.recording import record
-from bisect_nn.runtimes.ort.narrowing import Histograms, Range
-from bisect_nn.runtimes.spec import Spec
+from bisect_nn.probe.recording import Believed
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor, tensors_in
-from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
+from bisect_nn.workflows.precision.conversion import TOOLS, Range
 
 Feeds = Mapping[str, Held]
 # Outside these, such as for an attention mask, float32 cannot hold a histogram's bins.
 _HISTOGRAM_LIMITS = 1e-30, 1e30
 
 
+@dataclass(frozen=True)
 class Recorder:
-    def __init__(self, graph: Graph, pool: Pool, timeout: float, specs: Sequence[Spec]) -> None:
-        self.graph, self.specs, self._pool, self._timeout = graph, specs, pool, timeout
+    graph: Graph
+    runner: Runner
+    believed: Believed
 
-    @contextmanager
-    def forgetful_runner(self) -> Iterator[Runner]:
-        """A runner holds on to every result, and all tensors of all samples could fill the disk."""
-        runner = Runner(self._pool, self._timeout)
+    def tensors(self, feeds: Feeds) -> dict[str, Held]:
+        forgetful = Runner(self.runner.pool, self.runner.timeout)  # all tensors of all samples could fill the disk
         try:
-            yield runner
-        finally:
-            shutil.rmtree(runner.scratch, ignore_errors=True)
-
-    @contextmanager
-    def tensors(self, feeds: Feeds) -> Iterator[dict[str, Held]]:
-        with self.forgetful_runner() as runner:
-            try:
-                values = record(self.graph, feeds, runner, self.specs).values
-            except Stuck as error:
-                raise CannotRun(f"The tensors' ranges cannot be recorded: {error}. Check the model.") from None
-            yield values
+            return self.believed.record(self.graph, feeds, forgetful).values
+        except Stuck as error:
+            raise CannotRun(f"The tensors' ranges cannot be recorded: {error}. Check the model.") from None
 
 
 class Ranges:
@@ -49,7 +38,7 @@ class Ranges:
 
     def __init__(self, recorder: Recorder, samples: Sequence[Feeds]) -> None:
         self._recorder, self._samples = recorder, samples
-        self._histograms: Histograms | None = None
+        self._histograms: Any = None
         self.extremes: dict[str, Range] = {}
         self.containers: set[str] = set()  # sequences and optionals that hold float32, or may
         graph = recorder.graph
@@ -57,12 +46,11 @@ class Ranges:
         for name in self.weights:
             self._widen(name, weights.to_array(graph.initializers[name], graph.folder))
         for feeds in samples:
-            with recorder.tensors(feeds) as values:
-                for name, value in values.items():
-                    if isinstance(value, TENSOR) and value.dtype == np.float32:
-                        self._widen(name, fetch_tensor(value))
-                    elif not isinstance(value, TENSOR) and all(t.dtype == np.float32 for t in tensors_in(value)):
-                        self.containers.add(name)
+            for name, value in recorder.tensors(feeds).items():
+                if isinstance(value, TENSOR) and value.dtype == np.float32:
+                    self._widen(name, fetch_tensor(value))
+                elif not isinstance(value, TENSOR) and all(t.dtype == np.float32 for t in tensors_in(value)):
+                    self.containers.add(name)
 
     def _widen(self, name: str, values: np.ndarray) -> None:
         low, high = self.extremes.get(name, (0.0, 0.0))  # int8 has to hold zero in any case
@@ -86,12 +74,12 @@ class Ranges:
         if percentile is None or not counted:
             return whole
         if self._histograms is None:
-            histograms = Histograms(counted)
+            histograms = TOOLS.Histograms(counted)
             for feeds in self._samples:
-                with self._recorder.tensors(feeds) as values:
-                    for name in counted.keys() & values.keys():
-                        tensor = fetch_tensor(values[name])
-                        # Another run may round a little differently, and must not stretch the histogram.
-                        histograms.add(name, tensor[np.isfinite(tensor)].clip(*counted[name]))
+                values = self._recorder.tensors(feeds)
+                for name in counted.keys() & values.keys():
+                    tensor = fetch_tensor(values[name])
+                    # Another run may round a little differently, and must not stretch the histogram.
+                    histograms.add(name, tensor[np.isfinite(tensor)].clip(*counted[name]))
             self._histograms = histograms
         return whole | self._histograms.ranges(percentile)

@@ -1,4 +1,4 @@
-"""Ranks the nodes by the harm that each does when it is the only narrow one."""
+"""Ranks the nodes by the harm that each does when it is the only narrow one, and says where that harm comes from."""
 
 import math
 from collections import defaultdict
@@ -6,25 +6,34 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import TensorProto, helper
+import onnx
 
 from bisect_nn.errors import Stuck
-from bisect_nn.graph import walk
-from bisect_nn.graph.case import Case
+from bisect_nn.graph import ops, walk, weights
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.slicing import cut, declare
+from bisect_nn.graph.slicing import cut
+from bisect_nn.probe.injection import Injector
 from bisect_nn.probe.recording import chunks
 from bisect_nn.runtimes.spec import Spec
-from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
+from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor, tensors_in
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workflows.precision.conversion import ALONE, Conversion, copy_of_node, drop_unused
+from bisect_nn.workflows.precision.conversion import ALONE, TOOLS, Conversion
+from bisect_nn.workflows.precision.int8 import Int8
 from bisect_nn.workflows.precision.quality import output_errors, relative_errors
-from bisect_nn.workflows.precision.ranges import Recorder
+from bisect_nn.workflows.precision.ranges import Ranges, Recorder
+from bisect_nn.workflows.precision.request import FLOAT16_MAX
+from bisect_nn.workflows.precision.results import Cause
 from bisect_nn.workflows.precision.trials import unconverted
 
 # Each costs a run of the float32 model. The others, whose local errors are smaller, rank below them.
 MOST_FOLLOWED = 400
-_WHICH = "bisect_nn/which"
+Reason = tuple[Cause, str]
+LEAST_NORMAL = 2.0**-14
+ONE_ROUNDING = 2.0**-12  # a little over the root mean square of float16's relative error
+INT8_STEPS = 255
+OUTLIER_RATIO = 8
+LARGE_GAIN = 3
+PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class Suspect:
 
 
 def suspects(
-    conversion: Conversion, values: Mapping[str, Held], spec: Spec, runner: Runner, recorder: Recorder, is_refused: bool
+    conversion: Conversion, values: Mapping[str, Held], spec: Spec, recorder: Recorder, is_refused: bool
 ) -> dict[str, Suspect]:
     """`values` are one sample's float32 tensors, and `spec` runs the narrow nodes.
 
@@ -46,7 +55,7 @@ def suspects(
     nodes = [i for i, n in enumerate(graph.nodes) if n.name in wanted and not graph.static.issuperset(graph.writes[i])]
     found, narrow = dict.fromkeys(conversion.candidates, Suspect()), {}
     for part in chunks(graph, nodes):
-        for i, outputs in _run_alone(conversion, part, values, spec, runner):
+        for i, outputs in _run_alone(conversion, part, values, spec, recorder.runner):
             if isinstance(outputs, str):
                 found[graph.nodes[i].name] = Suspect(math.inf, math.inf, refusal=outputs) if is_refused else Suspect()
                 continue
@@ -56,10 +65,17 @@ def suspects(
         (i for i in narrow if found[graph.nodes[i].name].local_error),
         key=lambda i: -found[graph.nodes[i].name].local_error,
     )
-    followed = {i: narrow[i] for i in erring[:MOST_FOLLOWED]}
-    for i, errors in _follow(graph, followed, values, recorder):
+    followed = erring[:MOST_FOLLOWED]
+    injector = Injector(
+        graph, values, [t for i in followed for t in narrow[i]], recorder.runner, recorder.believed.spec
+    )
+    exact = {name: values[name] for name in injector.ends}
+    for i in followed:
         suspect = found[graph.nodes[i].name]
-        error, harm = errors or (None, suspect.local_error)
+        error, harm = None, suspect.local_error
+        if not injector.baseline.failure:
+            result = injector.run(narrow[i])
+            error, harm = (math.inf, math.inf) if result.failure else output_errors(exact, result.outputs)
         found[graph.nodes[i].name] = replace(suspect, harm=harm, error_alone=error)
     return found
 
@@ -72,9 +88,8 @@ def _run_alone(
     shown = {i: [t for t in graph.used_writes(i) if isinstance(values.get(t), TENSOR)] for i in nodes}
     model = walk.copy_of(graph.model)
     for i in nodes:
-        copy = copy_of_node(graph.nodes[i])
-        copy.output[:] = [name and name + ALONE for name in copy.output]
-        model.graph.node.append(copy)
+        model.graph.node.append(graph.nodes[i])
+        model.graph.node[-1].output[:] = [name and name + ALONE for name in graph.nodes[i].output]
     doubled = Graph(model, graph.folder)
     pending = [[i for i in nodes if shown[i]]]
     while pending and (part := pending.pop()):
@@ -96,51 +111,139 @@ def _run_alone(
             pending += by_type.values() if len(by_type) > 1 else [part[: len(part) // 2], part[len(part) // 2 :]]
 
 
-def _follow(
-    graph: Graph, narrow: Mapping[int, Mapping[str, Held]], values: Mapping[str, Held], recorder: Recorder
-) -> Iterator[tuple[int, tuple[float, float] | None]]:
-    """Puts one node's narrow outputs at a time into the float32 model. None where that cannot be done."""
-    patches = {
-        i: dict(outputs) for i, outputs in narrow.items() if all(_can_replace(v, values[t]) for t, v in outputs.items())
-    }
-    yield from ((i, None) for i in narrow if i not in patches)
-    case = _patchable(graph, patches, values)
-    exact = {name: values[name] for name in graph.outputs if name in values}
-    can_run = True
-    for i in [-1, *patches] if patches else []:
-        if not can_run:
-            yield i, None
-            continue
-        with recorder.forgetful_runner() as runner:
-            result = runner.run(recorder.specs[0], replace(case, feeds={**case.feeds, _WHICH: np.array(i, np.int32)}))
-            if i < 0:  # no patch
-                can_run = result.failure is None
-            else:
-                yield i, (math.inf, math.inf) if result.failure else output_errors(exact, result.outputs)
+def explain(conversion: Conversion, node: int, suspect: Suspect, values: Mapping[str, Held], ranges: Ranges) -> Reason:
+    graph = conversion.graph
+    if suspect.refusal:
+        return "unsupported", f"the backend cannot run it narrow: {suspect.refusal[-200:]}"
+    tensors = _float_tensors(graph, node, values, ranges)
+    terms = terms_summed(graph, node, values)
+    if isinstance(conversion, Int8):
+        found = _in_int8(conversion, graph.nodes[node], tensors)
+        is_summed = terms > 1 and bool(suspect.local_error)
+    else:
+        found = _in_float16(tensors, suspect, ranges, graph.nodes[node].op_type)
+        is_summed = terms > 1 and suspect.local_error > 2 * ONE_ROUNDING
+    if found:
+        return found
+    gain = suspect.harm / suspect.local_error if suspect.local_error else 0
+    size = f"errs by {suspect.local_error:.2g} of its result"
+    size += f", which later nodes amplify {gain:.3g} times" * (gain > LARGE_GAIN)
+    if is_summed:
+        return "accumulation", f"it sums {terms:,} rounded terms, and {size}"
+    if suspect.local_error:
+        return "rounding", f"no value is out of range, but it {size}"
+    if suspect.error_alone is None:
+        return "rounding", "no value is out of range, and its own error could not be measured"
+    return "rounding", "it is exact alone, but narrowing it rounds the tensors of its neighbours"
 
 
-def _can_replace(narrow: Held, exact: Held) -> bool:
-    if not (isinstance(narrow, TENSOR) and isinstance(exact, TENSOR)):
-        return False
-    return narrow.shape == exact.shape and narrow.dtype == exact.dtype == np.float32
+def shape_of(graph: Graph, name: str, values: Mapping[str, Held]) -> tuple[int, ...]:
+    if name in graph.initializers:
+        return tuple(graph.initializers[name].dims)
+    return next((tensor.shape for tensor in tensors_in(values.get(name))), ())
 
 
-def _patchable(graph: Graph, patches: Mapping[int, Mapping[str, Held]], values: Mapping[str, Held]) -> Case:
-    model, feeds = walk.copy_of(graph.model), {name: values[name] for name in graph.inputs}
-    body = model.graph
-    del body.node[:]
-    for i, node in enumerate(graph.nodes):
-        body.node.append(node)
-        own = patches.get(i, {})
-        body.node[-1].output[:] = [f"{name}/exact{ALONE}" if name in own else name for name in node.output]
-        body.initializer.append(helper.make_tensor(f"{_WHICH}/{i}", TensorProto.INT32, [], [i]))
-        body.node.append(helper.make_node("Equal", [_WHICH, f"{_WHICH}/{i}"], [f"{_WHICH}/is/{i}"]))
-        for name, value in own.items():
-            body.input.append(declare(name + ALONE, value))
-            feeds[name + ALONE] = value
-            body.node.append(
-                helper.make_node("Where", [f"{_WHICH}/is/{i}", name + ALONE, f"{name}/exact{ALONE}"], [name])
+def terms_summed(graph: Graph, node: int, values: Mapping[str, Held]) -> int:
+    """For each element of the node's result."""
+    proto = graph.nodes[node]
+    if proto.op_type not in ops.ACCUMULATING or proto.op_type == "BatchNormalization":
+        return 1
+    first, result = shape_of(graph, proto.input[0], values), shape_of(graph, proto.output[0], values)
+    attributes = {a.name: a for a in proto.attribute}
+    if proto.op_type in ("Conv", "ConvTranspose"):
+        kernel = shape_of(graph, proto.input[1], values)
+        stretch = math.prod(first) / max(1, math.prod(result)) if proto.op_type == "ConvTranspose" else 1
+        return max(1, round(math.prod(kernel[1:]) * stretch))
+    if "kernel_shape" in attributes:
+        return math.prod(attributes["kernel_shape"].ints)
+    if proto.op_type == "InstanceNormalization":
+        return math.prod(first[2:])
+    if math.prod(first) > math.prod(result) > 0 and proto.op_type not in PRODUCTS:
+        return math.prod(first) // math.prod(result)
+    is_transposed = "transA" in attributes and attributes["transA"].i
+    axis = attributes["axis"].i if "axis" in attributes else 0 if is_transposed else -1
+    return first[axis] if first else 1
+
+
+def _float_tensors(
+    graph: Graph, node: int, values: Mapping[str, Held], ranges: Ranges
+) -> dict[tuple[str, str], np.ndarray]:
+    """By name and role."""
+    found = {}
+    for name in (*graph.writes[node], *graph.reads[node]):
+        if name in ranges.weights:
+            found[name, "weight"] = weights.to_array(graph.initializers[name], graph.folder)
+        elif name in ranges and isinstance(values.get(name), TENSOR):
+            found[name, "output" if name in graph.writes[node] else "input"] = fetch_tensor(values[name])
+    return {key: np.nan_to_num(x, nan=0, posinf=0, neginf=0) for key, x in found.items() if x.size}
+
+
+def _in_float16(
+    tensors: Mapping[tuple[str, str], np.ndarray], suspect: Suspect, ranges: Ranges, op_type: str
+) -> Reason | None:
+    for name, role in tensors:
+        if ranges.peak(name) > FLOAT16_MAX:
+            return "overflow", f"its {role} '{name}' reaches {ranges.peak(name):.3g}, and float16 ends at 65504"
+    is_wild = suspect.local_error > 40 * ONE_ROUNDING
+    for (name, role), x in tensors.items():
+        sizes = np.abs(x[x != 0])
+        tiny = sizes[sizes < LEAST_NORMAL]
+        if tiny.size and (
+            relative_errors(x, TOOLS.float16_values(x))[1] > 4 * ONE_ROUNDING
+            or (is_wild and role != "output" and op_type not in ops.ACCUMULATING)
+        ):
+            share = f"{tiny.size:,} of {x.size:,} values of its {role} '{name}' lie below {LEAST_NORMAL:.2g}"
+            return "underflow", f"{share}, down to {tiny.min():.2g}, where float16 loses its digits"
+    peak = max((ranges.peak(name) for name, role in tensors if role != "output"), default=0)
+    if op_type in ops.ACCUMULATING and suspect.local_error > 0.5:
+        largest = max(float(np.square(x, dtype=np.float64).sum()) for x in tensors.values())
+        if math.isinf(suspect.local_error) or largest > FLOAT16_MAX:
+            return (
+                "overflow",
+                f"its operands fit, up to {peak:.3g}, but it breaks down on the sums or squares inside it",
             )
-    body.input.append(helper.make_tensor_value_info(_WHICH, TensorProto.INT32, []))
-    drop_unused(model)
-    return Case(model, feeds, graph.folder)
+    return None
+
+
+def _in_int8(conversion: Int8, node: onnx.NodeProto, tensors: Mapping[tuple[str, str], np.ndarray]) -> Reason | None:
+    recipe, found = conversion.recipe, []
+    for (name, role), x in tensors.items():
+        if not conversion.quantises(node, name, role):
+            continue
+        sizes = np.abs(x)
+        if role == "weight" and recipe.per_channel and node.op_type != "Gather" and x.ndim > 1:
+            axis = _channel_axis(node)
+            others = tuple(k for k in range(x.ndim) if k != axis)
+            sizes = sizes / np.maximum(sizes.max(others, keepdims=True), np.finfo(np.float32).tiny)
+        low, high = conversion.calibration.get(name, (-float(sizes.max()), float(sizes.max())))
+        step, nonzero = (high - low) / INT8_STEPS, sizes[sizes != 0]
+        if not nonzero.size or not step:
+            continue
+        if (channel := _outlier_channel(sizes)) and not (role == "weight" and recipe.per_channel):
+            axis, index, peak, usual = channel
+            where = f"channel {index} (axis {axis}) of its {role} '{name}' reaches {peak:.3g}"
+            rest = f"{peak / usual:.3g} times the median channel, which is left {usual / step:.2g} of 255 steps"
+            found.append((2, peak / usual, "outlier", f"{where}, {rest}"))
+        elif (lost := float(np.mean(nonzero < step / 2))) > 0.5:
+            found.append(
+                (1, lost, "underflow", f"{lost:.0%} of the nonzero values of its {role} '{name}' round to zero")
+            )
+        elif role != "weight" and sizes.max() > 1.5 * max(-low, high):
+            why = f"its {role} '{name}' reaches {sizes.max():.3g}, and is clipped to [{low:.3g}, {high:.3g}]"
+            found.append((0, float(sizes.max()), "overflow", why))
+    return max(found)[2:] if found else None  # type: ignore[return-value]
+
+
+def _channel_axis(node: onnx.NodeProto) -> int:
+    return int(not (node.op_type == "Conv" or any(a.name == "transB" and a.i for a in node.attribute)))
+
+
+def _outlier_channel(sizes: np.ndarray) -> tuple[int, int, float, float] | None:
+    """Its axis, its index, its peak and that of the median channel. Channels come second or last."""
+    found = []
+    for axis in {1, sizes.ndim - 1} if sizes.ndim > 1 else range(sizes.ndim):
+        peaks = sizes.max(tuple(k for k in range(sizes.ndim) if k != axis))
+        usual = float(np.median(peaks[peaks > 0]))
+        if peaks.max() > OUTLIER_RATIO * usual:
+            found.append((axis, int(peaks.argmax()), float(peaks.max()), usual))
+    return min(found, key=lambda channel: channel[3], default=None)

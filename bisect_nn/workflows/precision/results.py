@@ -69,12 +69,12 @@ class MixedModel:
     weights_only: bool
     backends: dict[Side, BackendInfo]
     max_error: float
-    met: bool
     reason: str | None  # why the limit was not met
     stopped: str | None  # why the search ended early
-    compiles: dict[str, int]
-    seconds: float
     out: Path = field(metadata={"json": False})
+    met: bool = False
+    compiles: dict[str, int] = field(default_factory=dict)
+    seconds: float = 0
     result: str | None = None  # the mixed model's path in `out`; None when the run was stopped before it had one
     keep: tuple[str, ...] = ()
     error: float | None = None  # over every sample

@@ -1,14 +1,13 @@
 """Finds a keep set that meets the limit on side b, and from which no node can be dropped."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from bisect_nn.bisection import gallop, minimise
-from bisect_nn.progress import Progress
+from bisect_nn.progress import ProgressLog
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held
-from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.precision import ranking
 from bisect_nn.workflows.precision.conversion import Conversion
 from bisect_nn.workflows.precision.float16 import Float16
@@ -32,29 +31,28 @@ class Search:
         examples: Sequence[Example],
         recorder: Recorder,
         spec: Spec,
-        runner: Runner,
         cleanup: ExitStack,
-        listener: Callable[[Progress], None] | None,
+        progress: ProgressLog,
     ) -> None:
         self.request, self.limit, self.examples = request, request.limit, examples
-        self._recorder, self._runner, self._cleanup, self._listener = recorder, runner, cleanup, listener
+        self._recorder, self._runner, self._cleanup, self.progress = recorder, recorder.runner, cleanup, progress
         self.held_out = list(examples[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY] or examples[1:][-1:])
         self.searched = [example for example in examples if example not in self.held_out]
         self.joined: list[float] = []  # the errors of the held-out examples that joined the search
-        self.real = Judge(spec, runner, self.announce)
+        self.real = Judge(spec, self._runner, progress.update)
         self.stand_in: Judge | None = None
         self._switching: SwitchingJudge | None = None
         if spec.backend.slow and request.to == "int8":  # QDQ nodes say exactly how to round
-            self.stand_in = Judge(recorder.specs[0], runner, self.announce)
+            self.stand_in = Judge(recorder.believed.spec, self._runner, progress.update)
         self.recipes: list[RecipeTried] = []
         self.suspects: dict[str, ranking.Suspect] = {}
         self.found: Trial | None = None
         self.proof: Judge | None = None  # has run `found` without each of its nodes
-        self._stage, self._left = "", len(recorder.graph.operators)
-        self.announce("record ranges")
+        progress.count_compiles = lambda: self.compiles
+        self.progress.update("record ranges")
         self._calibrate()
         # The float32 tensors of one sample: the one that the ranking used, once there is a ranking.
-        self.values: Mapping[str, Held] = cleanup.enter_context(recorder.tensors(self.searched[0].feeds))
+        self.values: Mapping[str, Held] = recorder.tensors(self.searched[0].feeds)
         plain_recipe = Recipe(request.weights_only, all_op_types=not request.weights_only)
         self.conversion: Conversion = (
             Float16(recorder.graph, self.ranges) if request.to == "fp16" else self._int8(plain_recipe)
@@ -66,11 +64,6 @@ class Search:
         """On side b."""
         return self._runner.compiles[self.real.spec] + (self._switching.compiles if self._switching else 0)
 
-    def announce(self, stage: str | None = None) -> None:
-        self._stage = stage or self._stage
-        if self._listener:
-            self._listener(Progress(self._stage, self._left, self.compiles))
-
     def _calibrate(self) -> None:
         self.ranges = Ranges(self._recorder, [example.feeds for example in self.searched])
         self._by_recipe: dict[Recipe, Int8] = {}
@@ -81,7 +74,7 @@ class Search:
         return self._by_recipe[recipe]
 
     def try_plain(self) -> Trial:
-        self.announce("try the plain conversion")
+        self.progress.update("try the plain conversion")
         shapes = {example.shapes for example in self.searched}  # others are not worth a slow compile
         also = [example for example in self.held_out if example.shapes in shapes or not self.real.spec.backend.slow]
         return self.real.measure(self.plain, NOTHING, [*self.searched, *also])
@@ -91,7 +84,7 @@ class Search:
         self._worst = max(self.searched, key=lambda example: plain.errors[example])
         self._rehearsed = {self._worst.shapes}
         while (found := self._solve_with_best_recipe(keep)) is not None:
-            self.announce("check the held-out samples")
+            self.progress.update("check the held-out samples")
             errors = self.real.measure(self.conversion, found, self.held_out).errors
             missed = [example for example in self.held_out if errors[example] > self.limit]
             if not missed:
@@ -129,7 +122,7 @@ class Search:
         return keep
 
     def _choose_recipe(self, current: Int8, keep: Keep) -> None:
-        self.announce("choose the recipe")
+        self.progress.update("choose the recipe")
         judge = self.stand_in or self.real
 
         def error(recipe: Recipe) -> float:
@@ -159,7 +152,7 @@ class Search:
                 if self._is_faithful(NOTHING):
                     return None
                 break
-            self.announce("run the result for real")
+            self.progress.update("run the result for real")
             trial = self.real.measure(self.conversion, keep, self.searched, self.limit)
             missed = {e.shapes for e in self.searched if trial.errors.get(e, 0) > self.limit}
             if not missed and self._is_faithful(keep) and not self._can_drop_refused(keep):
@@ -199,13 +192,13 @@ class Search:
     def _rank(self) -> None:
         if self.suspects:
             return
-        self.announce("rank the nodes")
-        self.values = self._cleanup.enter_context(self._recorder.tensors(self._worst.feeds))
+        self.progress.update("rank the nodes")
+        self.values = self._recorder.tensors(self._worst.feeds)
         spec = (self.stand_in or self.real).spec
         is_refused = any(trial.failure for (own, _), trial in self.real.trials.items() if own is self.conversion)
-        self.suspects = ranking.suspects(self.conversion, self.values, spec, self._runner, self._recorder, is_refused)
+        self.suspects = ranking.suspects(self.conversion, self.values, spec, self._recorder, is_refused)
         if isinstance(self.conversion, Float16) and self.real.spec.backend.slow:
-            self.announce("compile a switchable model")
+            self.progress.update("compile a switchable model")
             judge = SwitchingJudge(self.real, self.conversion, self._refused, self._runner.timeout, self._cleanup)
             self.stand_in = self._switching = judge
             if judge.measure(self.conversion, self._refused, [self._worst]).failure:
@@ -243,10 +236,10 @@ class Search:
 
         def meets(ranks: Sequence[int], /, *_: Sequence[int]) -> bool:
             if is_met := self._meets(judge, named(ranks), examples):
-                self._left = len(named(ranks))
+                self.progress.nodes_left = len(named(ranks))
             return is_met
 
-        self.announce("add nodes")
+        self.progress.update("add nodes")
         kept = [rank for rank, name in enumerate(order) if name in (start | self._refused) - always]
         if not meets(kept):
             rest = [rank for rank, name in enumerate(order) if name not in start | self._refused]
@@ -254,7 +247,7 @@ class Search:
             if added is None:
                 return None
             kept = sorted([*kept, *added])
-        self.announce("drop nodes")
+        self.progress.update("drop nodes")
         fewest = minimise(kept, meets)
         return named([] if len(fewest) == 1 and meets([]) else fewest)
 

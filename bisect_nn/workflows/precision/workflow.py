@@ -2,7 +2,7 @@
 
 import math
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,22 +11,21 @@ from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.slicing import whole
-from bisect_nn.probe.recording import recorders
-from bisect_nn.progress import Progress
-from bisect_nn.results import SIDES, BackendInfo
+from bisect_nn.probe.timing import seconds_per_run
+from bisect_nn.results import SIDES
 from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument, Session
-from bisect_nn.runtimes.spec import Spec
-from bisect_nn.scope import Scope, overtime
+from bisect_nn.runtimes.spec import TRUSTED
+from bisect_nn.scope import Scope, in_parallel, overtime
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.shapes import ShapesArgument
-from bisect_nn.workflows.precision import conclusion, costs, output
+from bisect_nn.workflows.precision import conclusion, output
+from bisect_nn.workflows.precision.conversion import Source, prepare, require_float32
 from bisect_nn.workflows.precision.quality import output_errors
 from bisect_nn.workflows.precision.ranges import Recorder
 from bisect_nn.workflows.precision.request import Request
 from bisect_nn.workflows.precision.results import Cost, MixedModel
 from bisect_nn.workflows.precision.search import Search, best_of
-from bisect_nn.workflows.precision.source import prepare, require_float32
 from bisect_nn.workflows.precision.trials import Example, Trial
 
 _MOST_FINALISTS = 3
@@ -58,145 +57,123 @@ def precision(
     """
     request = Request(to, max_error, weights_only)
     settings = Settings(a, b, seed, timeout=timeout, budget=budget, python=python, jobs=jobs)
-    with open_run(settings, out, output.NAMES) as run, ExitStack() as cleanup:
+    with open_run(settings, out, output.NAMES, progress) as run, ExitStack() as cleanup:
         session = Session.load(run, model, inputs, shapes)
         require_float32(session.graph)
         with suppress(Stopped):
             session.use_accepted_inputs()
-        job = _Job(session, request, cleanup, progress)
-        result = job.run(session.name, run.out, budget and run.started + budget)
-        result = replace(result, compiles=job.compiles, seconds=run.seconds)
+        source = prepare(session.graph, to, run.runner.scratch)
+        search, stopped = _search(session, source, request, cleanup)
+        versions = {side: run.runner.pool.versions.get(session.pair.spec(side), "unknown") for side in SIDES}
+        result = MixedModel(
+            model=session.name,
+            nodes=len(session.graph.operators),
+            to=to,
+            weights_only=weights_only,
+            backends={side: replace(session.backends[side], version=versions[side]) for side in SIDES},
+            max_error=request.limit,
+            reason=f"No model was tried, since {stopped}. Give it more time."
+            if stopped
+            else f"No model could be made: {TRUSTED.title}'s quantiser fails on every recipe. Try --to fp16.",
+            stopped=stopped,
+            out=run.out,
+        )
+        if search and (trial := search.found or _best_run_for_real(search)):
+            result = _finish(result, session, source, search, trial)
+        result = replace(result, compiles={"b": search.compiles if search else 0}, seconds=run.seconds)
         output.write_files(run.staging, result)
         return run.finish(result)
 
 
-class _Job:
-    def __init__(self, session: Session, request: Request, cleanup: ExitStack, listener: Listener | None) -> None:
-        self._session, self._request, self._cleanup, self._listener = session, request, cleanup, listener
-        self._runner, self._a, self._b = session.runner, session.pair.a, session.pair.b
-        self._source = prepare(session.graph, request.to, self._runner.scratch)
-        pool, timeout = self._runner.pool, session.settings.timeout
-        self._recorder = Recorder(self._source.graph, pool, timeout, recorders([self._a, self._b]))
-        self._versions: dict[Spec, str] = {}
-        self._search: Search | None = None
-        self.staging = session.run.staging
+def _search(session: Session, source: Source, request: Request, cleanup: ExitStack) -> tuple[Search | None, str | None]:
+    """Also returns why it ended early."""
+    search, budget = None, session.settings.budget
+    try:
+        with overtime():  # without one trial there is no model to keep
+            recorder = Recorder(source.graph, session.runner, session.pair.believed)
+            search = Search(request, _examples(session), recorder, session.pair.b, cleanup, session.progress)
+            if not search.plain.candidates:
+                what = "weights of Conv, MatMul, Gemm or Gather nodes" if request.weights_only else "nodes"
+                raise UsageError(f"The model has no {what} outside bodies that can be {request.to}. Use it as it is.")
+            before = time.monotonic()
+            _require_side_b_to_work(session, search.try_plain())
+        # The last trial and its checks take about as long as the first.
+        with Scope(budget and session.run.started + budget - (time.monotonic() - before)):
+            search.run()
+    except Stopped as reason:
+        return search, str(reason)
+    return search, None
 
-    @property
-    def compiles(self) -> dict[str, int]:
-        return {"b": self._search.compiles if self._search else 0}
 
-    def run(self, name: str, out: Path, deadline: float | None) -> MixedModel:
-        stopped = None
-        try:
-            with overtime():  # without one trial there is no model to keep
-                search = self._start()
-                before = time.monotonic()
-                self._require_side_b_to_work(search.try_plain())
-            # The last trial and its checks take about as long as the first.
-            with Scope(deadline and deadline - (time.monotonic() - before)):
-                search.run()
-        except Stopped as reason:
-            stopped = str(reason)
-        specs = dict(zip(SIDES, (self._a, self._b), strict=True))
-        result = MixedModel(
-            model=name,
-            nodes=len(self._session.graph.operators),
-            to=self._request.to,
-            weights_only=self._request.weights_only,
-            backends={s: BackendInfo(v.name, v.public, self._versions.get(v, "unknown")) for s, v in specs.items()},
-            max_error=self._request.limit,
-            met=False,
-            reason=f"No model was tried, since {stopped}. Give it more time."
-            if stopped
-            else "No model could be made: ONNX Runtime's quantiser fails on every recipe. Try --to fp16.",
-            stopped=stopped,
-            compiles={},
-            seconds=0,
-            out=out,
-        )
-        trial = self._search and (self._search.found or _best_run_for_real(self._search))
-        return self._finish(result, self._search, trial) if self._search and trial else result
-
-    def _start(self) -> Search:
-        if self._listener:
-            self._listener(Progress("run the float32 model", len(self._session.graph.operators), 0))
-        self._versions[self._a] = self._runner.version(self._a)
-        examples = []
-        for sample in self._session.samples:
-            result = self._runner.run(self._a, whole(self._session.graph, sample.feeds))
-            if result.failure:
-                raise CannotRun(
-                    f"{self._a} cannot run the float32 model on {sample.source}: {result.failure.message[:400]}. "
-                    "Check the model and its inputs, or give another --a."
-                )
-            examples.append(Example(sample.feeds, result.outputs))
-        self._versions[self._b] = self._runner.version(self._b)
-        self._search = Search(
-            self._request, examples, self._recorder, self._b, self._runner, self._cleanup, self._listener
-        )
-        if not self._search.plain.candidates:
-            what = "weights of Conv, MatMul, Gemm or Gather nodes" if self._request.weights_only else "nodes"
-            raise UsageError(f"The model has no {what} outside bodies that can be {self._request.to}. Use it as it is.")
-        return self._search
-
-    def _float32(self, example: Example) -> Case:
-        return whole(self._session.graph, example.feeds)
-
-    def _require_side_b_to_work(self, plain: Trial) -> None:
-        failed = next((example for example, result in plain.results.items() if result.failure), None)
-        if failed and (failure := self._runner.run(self._b, self._float32(failed)).failure):
-            if failure.kind == "timeout":
-                raise CannotRun(f"{self._b} gives {failure.message} even on the float32 model. Raise --timeout.")
+def _examples(session: Session) -> list[Example]:
+    session.progress.update("run the float32 model", len(session.graph.operators))
+    a, examples = session.pair.a, []
+    in_parallel(session.runner.version, [a, session.pair.b])
+    for sample in session.samples:
+        result = session.runner.run(a, whole(session.graph, sample.feeds))
+        if result.failure:
             raise CannotRun(
-                f"{self._b} cannot run even the float32 model: {failure.message[:400].rstrip('.')}. Name the backend "
-                f"that will run it with --b, or find the cause with `bisect-nn MODEL --b {self._b}`."
+                f"{a} cannot run the float32 model on {sample.source}: {result.failure.message[:400]}. "
+                "Check the model and its inputs, or give another --a."
             )
+        examples.append(Example(sample.feeds, result.outputs))
+    return examples
 
-    def _finish(self, base: MixedModel, search: Search, trial: Trial) -> MixedModel:
-        example = max(trial.errors, key=lambda example: trial.errors[example])
-        case, original = search.real.case(trial, example), self._float32(example)
-        size = self._save(case, output.MIXED)
-        mixed_seconds = float32_seconds = float32_error = None
-        with suppress(Stopped), ExitStack() as scopes:
-            if not self._b.backend.slow:
-                scopes.enter_context(overtime())
-            search.announce("time both models")
-            mixed_seconds = costs.run_seconds(self._runner, self._b, case)
-            plain_run = self._runner.run(self._b, original)
-            float32_error = math.inf if plain_run.failure else output_errors(example.expected, plain_run.outputs)[0]
-            float32_seconds = costs.run_seconds(self._runner, self._b, original)
-        samples, graph = self._session.samples, self._session.graph
-        generated = any(sample.recipe for sample in samples)
-        result = replace(
-            conclusion.describe(base, search, trial, generated),
-            result=output.MIXED,
-            mixed=Cost(size, mixed_seconds),
-            float32=Cost(graph.model.ByteSize() + weights.external_bytes(graph.model, graph.folder), float32_seconds),
-            narrow_weights=costs.narrow_weights(case.model),
-        )
-        notes = [*dict.fromkeys(note for sample in samples for note in sample.notes), *trial.results[example].notes]
-        if self._source.changes and (result.keep or result.quantize_static):
-            self._save(Case(self._source.graph.model, {}, self._source.graph.folder), output.NAMED)
-            result = replace(result, named_model=output.NAMED)
-            changes = " and ".join(self._source.changes)
-            notes.append(f"To convert again yourself, start from {output.NAMED}. It is your model, but {changes}.")
-        return replace(
-            result,
-            reason=None if result.met else conclusion.why_unmet(result, trial, float32_error),
-            warnings=tuple(conclusion.warnings(result, search, trial)),
-            notes=(*notes, *conclusion.notes(result, search, trial)),
+
+def _require_side_b_to_work(session: Session, plain: Trial) -> None:
+    b, failed = session.pair.b, next((example for example, result in plain.results.items() if result.failure), None)
+    if failed and (failure := session.runner.run(b, whole(session.graph, failed.feeds)).failure):
+        if failure.kind == "timeout":
+            raise CannotRun(f"{b} gives {failure.message} even on the float32 model. Raise --timeout.")
+        raise CannotRun(
+            f"{b} cannot run even the float32 model: {failure.message[:400].rstrip('.')}. Name the backend "
+            f"that will run it with --b, or find the cause with `bisect-nn MODEL --b {b}`."
         )
 
-    def _save(self, case: Case, name: str) -> int:
-        """Returns its size."""
-        weights.save(case.model, case.folder, self.staging / name)
-        return sum(path.stat().st_size for path in self.staging.glob(f"{name}*"))
+
+def _finish(base: MixedModel, session: Session, source: Source, search: Search, trial: Trial) -> MixedModel:
+    runner, b, graph, samples = session.runner, session.pair.b, session.graph, session.samples
+    example = max(trial.errors, key=lambda example: trial.errors[example])
+    case, original = search.real.case(trial, example), whole(graph, example.feeds)
+    size = _save(case, session.run.staging / output.MIXED)
+    mixed_seconds = float32_seconds = float32_error = None
+    with suppress(Stopped), nullcontext() if b.backend.slow else overtime():
+        session.progress.update("time both models")
+        mixed_seconds = seconds_per_run(runner, b, case)
+        plain_run = runner.run(b, original)
+        float32_error = math.inf if plain_run.failure else output_errors(example.expected, plain_run.outputs)[0]
+        float32_seconds = seconds_per_run(runner, b, original)
+    result = replace(
+        conclusion.describe(base, search, trial, generated=any(sample.recipe for sample in samples)),
+        result=output.MIXED,
+        mixed=Cost(size, mixed_seconds),
+        float32=Cost(graph.model.ByteSize() + weights.external_bytes(graph.model, graph.folder), float32_seconds),
+        narrow_weights=conclusion.narrow_weights(case.model),
+    )
+    notes = [*dict.fromkeys(note for sample in samples for note in sample.notes), *trial.results[example].notes]
+    if source.changes and (result.keep or result.quantize_static):
+        _save(Case(source.graph.model, {}, source.graph.folder), session.run.staging / output.NAMED)
+        result = replace(result, named_model=output.NAMED)
+        changes = " and ".join(source.changes)
+        notes.append(f"To convert again yourself, start from {output.NAMED}. It is your model, but {changes}.")
+    return replace(
+        result,
+        reason=None if result.met else conclusion.why_unmet(result, trial, float32_error),
+        warnings=tuple(conclusion.warnings(result, search, trial)),
+        notes=(*notes, *conclusion.notes(result, search, trial)),
+    )
+
+
+def _save(case: Case, path: Path) -> int:
+    """Returns its size."""
+    weights.save(case.model, case.folder, path)
+    return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
 
 
 def _best_run_for_real(search: Search) -> Trial | None:
     """Most trials were rehearsed, or ended at their first miss, so the best may turn out worse."""
     with suppress(Stopped), overtime():
-        search.announce("run the best model so far")
+        search.progress.update("run the best model so far")
         for _ in range(_MOST_FINALISTS):
             best = search.best_so_far()
             if best is None or (best in search.real.trials.values() and best.has_run(search.searched)):

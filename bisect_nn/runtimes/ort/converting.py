@@ -16,6 +16,7 @@ from bisect_nn.errors import Stuck
 from bisect_nn.runtimes.ort import OnnxRuntime
 
 Range = tuple[float, float]
+FUNCTIONS = {"fp16": "convert_float_to_float16", "int8": "quantize_static"}
 _HISTOGRAM_BINS = 2048  # as in quantize_static
 
 
