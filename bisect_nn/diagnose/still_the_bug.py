@@ -50,7 +50,7 @@ def problem_for(
             return True
         found = pair.runner.run(failing, case, symptom.last_stage).failure
         is_alike = found is not None and symptom.matches_failure(found, names_in(case))
-        return is_alike and failing.raised_at(found) == failing.backend.raised_at(mismatch.failure)  # type: ignore[arg-type]
+        return is_alike and failing.raised_at(found) == failing.raised_at(mismatch.failure)  # type: ignore[arg-type]
 
     def is_the_bug(outcome: Outcome) -> bool:
         case = outcome.case
