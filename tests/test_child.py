@@ -12,8 +12,7 @@ from bisect_nn.errors import UsageError
 from bisect_nn.results import Failure, Source
 from bisect_nn.scope import Scope
 from bisect_nn.settings import Settings
-from bisect_nn.workers import wire
-from bisect_nn.workers.child import Child, Died, Failed, tell
+from bisect_nn.workers.child import Child, Died, Failed, named, receive, receive_with_fds, send, tell
 
 
 def test_messages_keep_their_bounds_and_their_descriptors():
@@ -22,12 +21,12 @@ def test_messages_keep_their_bounds_and_their_descriptors():
     large = {"text": "é\n" * 500_000}
     with one, another, Scope() as scope:
         another.settimeout(60)
-        wire.send(one, {"n": 1})
-        wire.send(one, {"n": 2}, [writer])
-        scope.start(wire.send, one, large)
-        assert wire.receive_with_fds(another) == ({"n": 1}, [])
-        message, (passed,) = wire.receive_with_fds(another)
-        assert (message, wire.receive(another)) == ({"n": 2}, large)
+        send(one, {"n": 1})
+        send(one, {"n": 2}, [writer])
+        scope.start(send, one, large)
+        assert receive_with_fds(another) == ({"n": 1}, [])
+        message, (passed,) = receive_with_fds(another)
+        assert (message, receive(another)) == ({"n": 2}, large)
     os.write(passed, b"through")
     assert os.read(reader, 7) == b"through"
     for fd in reader, writer, passed:
@@ -39,10 +38,10 @@ def test_silence_times_out_and_half_a_message_is_none():
     with one, another:
         another.settimeout(0.01)
         with pytest.raises(TimeoutError):
-            wire.receive(another)
+            receive(another)
         one.sendall(b"\0\0\0\x09[{")
         one.close()
-        assert wire.receive(another) is None
+        assert receive(another) is None
 
 
 def test_a_message_arrives_with_its_types_and_no_foreign_class_is_built():
@@ -50,11 +49,11 @@ def test_a_message_arrives_with_its_types_and_no_foreign_class_is_built():
     message = {"list": ["tuple", (), b"\0", Path("a"), float("inf"), None, 2**70], "path": failure}
     one, another = socket.socketpair()
     with one, another:
-        wire.send(one, message)
-        assert wire.receive(another) == message
-        wire.send(one, make_dataclass("Foreign", [])())
+        send(one, message)
+        assert receive(another) == message
+        send(one, make_dataclass("Foreign", [])())
         with pytest.raises(TypeError, match="no message of bisect-nn"):
-            wire.receive(another)
+            receive(another)
 
 
 def test_a_child_answers_under_an_interpreter_with_no_package_at_all(tmp_path):
@@ -66,7 +65,7 @@ def test_a_child_answers_under_an_interpreter_with_no_package_at_all(tmp_path):
         with pytest.raises(UsageError, match="--seed is -1"):
             child.call(Settings, seed=-1)
         with pytest.raises(Failed, match="No module named 'pytest'"):
-            child.call(wire.named, "pytest:main")
+            child.call(named, "pytest:main")
         with pytest.raises(Died, match="ended with status 3"):
             child.call(sys.exit, 3)
 

@@ -12,13 +12,11 @@ from bisect_nn.errors import UsageError
 from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import Mismatch
 from bisect_nn.settings import Settings
-from bisect_nn.workflows.releases.answer import Answer
-from bisect_nn.workflows.releases.results import Gap
+from bisect_nn.workflows.releases.answer import Answer, Gap
 from bisect_nn.workflows.releases.trials import Search, Trial, Trials, number_of
-from bisect_nn.workflows.releases.workflow import blamed_side
-from bisect_nn.workflows.repro_folder import ReproFolder
+from bisect_nn.workflows.repro_folder import ModelOrRepro, ReproFolder
 from tests.conftest import COMMAND, run_script
-from tests.models import FIXTURES, chain, fault
+from tests.models import chain, fault
 from tests.toy_index import GOOD, WRONG, ToyIndex, raising
 
 BROKEN = raising("the shape is lost")
@@ -130,7 +128,7 @@ def test_an_upgrade_that_runs_no_model_at_all_is_bad(index):
 def test_the_advice_says_only_what_was_shown(results, own, advice, tmp_path):
     did = {"g": Trial(""), "b": Trial("", mismatch=Mismatch("values")), "s": Trial("does not load", skip="skipped")}
     build, result = own.split()
-    trials = Trials(None, Settings(), "b", "model.onnx", None, None, None)
+    trials = Trials(Settings(), "b", ModelOrRepro("model.onnx"))
     search = Search(
         trials, replace(did[result], build=build), ["1.0", "1.1", "1.2"], dict(enumerate(map(did.get, results)))
     )
@@ -148,11 +146,8 @@ def test_the_blamed_side_is_read_from_the_folder(bisect, kind):
     planted = f"planted:faults=Sin.{kind}"
     report = bisect(*chain(1, {0: "Sin"}), a=planted, b="ort:opt=off", shrink=False)
     repro = ReproFolder.open(report.out / report.findings[0].repro)
-    assert blamed_side(repro, Settings(planted, "ort")) == "a" and blamed_side(repro, Settings("ort", planted)) == "b"
-
-
-def test_a_released_folder_blames_its_side():
-    assert blamed_side(ReproFolder.open(next(FIXTURES.glob("baseline-v1/bugs/*"))), Settings()) == "b"
+    assert repro.about.suspect == repro.as_recorded("a", Settings(planted, "ort")) == "a"
+    assert repro.as_recorded("a", Settings("ort", planted)) == "b"
 
 
 @pytest.mark.parametrize(

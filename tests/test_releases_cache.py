@@ -3,11 +3,14 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
-from bisect_nn.environments import package_index, release_cache
+from bisect_nn.environments import release_cache
+from bisect_nn.environments.package_index import PackageIndex
+from bisect_nn.environments.release_cache import ReleaseCache
 from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.workers.pool import Pool
@@ -24,8 +27,8 @@ def index(tmp_path, monkeypatch):
 
 def install(release):
     said = []
-    with release_cache.hold():
-        release_cache.require(release, said.append)
+    with closing(ReleaseCache(said.append)) as cache:
+        cache.require(release)
     return said
 
 
@@ -84,8 +87,8 @@ def test_only_final_releases_with_a_wheel_for_this_machine_count(index):
         index.publish(version, GOOD)
     index.publish("1.2", GOOD, tag="cp27-cp27m-win32")
     (index.wheels / "toy_runtime-1.3.tar.gz").touch()
-    with release_cache.hold():
-        assert release_cache.list_versions("toy-runtime", print) == ["1.0", "1.0.post1", "1.10"]
+    with closing(ReleaseCache(print)) as cache:
+        assert cache.versions("toy-runtime") == ["1.0", "1.0.post1", "1.10"]
     with pytest.raises(CannotRun, match="no usable wheels"):
         install(parse_spec("toy:version=1.3").release)
 
@@ -98,16 +101,16 @@ def test_two_installs_of_one_release_make_it_once(index):
 
 
 def test_an_install_that_was_killed_is_not_trusted(index, monkeypatch):
-    release, make = parse_spec("toy:version=1.0").release, package_index.make_environment
+    release, make = parse_spec("toy:version=1.0").release, PackageIndex.make_environment
 
-    def killed(folder, *rest):
-        make(folder, *rest)
+    def killed(index, folder, *rest):
+        make(index, folder, *rest)
         folder.parent.rename(left := folder.parent.with_suffix(".left.partial"))  # out of the reach of any clean-up
         assert (left / "environment/bin/python").exists()
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(package_index, "make_environment", killed)
+        patch.setattr(PackageIndex, "make_environment", killed)
         install(release)
     assert not release_cache.is_ready(release) and release_cache.contents().releases == ()
     assert install(release) and release_cache.is_ready(release)
@@ -129,7 +132,7 @@ def test_without_a_network_the_cache_serves_and_says_what_it_lacks(index, monkey
 
 def test_the_cache_shows_its_size_and_is_cleared_only_when_idle(index, cli):
     install(release := parse_spec("toy:version=1.0").release)
-    with release_cache.hold(), pytest.raises(UsageError, match="Another run"):
+    with closing(ReleaseCache(print)), pytest.raises(UsageError, match="Another run"):
         release_cache.clear()
     removed = json.loads(cli("backends", "--clear-cache", "--json").stdout)["removed"]
     assert removed["releases"] == ["toy-runtime 1.0"] and removed["bytes"] > 0

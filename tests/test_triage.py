@@ -15,8 +15,8 @@ import pytest
 import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.settings import Settings
-from bisect_nn.workflows.triage import cluster as cluster_module
-from bisect_nn.workflows.triage import local
+from bisect_nn.workflows.triage import machines
+from bisect_nn.workflows.triage.child import recheck
 from bisect_nn.workflows.triage.collection import Finder, collect
 from tests.conftest import COMMAND, run_script
 from tests.models import FIXTURES, Builder, chain, host, save
@@ -143,15 +143,15 @@ def test_a_hanging_or_greedy_model_costs_only_its_own_row(triage, tmp_path):
 
 
 def test_a_child_that_overruns_is_killed_and_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "KILL_AFTER_SECONDS", 0)
-    machine = local.Local(1, 0)
-    request = {"do": "recheck", "settings": {"budget": 0.5}}
-    machine.versions("ort", "reference")
-    (child,) = [process for process in psutil.Process().children() if "triage.child" in " ".join(process.cmdline())]
+    monkeypatch.setattr(machines, "KILL_AFTER_SECONDS", 0)
+    machine, before = machines.Local(1, 0), set(psutil.Process().children())
+    machine.installed("ort", "reference")
+    (child,) = set(psutil.Process().children()) - before
     child.suspend()  # so that it cannot end by itself when its channel closes
-    assert "no result in 0.5 s" in machine.run(request, tmp_path)["error"]
+    with pytest.raises(UsageError, match=r"no result in 0\.5 s"):
+        machine.run(recheck, tmp_path, Settings(budget=0.5), False)
     assert not child.is_running()
-    assert len(machine.versions("ort", "reference")["versions"]) == 2
+    assert machine.installed("ort", "reference")[0].versions[0] == bisect_nn.__version__
     machine.close()
 
 
@@ -301,7 +301,7 @@ def test_a_lost_cluster_ends_the_run_with_the_finished_rows(cluster, tmp_path, m
         save(*chain(2, {1: "Tan" if k > 2 else "Sin"}), tmp_path / "models", f"m{k}")
 
     def kill(_):
-        monkeypatch.setattr(cluster_module, "LOST_AFTER_SECONDS", 2)
+        monkeypatch.setattr(machines, "LOST_AFTER_SECONDS", 2)
         doomed.kill()
 
     options = {"b": "planted:faults=Sin.values+Tan.hang", "scheduler": address, "out": tmp_path / "out"}

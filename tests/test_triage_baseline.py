@@ -8,7 +8,7 @@ import pytest
 
 import bisect_nn
 from bisect_nn import UsageError
-from bisect_nn.workflows.triage.bugs import Baseline, Fate, group, read_baseline
+from bisect_nn.workflows.triage.bugs import Fate, group, read_baseline
 from bisect_nn.workflows.triage.results import Bug, Hit, ModelRow
 from tests.models import FIXTURES, chain, save
 
@@ -66,16 +66,16 @@ def old(fingerprint):
 def test_only_the_fingerprints_that_an_old_repro_gives_are_known(tmp_path):
     rows = [row("m", "today1"), row("n", "today2"), row("m", "unrelated")]
     fates = {"old": Fate(reproduces=True, fingerprints=("today1", "today2"))}
-    bugs = group(rows, tmp_path, Baseline((old("old"),)), fates, "")
+    bugs = group(rows, tmp_path, [old("old")], fates)
     assert statuses(bugs) == [("known", 2), ("new", 1)]
-    tomorrow = group(rows[1:2], tmp_path, Baseline((bugs[0],)), {}, "")
+    tomorrow = group(rows[1:2], tmp_path, bugs[:1], {})
     assert statuses(tomorrow) == [("known", 1)]
 
 
 def test_a_fingerprint_that_is_not_final_is_new_only_when_no_bug_is_known(tmp_path):
     rows = [row("m", "half", final=False)]
-    assert statuses(group(rows, tmp_path, Baseline((old("whole"),)), {}, "")) == [("known", 0)]
-    assert statuses(group(rows, tmp_path, Baseline(), {}, "")) == [("new", 1)]
+    assert statuses(group(rows, tmp_path, [old("whole")], {})) == [("known", 0)]
+    assert statuses(group(rows, tmp_path, [], {})) == [("new", 1)]
 
 
 @pytest.mark.parametrize("lost", ["test_data_set_0", "test_data_set_0/input_0.pb", "repro.json", None])
@@ -93,7 +93,7 @@ def test_no_link_in_a_baseline_is_followed(baseline, tmp_path, link):
     (baseline / link).rename(tmp_path / "local")
     (baseline / link).symlink_to(tmp_path / "local")
     (tmp_path / "latest").symlink_to(baseline)  # the user's own
-    (bug,) = read_baseline(tmp_path / "latest", tmp_path / "copy/bugs").bugs
+    (bug,) = read_baseline(tmp_path / "latest", tmp_path / "copy/bugs")
     assert bug.repro == str(tmp_path / "copy" / REPRO)
     assert not os.path.lexists(tmp_path / "copy" / link)
     assert (tmp_path / "copy" / REPRO / "model.onnx").exists() == link.startswith(f"{REPRO}/")
@@ -117,4 +117,4 @@ def test_a_field_of_the_wrong_type_is_named(baseline, tmp_path, fields):
 
 def test_a_bug_that_only_a_stopped_run_saw_is_still_new(baseline, tmp_path):
     edit(baseline, lambda run: run.update(stopped="the run was interrupted"))
-    assert read_baseline(baseline, tmp_path / "copy").bugs == ()
+    assert read_baseline(baseline, tmp_path / "copy") == ()

@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -16,10 +17,9 @@ from bisect_nn.run.session import Session
 from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.scope import OUT_OF_BUDGET
 from bisect_nn.settings import Settings
-from bisect_nn.workflows.triage import child
-from bisect_nn.workflows.triage.builds import build_stamp, why_unstampable
+from bisect_nn.workflows.triage.child import build_stamp, why_unstampable
 from bisect_nn.workflows.triage.collection import collect
-from bisect_nn.workflows.triage.local import Local
+from bisect_nn.workflows.triage.machines import Local
 from bisect_nn.workflows.triage.rows import row_for
 from tests.models import FIXTURES, Builder, chain, fault, save
 
@@ -36,8 +36,8 @@ def machine():
 def make(machine, tmp_path):
     def made(known=(), builds=None, run=machine.run, **settings):
         (task,) = collect([str(tmp_path / "models")], replace(Settings(*SIDES), **settings))
-        builds = builds or machine.versions(task.settings.a, task.settings.b)["builds"]
-        return row_for(task, tmp_path / "out", builds, known, run)
+        builds = builds or [machine.installed(task.settings.a, task.settings.b)[0].stamp]
+        return row_for(task, tmp_path / "out", builds, known, SimpleNamespace(run=run))
 
     return made
 
@@ -64,8 +64,8 @@ def test_a_failed_row_is_retried_and_even_a_small_weight_file_counts(make, tmp_p
 
 
 def test_a_model_that_changed_during_its_run_leaves_no_saved_row(make, machine, tmp_path):
-    def run(request, folder):
-        reply = machine.run(request, folder)
+    def run(*arguments):
+        reply = machine.run(*arguments)
         save(*chain(3, {}), tmp_path / "models")
         return reply
 
@@ -96,7 +96,7 @@ def test_a_row_that_was_not_judged_is_not_kept(make, tmp_path):
     assert not make(budget=1e-6).is_reused
 
 
-def test_a_fingerprint_that_the_budget_cut_short_is_not_final(make, pool, tmp_path, monkeypatch):
+def test_a_fingerprint_that_the_budget_cut_short_is_not_final(make, warm, tmp_path, monkeypatch):
     sessions = []
 
     def run_out_of_budget(_):
@@ -107,7 +107,7 @@ def test_a_fingerprint_that_the_budget_cut_short_is_not_final(make, pool, tmp_pa
     monkeypatch.setattr(Session, "load", lambda *arguments: sessions.append(load(*arguments)) or sessions[0])
     monkeypatch.setattr(diagnosis, "find_essence", run_out_of_budget)
     save(*fault("ort_transpose_matvec"), tmp_path / "models")
-    row = make(run=lambda request, folder: child._bisect(request | {"out": folder}, pool)).row
+    row = make(run=lambda work, *arguments: work(*arguments)).row
     assert (row.verdict, row.judged, [hit.final for hit in row.findings]) == ("diverges", False, [False])
 
 

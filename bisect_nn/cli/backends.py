@@ -5,12 +5,13 @@ from itertools import groupby
 
 from rich.filesize import decimal
 
+from bisect_nn import runtimes
 from bisect_nn.environments import release_cache
 from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.report.files import json_text
 from bisect_nn.report.terminal import say
 from bisect_nn.report.text import count, plain
-from bisect_nn.runtimes.spec import BUILT_IN, COMMON_OPTIONS, Spec, find_backend, plugins
+from bisect_nn.runtimes.spec import EVERY_SIDE, Spec, find_backend, options_of
 from bisect_nn.scope import in_parallel
 from bisect_nn.settings import DEFAULT_TIMEOUT
 from bisect_nn.workers.pool import Pool
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     cache = release_cache.contents()
     with Pool() as pool:
         runner = Runner(pool, DEFAULT_TIMEOUT)
-        described = in_parallel(lambda name: _describe(name, runner), [*BUILT_IN, *plugins()])
+        described = in_parallel(lambda name: _describe(name, runner), runtimes.names())
     if arguments.json:
         print(json_text({"schema_version": 1, "backends": described, "cache": cache}), end="")
         return 0
@@ -47,8 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
         for key, meaning in backend["options"].items():
             say(f"  {key + 'KEY' * key.endswith('.'):<12}{meaning}")
     say("every backend", "bold")
-    for key, meaning in COMMON_OPTIONS.items():
-        say(f"  {key:<12}{meaning}")
+    for option in EVERY_SIDE:
+        say(f"  {option.key:<12}{option.description}")
     say(f"cache  {decimal(cache.bytes)} in {plain(cache.folder)}", "bold")
     for package, releases in groupby(map(str.split, cache.releases), key=lambda release: release[0]):
         say(f"  {plain(package)} {', '.join(version for _, version in releases)}")
@@ -72,7 +73,10 @@ def _describe(name: str, runner: Runner) -> dict:
     described = {"name": name, "available": True, "version": None, "problem": None, "install": None, "options": {}}
     try:
         target, found = find_backend(name)
-        described |= {"install": found.install or None, "options": dict(found.options_help)}
+        described |= {
+            "install": found.install or None,
+            "options": {row.key: row.description for row in options_of(found)},
+        }
         described["version"] = runner.version(Spec(name, target))
     except CannotRun as error:
         described |= {"available": False, "problem": str(error)}

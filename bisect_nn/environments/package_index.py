@@ -1,37 +1,37 @@
 """Calls uv on the user's own package index. Nothing else in bisect-nn reaches an index."""
 
-import configparser
 import errno
 import os
 import re
 import subprocess
 import sys
 import tempfile
-import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
 
-import platformdirs
+import msgspec
 import uv
 
 from bisect_nn.backends.distribution import cache_folder
 from bisect_nn.errors import CannotRun
-from bisect_nn.scope import raise_if_stopped
+from bisect_nn.scope import TICK, raise_if_stopped
 
-_TICK = 0.05
-_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_CONFIG_FILE")
-_UV_INDEX_KEYS = {"index", "index-url", "extra-index-url", "no-index"}
-_FROM_PIP = {
-    "index-url": "UV_DEFAULT_INDEX",
-    "extra-index-url": "UV_INDEX",
-    "trusted-host": "UV_INSECURE_HOST",
-    "cert": "SSL_CERT_FILE",
-    "client-cert": "SSL_CLIENT_CERT",
-}
+Announce = Callable[[str], None]
+# pip has no public way to give the settings that `pip install` would use. pip-tools asks in the same way.
+_ASK_PIP = """
+import json
+from pip._internal.commands import create_command
+from pip._internal.models.index import PyPI
+options = create_command("install").parse_args([])[0]
+print(json.dumps({**vars(options), "public_url": PyPI.simple_url}, default=str))
+"""
 # These are meant for the user's own environment, and would change which release goes where.
 _NOT_PASSED_ON = ("UV_SYSTEM_PYTHON", "UV_OVERRIDE", "UV_CONSTRAINT", "UV_VENV_SEED", "UV_WORKING_DIR", "UV_PYTHON")
 _NO_NETWORK = re.compile("network was disabled|connectivity is disabled|failed to (fetch|download)", re.IGNORECASE)
+_NO_ACCESS = re.compile("401 Unauthorized|403 Forbidden")
 
 
 class Unreachable(CannotRun):
@@ -42,62 +42,136 @@ class Refused(CannotRun):
     """uv could not do it, and the message is its own."""
 
 
-def list_versions(package: str) -> list[str]:
-    """The final releases with a wheel for this machine, oldest first.
+@dataclass
+class _PipSettings:
+    index_url: str
+    public_url: str
+    no_index: bool
+    extra_index_urls: list[str] = field(default_factory=list)
+    find_links: list[str] = field(default_factory=list)
+    trusted_hosts: list[str] = field(default_factory=list)
+    cert: str | None = None
+    client_cert: str | None = None
+    proxy: str | None = None
 
-    uv has no command for this, so it is asked again and again for the newest before the last answer.
-    """
-    found: list[str] = []
-    while True:
-        wanted = f"{package}<{found[0]}" if found else package
+    @property
+    def for_uv(self) -> dict[str, str]:
+        """URLs may hold passwords, so they are no flags. A missing folder is left out, since pip only warns of it."""
+        links = [link if "://" in link else os.path.abspath(os.path.expanduser(link)) for link in self.find_links]
+        links = [link for link in links if "://" in link or os.path.exists(link)]
+        variables = {
+            "UV_DEFAULT_INDEX": self.index_url,
+            "UV_INDEX": " ".join(self.extra_index_urls),
+            "UV_INDEX_STRATEGY": "unsafe-best-match",  # pip's own rule: all indexes count alike
+            "UV_FIND_LINKS": ",".join(filter(None, [*links, os.environ.get("UV_FIND_LINKS")])),
+            "UV_INSECURE_HOST": " ".join(self.trusted_hosts),
+            "SSL_CERT_FILE": self.cert,
+            "SSL_CLIENT_CERT": self.client_cert,
+        } | dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), self.proxy)
+        return {name: value for name, value in variables.items() if value}
+
+
+class PackageIndex:
+    """The one that uv's settings name, or else pip's. Each program reads its own settings."""
+
+    def __init__(self, announce: Announce) -> None:
+        self._announce, here = announce, Path.cwd()
+        # The working folder may be a stranger's. One that holds the user's own environment or cache is not.
+        own = [Path(path).resolve() for path in (os.environ.get("VIRTUAL_ENV"), sys.prefix, cache_folder()) if path]
+        self._folder = next(folder for folder in (here, *here.parents) if any(p.is_relative_to(folder) for p in own))
+        unset = _indexes_in(here, {name: "" for name in os.environ if name.startswith("UV_")} | {"UV_NO_CONFIG": "1"})
+        self._pip = _pip_settings() if _indexes_in(self._folder, {}) == unset else None
+        is_public = self._pip and self._pip.index_url == self._pip.public_url and not self._pip.no_index
+        if is_public and here != self._folder and _indexes_in(here, {}) != unset:
+            raise CannotRun(
+                f"uv's settings in or above {here} name an index, but that folder may be a stranger's. To use them, "
+                "activate its environment, or name the file in UV_CONFIG_FILE. UV_NO_CONFIG=1 ignores them."
+            )
+
+    def versions(self, package: str) -> list[str]:
+        """The final releases with a wheel for this machine, oldest first.
+
+        uv has no command for this, so it is asked again and again for the newest before the last answer.
+        """
         how = ["--no-deps", "--no-header", "--no-annotate", "--prerelease", "disallow", "--python", sys.executable]
+        found: list[str] = []
+        while True:
+            try:
+                pinned = self._ask("compile", "-", *how, given=f"{package}<{found[0]}" if found else package)
+            except Refused as error:
+                if "No solution found" not in str(error) or (_NO_ACCESS.search(str(error)) and not found):
+                    raise
+                return found
+            found.insert(0, re.findall(r"(?m)^[\w.-]+==([^\s;+]+)", pinned)[0])
+
+    def make_environment(self, folder: Path, requirements: list[str], on_line: Announce) -> None:
+        _uv(["venv", "--no-project", "--python", sys.executable, str(folder)], self._folder, {})
+        self._ask("install", "--python", str(folder / "bin" / "python"), "--", *requirements, on_line=on_line)
+
+    def _ask(self, command: str, *arguments: str, given: str = "", on_line: Announce | None = None) -> str:
+        pip, flags = self._pip, ["--only-binary", ":all:", "--resolution", "highest"]
+        flags += ["--no-index"] * bool(pip and pip.no_index)
         try:
-            pinned = _pip("compile", "-", *how, given=wanted)
+            return _uv(["pip", command, *flags, *arguments], self._folder, pip.for_uv if pip else {}, given, on_line)
         except Refused as error:
-            if "No solution found" not in str(error):
+            if "was not found in" not in str(error) or "first-index" in arguments:
                 raise
-            return found
-        found.insert(0, re.findall(r"(?m)^[\w.-]+==([^\s;+]+)", pinned)[0])
+            arguments = ("--index-strategy", "first-index", *arguments)  # only so does uv tell of a refused login
+        except Unreachable as error:
+            urls = [pip.index_url, *pip.extra_index_urls] if pip else []
+            silent = next((url for url in urls if f"{_without_login(url)}/" in str(error)), None)
+            if pip is None or silent is None or len(urls) == 1:
+                raise
+            self._announce(f"going on without {_without_login(silent)}, which does not answer")  # as pip does
+            urls.remove(silent)
+            pip.index_url, *pip.extra_index_urls = urls
+        return self._ask(command, *arguments, given=given, on_line=on_line)
 
 
-def make_environment(folder: Path, requirements: list[str], on_download: Callable[[str], None]) -> None:
-    def on_line(line: str) -> None:
-        if line.startswith("Downloading "):
-            on_download(line.removeprefix("Downloading "))
-
-    _run(["venv", "--no-project", "--python", sys.executable, str(folder)], {})
-    _pip("install", "--python", str(folder / "bin" / "python"), "--", *requirements, on_line=on_line)
+def _without_login(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2] + urlsplit(url).path.rstrip("/")
 
 
-def _pip(command: str, *arguments: str, given: str = "", on_line: Callable[[str], None] | None = None) -> str:
-    flags, variables = ([], {}) if _uv_names_an_index() else _as_pip_would()
-    flags += ["--only-binary", ":all:", "--resolution", "highest"]
-    return _run(["pip", command, *flags, *arguments], variables, given, on_line)
+def _indexes_in(folder: Path, variables: Mapping[str, str]) -> str:
+    """Those that uv would ask from there."""
+    how = ["--offline", "--no-header", "--emit-index-url", "--python", sys.executable]
+    return _uv(["pip", "compile", "-", *how], folder, variables)
 
 
-def _run(
-    arguments: list[str], variables: dict[str, str], given: str = "", on_line: Callable[[str], None] | None = None
+def _pip_settings() -> _PipSettings:
+    done = subprocess.run([sys.executable, "-P", "-c", _ASK_PIP], capture_output=True, text=True)
+    if done.returncode:
+        said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
+        raise CannotRun(f"pip's settings, which name your package index, cannot be read: {said} Mend them.")
+    return msgspec.json.decode(done.stdout, type=_PipSettings, strict=False)
+
+
+def _uv(
+    arguments: list[str], folder: Path, variables: Mapping[str, str], given: str = "", on_line: Announce | None = None
 ) -> str:
-    own = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
+    """uv reads the settings in and above `folder`. An empty one of `variables` is unset."""
+    merged = {**os.environ, **dict.fromkeys(_NOT_PASSED_ON, ""), **variables}
     flags = ["--cache-dir", str(cache_folder() / "downloads"), "--color", "never", "--no-python-downloads"]
     with tempfile.TemporaryDirectory() as scratch:
-        stdin, stdout, stderr = (Path(scratch, name) for name in ("in", "out", "err"))
+        stdin, result, printed = (Path(scratch, name) for name in ("in", "out", "printed"))
         stdin.write_text(given)
-        with stdin.open() as i, stdout.open("w") as o, stderr.open("w") as e, stderr.open(errors="replace") as said:
+        result.touch()
+        output = ["--output-file", str(result)] * ("compile" in arguments)  # or its settings might name one
+        with stdin.open() as i, printed.open("w") as o, printed.open(errors="replace") as said:
             process = subprocess.Popen(
-                [uv.find_uv_bin(), *flags, *arguments],
+                [uv.find_uv_bin(), *flags, *arguments, *output],
                 stdin=i,
                 stdout=o,
-                stderr=e,
-                env=variables | own,
-                cwd=cache_folder(),  # uv reads settings from its working folder, which may be a stranger's
+                stderr=o,
+                env={name: value for name, value in merged.items() if value},
+                cwd=folder,
                 start_new_session=True,  # Ctrl-C must not look like a release that does not install
             )
             try:
                 while process.returncode is None:
                     raise_if_stopped()
                     with suppress(subprocess.TimeoutExpired):
-                        process.wait(_TICK)
+                        process.wait(TICK)
                     for line in said.readlines():
                         if on_line:
                             on_line(line.strip())
@@ -105,52 +179,14 @@ def _run(
                 process.kill()
                 process.wait()
         if process.returncode:
-            raise _error_from(stderr.read_text(errors="replace"))
-        return stdout.read_text()
+            raise _error_from(printed.read_text(errors="replace"))
+        return result.read_text()
 
 
 def _error_from(printed: str) -> Exception:
     message = " ".join((printed.partition("error: ")[2] or printed).split())
     if "No space left on device" in message:
         return OSError(errno.ENOSPC, message)
+    if denied := _NO_ACCESS.search(message):
+        return Refused(f"{denied[0]}: check your login to the index. {message[:400]}")
     return (Unreachable if _NO_NETWORK.search(message) else Refused)(message[:400])
-
-
-def _settings_files(program: str, name: str) -> list[Path]:
-    """Those of the machine, then the user's."""
-    shared = platformdirs.site_config_dir(program, multipath=True).split(os.pathsep)
-    folders = [*shared, os.path.expanduser(f"~/.config/{program}"), platformdirs.user_config_dir(program)]
-    return [Path(folder, name) for folder in folders]
-
-
-def _uv_names_an_index() -> bool:
-    for path in (Path("/etc/uv/uv.toml"), *_settings_files("uv", "uv.toml")):
-        with suppress(OSError, ValueError):  # uv itself reports a broken file
-            settings = tomllib.loads(path.read_text())
-            if _UV_INDEX_KEYS & {*settings, *settings.get("pip", ())}:
-                return True
-    return any(map(os.environ.get, _UV_INDEX_VARIABLES))
-
-
-def _as_pip_would() -> tuple[list[str], dict[str, str]]:
-    """uv ignores pip's settings, and would go to the public index. URLs may hold passwords, so they are no flags."""
-    settings = _pip_settings()
-    variables = {name: " ".join(settings[key].split()) for key, name in _FROM_PIP.items() if settings.get(key)}
-    links = [link if "://" in link else os.path.abspath(link) for link in settings.get("find-links", "").split()]
-    if links := [link for link in links if "://" in link or os.path.exists(link)]:  # pip only warns of the others
-        variables["UV_FIND_LINKS"] = ",".join(links)
-    variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # pip's own rule: all indexes count alike
-    return ["--no-index"] * (settings.get("no-index", "").lower() in ("1", "true", "yes", "on")), variables
-
-
-def _pip_settings() -> dict[str, str]:
-    named = os.environ.get("PIP_CONFIG_FILE", "")
-    usual = [Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf", *_settings_files("pip", "pip.conf")]
-    parser = configparser.RawConfigParser()
-    try:
-        parser.read([] if named == os.devnull else [*usual, Path(sys.prefix, "pip.conf"), named])
-    except (configparser.Error, UnicodeError) as error:
-        raise CannotRun(f"pip's settings, which name your package index, cannot be read: {error}. Mend them.") from None
-    entries = [entry for part in ("global", "install") if parser.has_section(part) for entry in parser.items(part)]
-    entries += [(name.removeprefix("PIP_"), value) for name, value in os.environ.items() if name.startswith("PIP_")]
-    return {key.lower().replace("_", "-"): value for key, value in entries if value}

@@ -1,14 +1,12 @@
 """An environment for each release, in the user's cache folder. Any number of runs may share it."""
 
-import fcntl
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import IO
 
 import filelock
 import msgspec
@@ -16,12 +14,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from bisect_nn.backends.distribution import Distribution, Release, cache_folder
-from bisect_nn.environments import package_index
-from bisect_nn.environments.package_index import Refused, Unreachable
+from bisect_nn.environments.package_index import Announce, PackageIndex, Refused, Unreachable
 from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.scope import raise_if_stopped
 
-Announce = Callable[[str], None]
 # Runs as the interpreter starts. PYTHONPATH is the usual way to a source build, which must not pass for the release.
 _OWN_FILES_FIRST = "import os, sys; sys.path.insert(0, {site}); list(map(os.environ.pop, {names}, {names}))\n"
 
@@ -39,100 +35,100 @@ class CacheContents:
     releases: tuple[str, ...]
 
 
-def hold() -> IO[str]:
-    """Keeps the cache from being cleared, until the file is closed."""
-    file = _users_file()
-    fcntl.flock(file, fcntl.LOCK_SH)
-    cache_folder().mkdir(exist_ok=True)
-    return file
+class ReleaseCache:
+    """The cache cannot be cleared until this is closed."""
+
+    def __init__(self, announce: Announce) -> None:
+        self._announce, self._users = announce, _users_lock()
+        self._users.acquire_read()
+        cache_folder().mkdir(exist_ok=True)
+
+    def close(self) -> None:
+        self._users.close()
+
+    @cached_property
+    def _index(self) -> PackageIndex:
+        return PackageIndex(self._announce)
+
+    def install(self, release: Release) -> None:
+        """Raises Unreachable or Refused."""
+        if is_ready(release):
+            return
+        home, prefix = release.folder.parent, f".{release.folder.name}."
+        home.mkdir(parents=True, exist_ok=True)
+        with self._turn_at(release, filelock.FileLock(home / f"{prefix}lock")):
+            if is_ready(release):
+                return
+            self._announce(f"installing {release}")
+            # A killed run's uv may still be writing to its folder, so each attempt has a new one.
+            for stale in (release.folder, *home.glob(prefix + "*.partial")):
+                shutil.rmtree(stale, ignore_errors=True)
+            with tempfile.TemporaryDirectory(".partial", prefix, home) as partial:
+                self._build(release, Path(partial, "environment"))
+                Path(partial, "environment").rename(release.folder)
+
+    def _turn_at(self, release: Release, lock: filelock.BaseFileLock) -> filelock.AcquireReturnProxy:
+        with suppress(filelock.Timeout):
+            return lock.acquire(timeout=0.2)
+        self._announce(f"waiting for another install of {release}")
+        while True:
+            raise_if_stopped()
+            with suppress(filelock.Timeout):
+                return lock.acquire(timeout=0.2)
+
+    def _build(self, release: Release, folder: Path) -> None:
+        def on_line(line: str) -> None:
+            if line.startswith("Downloading "):
+                self._announce(f"installing {release}: downloading {line.removeprefix('Downloading ')}")
+
+        self._index.make_environment(folder, [f"{release.package}=={release.version}", *release.companions], on_line)
+        site = next(folder.glob("lib/*/site-packages"))
+        found = [package.version for package in metadata.distributions(name=release.package, path=[str(site)])]
+        if not any(SpecifierSet(f"=={release.version}").filter(found, prereleases=True)):
+            raise Refused(f"uv's own settings made it install {found[0] if found else 'nothing'} there")
+        start = _OWN_FILES_FIRST.format(
+            site=ascii(str(release.folder / site.relative_to(folder))), names=release.redirects
+        )
+        (site / "own_files_first.pth").write_text(start)
+
+    def require(self, release: Release) -> None:
+        """As `install`, with errors that say what to do."""
+        try:
+            self.install(release)
+        except Unreachable as error:
+            raise CannotRun(
+                f"{release} is not in the cache, and the package index does not answer. Check your network, or use a "
+                f"release that `bisect-nn backends` lists. uv says: {error}"
+            ) from None
+        except Refused as error:
+            raise CannotRun(
+                f"{release} cannot be installed from a wheel. Give another version=, or python=PATH for a build of "
+                f"your own. uv says: {error}"
+            ) from None
+
+    def versions(self, package: str) -> list[str]:
+        """From the index, oldest first. Raises Unreachable or Refused."""
+        self._announce(f"listing the releases of {package}")
+        versions, path = self._index.versions(package), _listing_file(package)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(_Listing(versions)))
+        return versions
 
 
-def _users_file() -> IO[str]:
-    path = cache_folder().with_suffix(".lock")
+def _users_lock() -> filelock.ReadWriteLock:
+    path = cache_folder().with_suffix(".users")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("a+")
+        tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         fix = "Point XDG_CACHE_HOME at a folder that you can write to."
         raise UsageError(f"Cannot keep releases in {path.parent}: {error.strerror}. {fix}") from None
+    return filelock.ReadWriteLock(path, is_singleton=False)
 
 
 def is_ready(release: Release) -> bool:
     """An environment gets its name only once it is whole. Its interpreter is a link, which can go stale."""
     return release.python.exists()
-
-
-def install(release: Release, announce: Announce) -> None:
-    """Raises Unreachable or Refused. The caller holds the cache."""
-    if is_ready(release):
-        return
-    home = release.folder.parent
-    home.mkdir(parents=True, exist_ok=True)
-    with _turn_at(release, announce):
-        if is_ready(release):
-            return
-        announce(f"installing {release}")
-        # A killed run's uv may still be writing to its folder, so each attempt has a new one.
-        prefix = f".{release.folder.name}."
-        for stale in (release.folder, *home.glob(prefix + "*.partial")):
-            shutil.rmtree(stale, ignore_errors=True)
-        with tempfile.TemporaryDirectory(".partial", prefix, home) as partial:
-            _build(release, Path(partial, "environment"), announce)
-            Path(partial, "environment").rename(release.folder)
-
-
-@contextmanager
-def _turn_at(release: Release, announce: Announce) -> Iterator[None]:
-    lock, has_waited = filelock.FileLock(release.folder.with_name(f".{release.folder.name}.lock")), False
-    while not lock.is_locked:
-        raise_if_stopped()
-        try:
-            lock.acquire(timeout=0.2)
-        except filelock.Timeout:
-            if not has_waited:
-                announce(f"waiting for another install of {release}")
-            has_waited = True
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _build(release: Release, folder: Path, announce: Announce) -> None:
-    wanted = [f"{release.package}=={release.version}", *release.companions]
-    package_index.make_environment(folder, wanted, lambda wheel: announce(f"installing {release}: downloading {wheel}"))
-    site = next(folder.glob("lib/*/site-packages"))
-    found = [package.version for package in metadata.distributions(name=release.package, path=[str(site)])]
-    if not any(SpecifierSet(f"=={release.version}").filter(found, prereleases=True)):
-        raise Refused(f"uv's own settings made it install {found[0] if found else 'nothing'} there")
-    final = release.folder / site.relative_to(folder)
-    (site / "own_files_first.pth").write_text(_OWN_FILES_FIRST.format(site=ascii(str(final)), names=release.redirects))
-
-
-def require(release: Release, announce: Announce) -> None:
-    """As `install`, with errors that say what to do."""
-    try:
-        install(release, announce)
-    except Unreachable as error:
-        raise CannotRun(
-            f"{release} is not in the cache, and the package index does not answer. Check your network, or use a "
-            f"release that `bisect-nn backends` lists. uv says: {error}"
-        ) from None
-    except Refused as error:
-        raise CannotRun(
-            f"{release} cannot be installed from a wheel. Give another version=, or python=PATH for a build of your "
-            f"own. uv says: {error}"
-        ) from None
-
-
-def list_versions(package: str, announce: Announce) -> list[str]:
-    """From the index, oldest first. Raises Unreachable. The caller holds the cache."""
-    announce(f"listing the releases of {package}")
-    versions = package_index.list_versions(package)
-    path = _listing_file(package)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(msgspec.json.encode(_Listing(versions)))
-    return versions
 
 
 def remembered_versions(distribution: Distribution) -> list[str]:
@@ -165,10 +161,10 @@ def contents() -> CacheContents:
 
 def clear() -> CacheContents:
     """Returns what was removed."""
-    with _users_file() as file:
+    with closing(_users_lock()) as users:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            users.acquire_write(blocking=False)
+        except filelock.Timeout:
             raise UsageError("Another run is using the cache. Clear it when that run has ended.") from None
         removed, root = contents(), cache_folder()
         for part in list(root.glob("*")):

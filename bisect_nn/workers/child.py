@@ -1,4 +1,8 @@
-"""Starts a child process, and calls functions in it. Its interpreter may be one that has no bisect-nn."""
+"""Starts a child process, and calls functions in it. Its interpreter may be one that has no bisect-nn.
+
+Messages go over a Unix socket, which keeps them apart from what backends print. They are JSON, so nothing is unpickled.
+msgspec cannot serve here, since the other interpreter may lack it.
+"""
 
 import json
 import os
@@ -9,16 +13,18 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from importlib import import_module
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from bisect_nn.errors import CannotRun, Stopped, UsageError, full_disk_explained
+from bisect_nn.runtimes import child_environment
 from bisect_nn.scope import TICK, raise_if_stopped
-from bisect_nn.workers import wire
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,11 +42,12 @@ class Lender:
     def find_spec(self, name, *_):
         return PathFinder.find_spec(name, self.homes[name]) if name in self.homes else None
 sys.meta_path[:] = Lender({"bisect_nn": sys.argv[1:2]}), *sys.meta_path, Lender(json.loads(sys.argv[2]))
-from bisect_nn.workers.wire import named
+from bisect_nn.workers.child import named
 channel = socket.socket(fileno=int(sys.argv[4]))
 channel.set_inheritable(False)
 named(sys.argv[3])(channel)
 """
+_BUILT_FROM: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "path": Path, "bytes": bytes.fromhex}
 _parent: socket.socket
 _telling = threading.Lock()
 
@@ -66,11 +73,11 @@ class Call(Generic[R]):
     kwargs: dict[str, Any]
 
     def make(self, *first: object) -> R:
-        return wire.named(self.function)(*first, *self.args, **self.kwargs)
+        return named(self.function)(*first, *self.args, **self.kwargs)
 
 
 def call_of(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
-    return Call(wire.name_of(function), args, kwargs)
+    return Call(name_of(function), args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -79,25 +86,88 @@ class _Outcome:
     error: str = ""
 
 
+def name_of(thing: Any) -> str:
+    return f"{thing.__module__}:{thing.__name__}"
+
+
+def named(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return getattr(import_module(module), attribute)
+
+
+def _packed(value: Any) -> Any:
+    """Each JSON array is a type and its content, so no key of a dict can be taken for a type."""
+    if is_dataclass(value):
+        return [name_of(type(value)), {f.name: _packed(getattr(value, f.name)) for f in fields(value)}]
+    if isinstance(value, Mapping):
+        return {key: _packed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return ["list" if isinstance(value, list) else "tuple", *map(_packed, value)]
+    if isinstance(value, Path):
+        return ["path", str(value)]
+    return ["bytes", value.hex()] if isinstance(value, bytes) else value
+
+
+def _unpacked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unpacked(item) for key, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    kind, *content = value
+    if kind in _BUILT_FROM:
+        return _BUILT_FROM[kind](map(_unpacked, content) if kind in ("list", "tuple") else content[0])
+    if not kind.startswith("bisect_nn.") or not is_dataclass(named(kind)):
+        raise TypeError(f"{kind} is no message of bisect-nn")
+    return named(kind)(**_unpacked(content[0]))
+
+
+def _framed(channel: socket.socket) -> Connection:
+    os.set_blocking(channel.fileno(), True)  # Python makes a socket with a timeout non-blocking
+    return Connection(os.dup(channel.fileno()))
+
+
+def send(channel: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
+    with _framed(channel) as connection:
+        connection.send_bytes(json.dumps([_packed(message), len(fds)]).encode())
+    if fds:
+        socket.send_fds(channel, [b"."], fds)
+
+
+def receive_with_fds(channel: socket.socket) -> tuple[Any, list[int]]:
+    """The message is None once the other end has gone. Raises TimeoutError after the socket's own timeout."""
+    with _framed(channel) as connection:
+        if not connection.poll(channel.gettimeout()):
+            raise TimeoutError
+        try:
+            message, count = json.loads(connection.recv_bytes())
+            return _unpacked(message), socket.recv_fds(channel, 1, count)[1] if count else []
+        except (EOFError, OSError):  # OSError: it went in the middle of a message
+            return None, []
+
+
+def receive(channel: socket.socket) -> Any:
+    return receive_with_fds(channel)[0]
+
+
 def tell(event: object) -> None:
     """In a child, from any thread. The caller's `on_event` gets it."""
     with _telling, suppress(ConnectionError):
-        wire.send(_parent, event)
+        send(_parent, event)
 
 
 def answer_calls(channel: socket.socket) -> None:
     global _parent
     _parent = channel
-    while (call := wire.receive(channel)) is not None:
+    while (call := receive(channel)) is not None:
         try:
             with full_disk_explained():
                 outcome = _Outcome(call.make())
         except (UsageError, Stopped) as error:
-            outcome = _Outcome(str(error), wire.name_of(type(error)))
+            outcome = _Outcome(str(error), name_of(type(error)))
         except KeyboardInterrupt:
-            outcome = _Outcome("the run was interrupted", wire.name_of(Stopped))
+            outcome = _Outcome("the run was interrupted", name_of(Stopped))
         except Exception:
-            outcome = _Outcome(traceback.format_exc(), wire.name_of(Failed))
+            outcome = _Outcome(traceback.format_exc(), name_of(Failed))
         tell(outcome)
 
 
@@ -115,20 +185,20 @@ def answer_while_parent_lives(channel: socket.socket) -> None:
 def converse(channel: socket.socket, call: Call[R], on_event: Callable[[Any], None], watch: Callable[[], None]) -> R:
     """`watch` is called all the while, and may raise. Raises EOFError when the other end goes."""
     with suppress(ConnectionError):
-        wire.send(channel, call)
+        send(channel, call)
     poller = select.poll()
     poller.register(channel, select.POLLIN)
     while True:
         watch()
         if not poller.poll(1000 * TICK):
             continue
-        message = wire.receive(channel)
+        message = receive(channel)
         if message is None:
             raise EOFError
         if not isinstance(message, _Outcome):
             on_event(message)
         elif message.error:
-            raise wire.named(message.error)(message.value)
+            raise named(message.error)(message.value)
         else:
             return message.value
 
@@ -152,12 +222,12 @@ class Child:
         with theirs, open(log or os.devnull, "ab") as output:
             try:
                 self.process = subprocess.Popen(
-                    [python, "-c", _BOOT, *_homes_of("bisect_nn"), homes, wire.name_of(main), str(theirs.fileno())],
+                    [python, "-c", _BOOT, *_homes_of("bisect_nn"), homes, name_of(main), str(theirs.fileno())],
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})},
+                    env={**child_environment(), **(env or {})},
                     start_new_session=True,  # Ctrl-C is for the main process, which still has results to save
                 )
             except OSError as error:

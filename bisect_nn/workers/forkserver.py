@@ -17,8 +17,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_nn.workers import wire
-from bisect_nn.workers.child import answer_calls
+from bisect_nn.runtimes import backend_class
+from bisect_nn.workers.child import answer_calls, named, receive, receive_with_fds, send
 
 _POLL_SECONDS = 0.1
 
@@ -40,17 +40,17 @@ class Ending:
 def serve(control: socket.socket) -> None:
     """The first message is the scratch folder."""
     gc.disable()  # imports make no garbage, and collecting slows them
-    scratch, loaded = wire.receive(control), set()
-    wire.named("bisect_nn.workers.worker:perform")  # imported once, for all workers
+    scratch, loaded = receive(control), set()
+    named("bisect_nn.workers.worker:perform")  # imported once, for all workers
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while True:
-        order, fds = wire.receive_with_fds(control)
+        order, fds = receive_with_fds(control)
         if order is None:
             break
         if order.target not in loaded:
             loaded.add(order.target)
             with contextlib.suppress(Exception):  # the worker tries again, and reports it
-                wire.named(order.target).load()
+                backend_class(order.target).load()
         if fds:
             gc.freeze()
             _fork(_guard, control, *fds, order.memory)
@@ -103,7 +103,7 @@ def _guard(control: socket.socket, channel_fd: int, lifeline_fd: int, memory: in
     if not reaped:
         status = os.waitpid(pid, 0)[1]
     with contextlib.suppress(OSError):
-        wire.send(lifeline, Ending(os.waitstatus_to_exitcode(status), out_of_memory))
+        send(lifeline, Ending(os.waitstatus_to_exitcode(status), out_of_memory))
 
 
 def resident_bytes(pid: int) -> int:

@@ -8,15 +8,18 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
-from typing import IO
+from typing import TYPE_CHECKING
 
 from bisect_nn.errors import Stopped, UsageError
-from bisect_nn.runtimes.spec import SHARE_IMPORTS, Spec
-from bisect_nn.workers import forkserver, wire
-from bisect_nn.workers.child import Child
+from bisect_nn.runtimes.spec import Spec
+from bisect_nn.workers import forkserver
+from bisect_nn.workers.child import Child, receive, send
 from bisect_nn.workers.forkserver import Ending, Order
+
+if TYPE_CHECKING:
+    from bisect_nn.environments.release_cache import ReleaseCache
 
 
 def default_jobs() -> int:
@@ -43,7 +46,7 @@ class Worker:
         """How the process ended, or None if its guard did not say in time."""
         try:
             self.lifeline.settimeout(wait)
-            return wire.receive(self.lifeline)
+            return receive(self.lifeline)
         except OSError:
             return None
         finally:
@@ -58,7 +61,7 @@ def _on_stderr(line: str) -> None:
 
 def _post(server: Child, message: object, *channels: socket.socket) -> None:
     with contextlib.suppress(OSError):  # a dead server shows as a worker that ends at once
-        wire.send(server.channel, message, [channel.fileno() for channel in channels])
+        send(server.channel, message, [channel.fileno() for channel in channels])
 
 
 class Pool:
@@ -81,8 +84,7 @@ class Pool:
         self._busy: set[Worker] = set()
         self._lock = threading.Lock()
         self._closed = False
-        self.announce: Callable[[str], None] = _on_stderr  # is told of installs
-        self._cache_hold: IO[str] | None = None
+        self._releases: ReleaseCache | None = None
 
     def warm(self, specs: Iterable[Spec]) -> None:
         """Start importing these backends, and return at once, unless a release has to be installed first."""
@@ -96,11 +98,11 @@ class Pool:
 
     def _install(self, spec: Spec) -> None:
         if spec.release:
-            from bisect_nn.environments import release_cache
+            from bisect_nn.environments.release_cache import ReleaseCache
 
             with self._lock:
-                self._cache_hold = self._cache_hold or release_cache.hold()
-            release_cache.require(spec.release, self.announce)
+                self._releases = self._releases or ReleaseCache(_on_stderr)
+            self._releases.require(spec.release)
 
     def retire(self, spec: Spec) -> None:
         """End the idle processes of this spec's environment, which is not needed again."""
@@ -116,7 +118,7 @@ class Pool:
     def _server(self, spec: Spec) -> Child:
         if self._closed:
             raise Stopped("the run has ended")
-        key = (_python(spec), "" if spec.name in SHARE_IMPORTS else spec.name)
+        key = (_python(spec), "" if spec.backend.traits.shares_process else spec.name)
         if key in self._servers and self._servers[key].process.poll() is not None:
             self._servers.pop(key).close()
         if key not in self._servers:
@@ -183,8 +185,8 @@ class Pool:
         for worker in idle:
             worker.end(wait=1)
         shutil.rmtree(self.scratch, ignore_errors=True)
-        if self._cache_hold:
-            self._cache_hold.close()
+        if self._releases:
+            self._releases.close()
 
     def __enter__(self) -> "Pool":
         return self

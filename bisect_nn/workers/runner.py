@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from bisect_nn.backends.importing import Followable, View
-from bisect_nn.backends.protocol import Backend, Coverage
-from bisect_nn.backends.watching import Watch
+from bisect_nn.backends.abilities import Followable, HasPasses, ListsOps, View, Watch
+from bisect_nn.backends.protocol import Coverage
 from bisect_nn.errors import CannotRun, Stopped, UsageError
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
@@ -196,11 +195,11 @@ class Runner:
             return self._exchange(spec, task(inside.ask_about, method, saved)).value
 
     def passes(self, spec: Spec, case: Case) -> list[str]:
-        return self.ask_about(spec, "passes", case) or []
+        return (self.ask_about(spec, "passes", case) or []) if isinstance(spec.backend, HasPasses) else []
 
     def optimised_ops(self, spec: Spec, case: Case) -> list[tuple[str, str]] | None:
         """The domain and type of each node that really runs. None when the backend cannot tell, or fails."""
-        if type(spec.backend).optimised_ops is Backend.optimised_ops:
+        if not isinstance(spec.backend, ListsOps):
             return None
         return self._once((spec, case.compile_key, "ops"), lambda: self.ask_about(spec, "optimised_ops", case))
 

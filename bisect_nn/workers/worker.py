@@ -22,14 +22,13 @@ from typing import Any, Concatenate, NamedTuple
 import numpy as np
 import onnx
 
-from bisect_nn.backends.importing import Followable, Following, View
+from bisect_nn.backends.abilities import Followable, Following, Unseen, View, WatchedJob, WatchedRun, Witness
 from bisect_nn.backends.protocol import Backend, Coverage, Job, Run
-from bisect_nn.backends.watching import Unseen, WatchedJob, WatchedRun, Witness
 from bisect_nn.errors import UsageError, without_local_paths
 from bisect_nn.results import Failure, Kind, Source
+from bisect_nn.runtimes import backend_class
 from bisect_nn.tensors import store
-from bisect_nn.workers import wire
-from bisect_nn.workers.child import Call, P, R, tell
+from bisect_nn.workers.child import Call, P, R, name_of, tell
 
 STAGES = ("import", "compile", "run")
 KEPT_COMPILES = 8
@@ -92,14 +91,14 @@ _compiled: OrderedDict[str, _Compiled] = OrderedDict()
 
 def task(function: Callable[Concatenate[Backend, P], R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
     """A call that gets the worker's backend as its first argument."""
-    return Call(wire.name_of(function), args, kwargs)
+    return Call(name_of(function), args, kwargs)
 
 
 def perform(target: str, options: dict[str, str], log: Path, task: Call[R]) -> R | Raised:
     _print_to(log)
     backend = None
     try:
-        kind = wire.named(target)
+        kind = backend_class(target)
         kind.load()
         backend = kind(options)
         return task.make(backend)

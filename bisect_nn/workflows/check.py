@@ -1,24 +1,20 @@
 """`bisect_nn.check`: whether a model or a repro folder still mismatches. There is no search."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-import onnx
 
 from bisect_nn.errors import CannotRun, Stopped, Stuck
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.noise import look_closer
 from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY
-from bisect_nn.probe.recording import record, recorders
 from bisect_nn.report.files import write_json
-from bisect_nn.results import SIDES, BackendInfo, Mismatch, Side, other
+from bisect_nn.results import BackendInfo, Mismatch, Side
 from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument, Session
-from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
+from bisect_nn.settings import DEFAULT_TIMEOUT
 from bisect_nn.tensors.compare import has_numbers
 from bisect_nn.tensors.shapes import ShapesArgument
-from bisect_nn.workflows.repro_folder import ReproFolder
+from bisect_nn.workflows.repro_folder import ModelOrRepro, ReproFolder
 
 SKIP_COMMIT = 125
 RESULT = "check.json"
@@ -57,22 +53,14 @@ def check(
 ) -> Check:
     """Say whether `model`, which may be a repro folder, mismatches. The arguments are the flags of `bisect-nn check`.
 
-    The sides and the tolerance default to the folder's own, else to ort and tvm. Nothing is written without `out`.
+    The sides and the tolerance default to the folder's own, else as usual. Nothing is written without `out`.
     Raises UsageError for bad input, and when nothing can be compared.
     """
-    repro = None
-    if not isinstance(model, onnx.ModelProto) and Path(model).is_dir():
-        repro = ReproFolder.open(Path(model))
-        model = repro.model
-        a, b = a or repro.spec("a", Settings.a, bool(python)), b or repro.spec("b", Settings.b, bool(python))
-        rtol, atol = repro.about.rtol if rtol is None else rtol, repro.about.atol if atol is None else atol
-    settings = Settings(a or Settings.a, b or Settings.b, seed, rtol, atol, timeout=timeout, python=python, jobs=jobs)
+    given = ModelOrRepro(model, inputs, shapes)
+    settings = given.settings(a, b, rtol, atol, seed=seed, timeout=timeout, python=python, jobs=jobs)
     with open_run(settings, out, [RESULT] if out else [], progress) as run:
-        session = Session.load(run, model, repro.inputs if repro and inputs is None else inputs, shapes)
-        if repro and inputs is None:
-            repro.require_inputs(session.graph)
         try:
-            result = check_in(session, repro, git_bisect)
+            result = check_in(given.load(run), given.repro, git_bisect)
         except Stopped:  # half a check says nothing
             raise KeyboardInterrupt from None
         write_json(run.staging / RESULT, result)
@@ -81,8 +69,10 @@ def check(
 
 def check_in(session: Session, repro: ReproFolder | None = None, git_bisect: bool = False) -> Check:
     """Raises CannotRun when nothing can be compared."""
-    mismatch = _first_mismatch(session, repro)
-    same_fault = repro.is_same_fault(_on_recorded_side(mismatch, session, repro)) if repro and mismatch else None
+    mismatch, same_fault = _first_mismatch(session, repro), None
+    if repro and mismatch:
+        side = mismatch.side and repro.as_recorded(mismatch.side, session.settings)
+        same_fault = repro.is_same_fault(replace(mismatch, side=side))
     return Check(
         agrees=mismatch is None,
         exit_code=SKIP_COMMIT if git_bisect and same_fault is False else int(mismatch is not None),
@@ -92,13 +82,6 @@ def check_in(session: Session, repro: ReproFolder | None = None, git_bisect: boo
         inputs=session.sample.source,
         notes=(*session.sample.notes, *session.notes, *session.untested),
     )
-
-
-def _on_recorded_side(mismatch: Mismatch, session: Session, repro: ReproFolder) -> Mismatch:
-    then = [(spec or "").partition(":")[0] for spec in (repro.about.a, repro.about.b)]
-    now = [session.backends[side].name for side in SIDES]
-    is_swapped = now != then and now[::-1] == then
-    return replace(mismatch, side=other(mismatch.side)) if is_swapped and mismatch.side else mismatch
 
 
 def _first_mismatch(session: Session, repro: ReproFolder | None) -> Mismatch | None:
@@ -112,9 +95,11 @@ def _first_mismatch(session: Session, repro: ReproFolder | None) -> Mismatch | N
         could_show = could_show or not outcome.agrees or any(map(has_numbers, outcome.results["a"].outputs.values()))
         if outcome.differs and graph.random:
             try:
-                values = record(graph, sample.feeds, session.runner, recorders([pair.a, pair.b])).values
+                values = pair.believed.record(graph, sample.feeds, session.runner).values
             except Stuck as reason:
-                raise CannotRun(f"The model's random ops cannot be pinned: {reason}") from None
+                raise CannotRun(
+                    f"The model's random ops cannot be given the same values on both sides: {reason}"
+                ) from None
             if not (rest := set(graph.operators) - graph.random):
                 continue
             outcome = pair.judge(cut(graph, rest, values))

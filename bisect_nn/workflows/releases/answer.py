@@ -3,17 +3,54 @@
 import os
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from bisect_nn.probe.symptom import WRONG_RESULTS
 from bisect_nn.report.text import count
-from bisect_nn.workflows.releases.results import Gap, History
+from bisect_nn.results import BackendInfo, Mismatch, Side
 from bisect_nn.workflows.releases.timeline import BadRun
-from bisect_nn.workflows.releases.trials import Search
+from bisect_nn.workflows.releases.trials import Search, Tried
 
 NO_ANSWER = 3
 # `git bisect run` looks for the first commit that exits 1.
 _INVERTED = "; case $? in 0) exit 1;; 1) exit 0;; 125) exit 125;; *) exit 255;; esac"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Releases that were skipped or not tried, among which the fault may have come or gone."""
+
+    hides: Literal["first_bad", "first_fixed"]
+    versions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class History:
+    """`releases.json`, field for field."""
+
+    package: str
+    last_good: str | None
+    first_bad: str | None
+    last_bad: str | None
+    first_fixed: str | None
+    tried: tuple[Tried, ...]  # oldest first
+    gaps: tuple[Gap, ...]
+    releases: tuple[str, ...]  # all that have a wheel for this machine
+    of: Side
+    own: Tried  # that side as it was given
+    backends: dict[Side, BackendInfo]
+    symptom: Mismatch | None  # what makes a release bad
+    advice: str
+    broken_by: str | None  # a link to the commits that brought the fault
+    fixed_by: str | None
+    git_bisect: tuple[str, ...]  # commands that find the commit
+    notes: tuple[str, ...]
+    exit_code: int
+    out: Path = field(metadata={"json": False})
+    issue: Path | None = field(default=None, metadata={"json": False})  # the issue.md that got the result
+    schema_version: int = 1
 
 
 class Answer:
@@ -97,7 +134,7 @@ class Answer:
         versions, is_good = self.search.versions, self.own.result == "good"
         if is_good and self.search.own_position > run.bad[-1]:
             return f"Your build is good, so keep it. No release after {versions[run.bad[-1]]} is known to be good."
-        report = "file the bug" if self.search.trials.repro else "run bisect-nn on the model for a repro to file"
+        report = "file the bug" if self.search.trials.given.repro else "run bisect-nn on the model for a repro to file"
         if run.bad[-1] < len(versions) - 1:
             report = f"try {versions[-1]}, which could not be judged, before you {report}"
         if run.before < 0:
@@ -132,7 +169,7 @@ class Answer:
             notes.append(
                 f"{count(untried, 'release')} went untried. --all tries each, for a fault that comes and goes."
             )
-        if self.run and not search.trials.repro and search.symptom and search.symptom.kind in WRONG_RESULTS:
+        if self.run and not search.trials.given.repro and search.symptom and search.symptom.kind in WRONG_RESULTS:
             notes.append(
                 "On a whole model, any difference from the other side counts as the fault. "
                 "A repro folder says which side is wrong, and gives the history of one bug."

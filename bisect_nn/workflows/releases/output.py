@@ -16,7 +16,7 @@ from bisect_nn.report.terminal import rows, say
 from bisect_nn.report.text import count, markdown, plain
 from bisect_nn.results import other
 from bisect_nn.tensors.files import read_json
-from bisect_nn.workflows.releases.results import Gap, History
+from bisect_nn.workflows.releases.answer import Gap, History
 
 RESULT = "releases.json"
 _BEGIN, _END = "<!-- releases -->", "<!-- end of releases -->"

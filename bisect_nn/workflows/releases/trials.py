@@ -4,31 +4,39 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
 
 from packaging.version import VERSION_PATTERN, Version
 
 from bisect_nn.environments import release_cache
 from bisect_nn.environments.package_index import Refused, Unreachable
+from bisect_nn.environments.release_cache import ReleaseCache
 from bisect_nn.errors import CannotRun, UsageError, without_local_paths
-from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.symptom import Symptom, names_in
+from bisect_nn.progress import Progress
 from bisect_nn.report.text import mismatch_sentence
 from bisect_nn.results import BackendInfo, Mismatch, Side, other
-from bisect_nn.run.opening import open_run
-from bisect_nn.run.session import ModelArgument, Session
+from bisect_nn.run.opening import Listener, open_run
+from bisect_nn.run.session import Session
 from bisect_nn.runtimes.spec import Spec, parse_spec
 from bisect_nn.settings import Settings
-from bisect_nn.tensors.shapes import ShapesArgument
-from bisect_nn.workers.pool import Pool
 from bisect_nn.workflows.check import check_in
-from bisect_nn.workflows.releases.results import Tried
 from bisect_nn.workflows.releases.timeline import Mark, Timeline
-from bisect_nn.workflows.repro_folder import ReproFolder
+from bisect_nn.workflows.repro_folder import ModelOrRepro
 
 NOT_CACHED = "is not in the cache, and the package index does not answer"
 _NAMES_THE_FORMAT = re.compile(r"\bIR.version|\bopset", re.IGNORECASE)
 _VERSION_AT_START = re.compile(VERSION_PATTERN, re.VERBOSE | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Tried:
+    version: str
+    result: Literal["good", "bad", "skipped"]
+    reason: str  # up to its first colon, it holds nothing of the model or of this machine
+    build: str | None = None  # as the runtime names itself, once it has loaded
 
 
 @dataclass(frozen=True)
@@ -45,13 +53,10 @@ class Trial:
 
 @dataclass
 class Trials:
-    pool: Pool
     settings: Settings
     of: Side
-    model: ModelArgument
-    inputs: InputsArgument
-    shapes: ShapesArgument
-    repro: ReproFolder | None
+    given: ModelOrRepro
+    listener: Listener | None = None
     compiles: int = 0
     backends: dict[Side, BackendInfo] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
@@ -60,13 +65,18 @@ class Trials:
     def spec(self) -> Spec:
         return parse_spec(getattr(self.settings, self.of))
 
+    @cached_property
+    def cache(self) -> ReleaseCache:
+        return ReleaseCache(self.announce)
+
+    def announce(self, stage: str) -> None:
+        if self.listener:
+            self.listener(Progress(stage, 0, self.compiles))
+
     def own(self) -> Trial:
         """The sides as they were given. Raises UsageError unless the side that stays can serve as the measure."""
         with open_run(self.settings) as run:
-            session = Session.load(run, self.model, self.inputs, self.shapes)
-            if self.repro and self.inputs == self.repro.inputs:
-                self.repro.require_inputs(session.graph)
-            stays = other(self.of)
+            session, stays = self.given.load(run), other(self.of)
             version = session.runner.version(session.pair.spec(stays))
             session.use_accepted_inputs()
             for sample in session.samples:
@@ -90,19 +100,18 @@ class Trials:
         spec = self.spec.at_release(version)
         assert spec.release is not None
         try:
-            release_cache.install(spec.release, self.pool.announce)
+            self.cache.install(spec.release)
         except Unreachable:
             return Trial(NOT_CACHED, skip="skipped")
         except Refused as error:
             return Trial(f"does not install: {error}", skip="skipped")
-        self.pool.announce(f"trying {spec.release}")
+        self.announce(f"trying {spec.release}")
         settings = replace(self.settings, a=str(spec)) if self.of == "a" else replace(self.settings, b=str(spec))
-        try:
-            with open_run(settings) as run:
-                return self._trial(Session.load(run, self.model, self.inputs, self.shapes))
-        finally:
-            if spec.release != parse_spec(getattr(settings, other(self.of))).release:
-                self.pool.retire(spec)
+        with open_run(settings) as run:
+            trial = self._trial(self.given.load(run))
+        if spec.release != parse_spec(getattr(settings, other(self.of))).release:
+            run.runner.pool.retire(spec)
+        return trial
 
     def _trial(self, session: Session) -> Trial:
         try:
@@ -111,7 +120,7 @@ class Trials:
             cause = str(error).partition(" Install it with")[0]
             return Trial(f"does not load: {without_local_paths(cause)}", skip="skipped")
         try:
-            found = check_in(session, self.repro)
+            found = check_in(session, self.given.repro)
         except UsageError as error:
             return self._without_comparison(session, build, error)
         finally:
@@ -119,11 +128,11 @@ class Trials:
         if found.mismatch is None:
             return Trial("", build)
         said = mismatch_sentence(found.mismatch, found.backends)
-        return Trial(said, build, found.mismatch, found.same_fault if self._has_record else None)
+        return Trial(said, build, found.mismatch, found.same_fault if self._recorded else None)
 
     @property
-    def _has_record(self) -> bool:
-        return self.repro is not None and self.repro.about.kind is not None
+    def _recorded(self) -> Mismatch | None:
+        return self.given.repro.about.mismatch if self.given.repro else None
 
     def _without_comparison(self, session: Session, build: str, error: UsageError) -> Trial:
         failure = None
@@ -135,7 +144,7 @@ class Trials:
             said = f"cannot read the model's opset or IR version: {failure.message[-200:]}"
             return Trial(said, build, skip="too old")
         mismatch = Mismatch(failure.kind, self.of, failure=failure)
-        is_recorded = self.repro.is_same_fault(mismatch) if self.repro and self._has_record else None
+        is_recorded = self.given.repro.is_same_fault(mismatch) if self.given.repro and self._recorded else None
         said = f"{mismatch_sentence(mismatch, session.backends)}; so it does on a lone node"
         return Trial(said, build, mismatch, is_recorded, runs_nothing=True)
 
@@ -144,7 +153,7 @@ class Trials:
         trials = [own, *(trial for trial in releases if not trial.runs_nothing)]
         mismatches = (trial.mismatch for trial in trials if trial.is_recorded_fault is not False)
         found = next((m for m in mismatches if m and m.side != other(self.of)), None)
-        return found or (self.repro.about.mismatch if self.repro else None)
+        return found or self._recorded
 
     def judge_by(self, symptom: Mismatch | None) -> Callable[[str, Trial], Tried]:
         def judge(version: str, trial: Trial) -> Tried:
@@ -179,7 +188,7 @@ class Search:
     is_offline: bool = False
 
     def run(self, tries_all: bool) -> None:
-        self.trials.pool.announce(f"trying {self.trials.spec.public} as given")
+        self.trials.announce(f"trying {self.trials.spec.public} as given")
         self.own_trial = self.trials.own()
         self._list_releases()
         missing = len(self.done)
@@ -190,7 +199,7 @@ class Search:
         spec = self.trials.spec
         package = spec.distribution.name
         try:
-            self.versions = release_cache.list_versions(package, self.trials.pool.announce)
+            self.versions = self.trials.cache.versions(package)
         except Refused as error:
             raise CannotRun(f"The releases of {package} cannot be listed. Check your index. uv says: {error}") from None
         except Unreachable as error:

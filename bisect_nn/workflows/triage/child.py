@@ -1,88 +1,71 @@
-"""The process that works on one model after another, with warm workers. A model may take it down."""
+"""What a child process does for triage, one model after another, with warm workers. A model may take it down."""
 
+import hashlib
 import os
-import select
-import socket
+import re
 import sys
-import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 import bisect_nn
-from bisect_nn.errors import Stopped, UsageError, full_disk_explained, without_local_paths
+from bisect_nn import runtimes
+from bisect_nn.errors import UsageError
 from bisect_nn.graph import weights
-from bisect_nn.report.files import as_json
 from bisect_nn.report.folder import BISECT_NAMES
 from bisect_nn.results import Report
 from bisect_nn.run.method import find_faults
-from bisect_nn.run.opening import open_run, reusing
-from bisect_nn.run.session import Session
-from bisect_nn.runtimes.spec import TRUSTED, parse_spec
-from bisect_nn.scope import Scope
-from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
-from bisect_nn.workers import wire
+from bisect_nn.run.opening import Run, open_run, reusing
+from bisect_nn.run.session import Session, environment
+from bisect_nn.runtimes.spec import REFERENCE, TRUSTED, Spec, parse_spec
+from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.check import check_in
-from bisect_nn.workflows.repro_folder import ReproFolder
-from bisect_nn.workflows.triage.builds import build_stamp
+from bisect_nn.workflows.repro_folder import ModelOrRepro, ReproFolder
+from bisect_nn.workflows.triage.bugs import Fate
+from bisect_nn.workflows.triage.collection import Task
 
-Message = dict[str, Any]
-
-
-def serve(channel: socket.socket, jobs: int, memory: int) -> None:
-    Scope().start(_exit_with_parent, channel)
-    pool = Pool(jobs, memory)
-    handlers = {"versions": _versions, "bisect": _bisect, "recheck": _recheck, "identify": _identify}
-    while (request := wire.receive(channel)) is not None:
-        try:
-            with full_disk_explained(), reusing(pool):
-                reply = handlers[request["do"]](request, pool)
-        except (UsageError, Stopped) as error:
-            reply = {"error": str(error)}
-        except MemoryError:
-            reply = {"error": "It needs more memory than there is."}
-        except Exception:
-            reply = {"error": "A fault of bisect-nn: " + without_local_paths(traceback.format_exc())}
-        wire.send(channel, reply)
+# Maths libraries read these, as each runtime reads its own. The whole environment would differ in every CI job.
+_LIBRARY_VARIABLES = ("OMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_", "LD_")
+_for_life = ExitStack()
 
 
-def _exit_with_parent(channel: socket.socket) -> None:
-    """It may go in mid-model. The fork servers clean up after this process."""
-    gone = select.poll()
-    gone.register(channel, select.POLLHUP)
-    gone.poll()
-    os._exit(0)
+@dataclass(frozen=True)
+class Installed:
+    versions: tuple[str, ...]  # of bisect-nn, side a and side b
+    stamp: str | None = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Searched:
+    report: Report
+    stamp: str | None
+    weight_files: list[str]
+
+
+def start(jobs: int, memory: int) -> None:
+    _for_life.enter_context(reusing(Pool(jobs, memory)))
 
 
 @cache
-def _loaded(pool: Pool, a: str, b: str) -> Message:
+def installed(a: str, b: str) -> Installed:
     """Asked once, as the backends are imported: these workers keep that code whatever is installed later."""
-    runner, sides = Runner(pool, DEFAULT_TIMEOUT), [parse_spec(a), parse_spec(b)]
-    pool.warm([*sides, TRUSTED])
-    return {"versions": [runner.version(spec) for spec in sides], "build": build_stamp(runner, sides)}
+    sides = [parse_spec(a), parse_spec(b)]
+    with open_run(Settings(a, b)) as run:
+        run.runner.pool.warm([*sides, TRUSTED])
+        return Installed((bisect_nn.__version__, *map(run.runner.version, sides)), build_stamp(run.runner, sides))
 
 
-def _versions(request: Message, pool: Pool) -> Message:
-    loaded = _loaded(pool, request["a"], request["b"])
-    return {"versions": loaded["versions"], "builds": [loaded["build"]], "own": bisect_nn.__version__}
-
-
-def _bisect(request: Message, pool: Pool) -> Message:
-    settings, model = Settings(**request["settings"]), Path(request["model"])
-    build = _loaded(pool, settings.a, settings.b)["build"]
-    with open_run(settings, request["out"], BISECT_NAMES) as run:
-        session = Session.load(run, model, request["inputs"] or None, request["shapes"])
-        report = run.finish(find_faults(session, request["known"]))
-    final = _final_fingerprints(report)
-    return {"report": as_json(report) | {"steps": []}, "final": final, "build": build, "weights": _weight_files(model)}
-
-
-def _final_fingerprints(report: Report) -> list[str]:
-    return [finding.fingerprint for finding in report.findings if finding.fingerprint_is_final]
+def search(folder: Path, settings: Settings, task: Task, known: list[str]) -> Searched:
+    stamp = installed(settings.a, settings.b).stamp
+    with open_run(settings, folder, BISECT_NAMES) as run:
+        report = run.finish(find_faults(Session.load(run, task.model, task.inputs or None, task.shapes), known))
+    return Searched(replace(report, steps=()), stamp, _weight_files(Path(task.model)))
 
 
 def _weight_files(path: Path) -> list[str]:
@@ -94,32 +77,66 @@ def _weight_files(path: Path) -> list[str]:
     return list(map(str, weights.weight_files(model, Path())))
 
 
-def _settings_of(repro: ReproFolder, request: Message) -> Settings:
-    return Settings(**request["settings"] | {"rtol": repro.about.rtol, "atol": repro.about.atol, "shrink": False})
-
-
-def _recheck(request: Message, pool: Pool) -> Message:
-    repro = ReproFolder.open(Path(request["out"]))
-    if repro.about.kind is None:
+def recheck(folder: Path, settings: Settings, is_hit: bool) -> Fate:
+    """`is_hit` says that a model has given this repro's fingerprint today."""
+    given = ModelOrRepro(folder)
+    if given.repro is None or given.repro.about.kind is None:
         raise UsageError("It has lost its repro.json.")
-    with open_run(_settings_of(repro, request)) as run:
-        session = Session.load(run, repro.model, repro.inputs)
-        repro.require_inputs(session.graph)
-        result = check_in(session, repro)
-    return {"agrees": result.agrees, "same": bool(result.same_fault)}
+    with open_run(replace(settings, rtol=given.repro.about.rtol, atol=given.repro.about.atol, shrink=False)) as run:
+        result = check_in(given.load(run), given.repro)
+        if result.agrees:
+            return Fate(agrees=True, note="Its repro no longer reproduces.")
+        if not result.same_fault:
+            return Fate(note="No model hit it, but its repro still fails, in another way.")
+        # Another release of bisect-nn, or of a backend, may give the same fault another fingerprint.
+        today = () if is_hit else _fingerprints_of(given.repro, run)
+    return Fate(reproduces=True, note="No model hit it, but its repro still reproduces.", fingerprints=today)
 
 
-def _identify(request: Message, pool: Pool) -> Message:
-    """The fingerprints that today's search gives to a stored repro's fault."""
-    repro = ReproFolder.open(Path(request["out"]))
-    with open_run(_settings_of(repro, request)) as run:
-        report, out = find_faults(Session.load(run, repro.model, repro.inputs)), run.staging
-        final = _final_fingerprints(report)
-        found = [finding for finding in report.findings if finding.fingerprint in final]
-        if len(report.findings) > 1:  # pinning the repro's fault may have uncovered another
-            found = [finding for finding in found if repro.is_same_fault_as(ReproFolder.open(Path(out, finding.repro)))]
-    return {"fingerprints": [finding.fingerprint for finding in found]}
+def _fingerprints_of(repro: ReproFolder, run: Run) -> tuple[str, ...]:
+    with suppress(UsageError):
+        found = find_faults(ModelOrRepro(repro.path).load(run)).findings
+        if len(found) > 1:  # replacing the faulty result may have uncovered another fault
+            found = tuple(each for each in found if repro.is_same_fault_as(ReproFolder.open(run.staging / each.repro)))
+        return tuple(finding.fingerprint for finding in found if finding.fingerprint_is_final)
+    return ()
 
 
-if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))
+def why_unstampable(spec: Spec) -> str | None:
+    """Why this side could behave otherwise tomorrow while its stamp stays the same."""
+    backend, is_built_in = spec.backend, spec.name in runtimes.folders()
+    if backend.user_code or not backend.package:
+        return "runs code that bisect-nn cannot see"
+    if backend.uses_device:
+        return "depends on a device and its driver"
+    values = [value for key, value in spec.items if not (key == "python" and is_built_in)]
+    if any(os.path.exists(part) for value in values for part in re.split("[:+]", value)):
+        return "reads files of yours"
+    return None
+
+
+def build_stamp(runner: Runner, sides: Sequence[Spec]) -> str | None:
+    """Equal on two days only if the same model would give the same result. None where that cannot be known."""
+    if any(map(why_unstampable, sides)):
+        return None
+    their_onnx = [REFERENCE.with_options({"python": s.options["python"]}) for s in sides if "python" in s.options]
+    stamps = [runner.stamp(spec) for spec in (*sides, TRUSTED, REFERENCE, *their_onnx)]
+    if not all(stamps):
+        return None
+    plugins = [_source_digest(spec.target.partition(":")[0].partition(".")[0]) for spec in sides]
+    kinds = [*runtimes.built_in().values(), *(type(spec.backend) for spec in sides)]
+    prefixes = (*_LIBRARY_VARIABLES, *(prefix for kind in kinds for prefix in kind.traits.variables))
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
+    versions = [runner.version(spec) for spec in sides]
+    parts = [versions, stamps, plugins, _source_digest("bisect_nn"), variables, environment(), runner.pool.memory]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _source_digest(package: str) -> str:
+    """Of an imported package or lone module. Its version may stay the same from commit to commit."""
+    module = sys.modules[package]
+    files = [path for folder in getattr(module, "__path__", ()) for path in Path(folder).rglob("*")]
+    sources = [path for path in files if path.suffix in (".py", ".jinja", ".html", ".so")] or [
+        Path(str(module.__file__))
+    ]
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:16]

@@ -9,6 +9,7 @@ import msgspec
 from bisect_nn.results import BackendInfo, Side
 
 TRIAGE_VERSION = 1
+FINGERPRINT_VERSION = 2
 Fingerprint = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_]{1,64}\Z")]  # it names a folder
 
 
@@ -49,6 +50,8 @@ class Bug:
     elements: int
     note: str = ""
     aliases: tuple[Fingerprint, ...] = ()  # other fingerprints that this bug has or had
+    # Models that hit it under an older kind of fingerprint, and have not been judged since.
+    unmatched: tuple[str, ...] = ()
 
     @property
     def fingerprints(self) -> set[str]:
@@ -64,7 +67,7 @@ class Triage:
     models: tuple[ModelRow, ...]
     stopped: str | None = None  # why the run did not finish
     notes: tuple[str, ...] = ()
-    written_by: str = ""  # a hash of bisect-nn's own source
+    fingerprint_version: int = 1
     out: Path = field(default=Path(), metadata={"json": False})
     schema_version: int = TRIAGE_VERSION
 

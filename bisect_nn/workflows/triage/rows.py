@@ -4,24 +4,24 @@ import hashlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from bisect_nn.errors import UsageError
 from bisect_nn.graph.inputs import input_files
 from bisect_nn.report.files import FileName, json_text, read_stored, write_json
 from bisect_nn.report.folder import BISECT_NAMES, MANIFEST, OutFolder, digest_of
+from bisect_nn.results import Report
+from bisect_nn.workflows.triage.child import search
 from bisect_nn.workflows.triage.collection import Finder, Task
+from bisect_nn.workflows.triage.machines import Machines
 from bisect_nn.workflows.triage.results import Hit, ModelRow
 
 ROW, ROW_VERSION = "row.json", 2
 MOST_FOLDERS = 100
 NOT_FINAL = "the budget ran out before each fingerprint was final"
-
-Run = Callable[[dict[str, Any], Path], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def unjudged(task: Task, message: str, seconds: float = 0.0) -> ModelRow:
     return ModelRow(task.name, "error", False, message.replace(task.model, task.name), seconds)
 
 
-def row_for(task: Task, out: Path, builds: Collection[str | None], known: Collection[str], run: Run) -> Made:
+def row_for(task: Task, out: Path, builds: Collection[str | None], known: Collection[str], on: Machines) -> Made:
     """`builds` are the stamps of the machines that would run it today."""
     began, files = time.time(), _files_of(task)
     key = _task_key(task, files)
@@ -57,25 +57,25 @@ def row_for(task: Task, out: Path, builds: Collection[str | None], known: Collec
             and saved.weights == _weight_digests(task, saved.weights)
         ):
             return Made(saved.row, is_reused=True)
-        request = {"do": "bisect", "model": task.model, "inputs": task.inputs, "shapes": task.shapes}
         staging, started = Path(scratch), time.monotonic()
-        reply = run(request | {"settings": asdict(task.settings), "known": sorted(known)}, staging)
-        seconds = round(time.monotonic() - started, 2)
-        if "report" not in reply:
+        try:
+            found = on.run(search, staging, task.settings, task, sorted(known))
+        except UsageError as error:
             folder.clear()
-            return Made(unjudged(task, reply["error"], seconds))
-        row = _row(task, reply, folder.path.relative_to(out).as_posix(), seconds)
+            return Made(unjudged(task, str(error), round(time.monotonic() - started, 2)))
+        seconds = round(time.monotonic() - started, 2)
+        row = _row(task, found.report, folder.path.relative_to(out).as_posix(), seconds)
         (staging / MANIFEST).unlink(missing_ok=True)
         # What ran out of time may well not do so again.
-        if reply["build"] and row.judged and all(hit.kind != "timeout" for hit in row.findings):
-            weights = _weight_digests(task, reply["weights"])
+        if found.stamp and row.judged and all(hit.kind != "timeout" for hit in row.findings):
+            weights = _weight_digests(task, found.weight_files)
             if not _changed_since(began, [*files, *(Path(task.model).parent / name for name in weights)]):
-                write_json(staging / ROW, _SavedRow(row, key, weights, reply["build"], _known_in(row, known)))
+                write_json(staging / ROW, _SavedRow(row, key, weights, found.stamp, _known_in(row, known)))
         try:
             folder.publish(staging)
         except UsageError as error:
             row = unjudged(task, str(error), seconds)
-    return Made(row, compiles=sum(reply["report"]["compiles"].values()))
+    return Made(row, compiles=sum(found.report.compiles.values()))
 
 
 @contextmanager
@@ -133,26 +133,17 @@ def _known_in(row: ModelRow, known: Collection[str]) -> tuple[str, ...]:
     return tuple(hit.fingerprint for hit in row.findings if hit.fingerprint in known)
 
 
-def _row(task: Task, reply: dict[str, Any], folder: str, seconds: float) -> ModelRow:
-    report = reply["report"]
+def _row(task: Task, report: Report, folder: str, seconds: float) -> ModelRow:
     hits = tuple(
-        Hit(
-            fingerprint=finding["fingerprint"],
-            title=finding["title"],
-            kind=finding["kind"],
-            blame=finding["blame"],
-            repro=f"{folder}/{finding['repro']}",
-            elements=finding["repro_elements"],
-            final=finding["fingerprint"] in reply["final"],
-        )
-        for finding in report["findings"]
+        Hit(f.fingerprint, f.title, f.kind, f.blame, f"{folder}/{f.repro}", f.repro_elements, f.fingerprint_is_final)
+        for f in report.findings
     )
-    is_final, is_over = all(hit.final for hit in hits), report["exit_code"] == 1 and not hits
+    is_final, is_over = all(hit.final for hit in hits), report.exit_code == 1 and not hits
     messages = [
-        report["unresolved"]["reason"] if report["unresolved"] else "",
+        report.unresolved.reason if report.unresolved else "",
         "" if is_final else NOT_FINAL,
-        f"the outputs are over your tolerance ({report['tolerance']}), though no op is at fault" if is_over else "",
+        f"the outputs are over your tolerance ({report.tolerance}), though no op is at fault" if is_over else "",
     ]
-    judged = report["rest_agrees"] and report["verdict"] != "unresolved" and is_final
+    judged = report.rest_agrees and report.verdict != "unresolved" and is_final
     message = "; ".join(filter(None, messages))
-    return ModelRow(task.name, report["verdict"], judged, message, seconds, f"{folder}/report.html", hits, is_over)
+    return ModelRow(task.name, report.verdict, judged, message, seconds, f"{folder}/report.html", hits, is_over)

@@ -6,9 +6,9 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from bisect_nn.errors import Stopped, UsageError
 from bisect_nn.progress import Progress
@@ -21,17 +21,15 @@ from bisect_nn.scope import in_parallel, raise_if_stopped
 from bisect_nn.settings import DEFAULT_TIMEOUT, DEFAULT_TRIAGE_BUDGET, Settings
 from bisect_nn.workers.pool import default_jobs
 from bisect_nn.workflows.triage import output
-from bisect_nn.workflows.triage.bugs import Baseline, Fate, copy_repro, fate_of, group, read_baseline
-from bisect_nn.workflows.triage.builds import source_digest, why_unstampable
-from bisect_nn.workflows.triage.cluster import Cluster
+from bisect_nn.workflows.triage.bugs import Fate, copy_repro, group, hits_of, read_baseline
+from bisect_nn.workflows.triage.child import recheck, why_unstampable
 from bisect_nn.workflows.triage.collection import Finder, Task, collect
-from bisect_nn.workflows.triage.local import Local
-from bisect_nn.workflows.triage.results import Bug, ModelRow, Triage
+from bisect_nn.workflows.triage.machines import Cluster, Local, Machines
+from bisect_nn.workflows.triage.results import FINGERPRINT_VERSION, Bug, ModelRow, Triage
 from bisect_nn.workflows.triage.rows import Made, row_for, unjudged
 
 T = TypeVar("T")
 UNFINISHED = "the run is still going, or was killed"
-_DOING = {"recheck": "running its repro", "identify": "searching its repro for the fingerprint that it has today"}
 
 
 def triage(
@@ -72,7 +70,7 @@ def triage(
     slots = min(cores, len(tasks))
     with open_run(replace(settings, budget=None), out, output.NAMES) as run:  # the budget is for each model
         assert run.folder
-        earlier = read_baseline(Path(baseline), run.runner.scratch) if baseline else Baseline()
+        earlier = read_baseline(Path(baseline), run.runner.scratch) if baseline else ()
         machines = Cluster(scheduler, limit, run.scope) if scheduler else Local(cores // slots, limit, slots)
         with closing(machines):
             return run.finish(_Night(tasks, settings, earlier, machines, run.folder, progress, notes).run())
@@ -84,8 +82,8 @@ class _Night:
 
     tasks: Sequence[Task]
     settings: Settings
-    baseline: Baseline
-    machines: Local | Cluster
+    baseline: Sequence[Bug]
+    machines: Machines
     folder: OutFolder
     progress: Callable[[Progress], None] | None
     notes: list[str]
@@ -100,7 +98,7 @@ class _Night:
             self._start_backends()
             self._publish(UNFINISHED)  # no kill can now leave the last run's summary beside this run's reports
             self._each(self._make_row, self.tasks)
-            self._each(self._recheck, self.baseline.bugs)
+            self._each(self._recheck, self.baseline)
         except Stopped as reason:
             return self._publish(str(reason))
         result = self._publish(None)
@@ -110,11 +108,9 @@ class _Night:
     def _start_backends(self) -> None:
         specs = {side: parse_spec(getattr(self.settings, side)) for side in SIDES}
         self.backends = {side: BackendInfo(spec.name, spec.public, "unknown") for side, spec in specs.items()}
-        reply = self.machines.versions(self.settings.a, self.settings.b)
-        if "error" in reply:
-            raise UsageError(reply["error"])
-        self.builds = reply["builds"]
-        for side, version in zip(SIDES, reply["versions"], strict=True):
+        installed = self.machines.installed(self.settings.a, self.settings.b)
+        self.builds = [each.stamp for each in installed]
+        for side, version in zip(SIDES, installed[0].versions[1:], strict=True):
             self.backends[side] = replace(self.backends[side], version=version)
             if reason := why_unstampable(specs[side]):
                 self.notes.append(f"Every run redoes every model, since side {side} {reason}.")
@@ -132,18 +128,24 @@ class _Night:
         raise_if_stopped()
 
     def _make_row(self, task: Task) -> None:
-        made = row_for(task, self.folder.path, self.builds, self.baseline.fingerprints, self.machines.run)
+        known = {fingerprint for bug in self.baseline for fingerprint in bug.fingerprints}
+        made = row_for(task, self.folder.path, self.builds, known, self.machines)
         with self._telling:
             self.made[task.name] = made
             self._tell(output.progress_line(len(self.made), len(self.tasks), made.row, made.is_reused))
 
     def _recheck(self, old: Bug) -> None:
-        def ask(what: str, repro: Path) -> dict[str, Any]:
-            with self._telling:
-                self._tell(f"baseline bug {old.fingerprint}: {_DOING[what]}")
-            return self.machines.run({"do": what, "settings": asdict(self.settings)}, repro)
-
-        self.fates[old.fingerprint] = fate_of(old, [made.row for made in self.made.values()], ask)
+        hits = hits_of(old.fingerprints, [made.row for made in self.made.values()])
+        if any(hit.elements < old.elements for hit in hits):
+            return  # its repro gives way to a smaller one
+        with self._telling:
+            self._tell(f"baseline bug {old.fingerprint}: running its repro")
+        try:
+            if not Path(old.repro, "model.onnx").is_file():
+                raise UsageError("It has lost its model.onnx.")
+            self.fates[old.fingerprint] = self.machines.run(recheck, Path(old.repro), self.settings, bool(hits))
+        except UsageError as error:
+            self.fates[old.fingerprint] = Fate(note=f"Its repro could not be run: {error}")
 
     def _tell(self, stage: str) -> None:
         if self.progress:
@@ -152,9 +154,9 @@ class _Night:
             )
 
     def _publish(self, stopped: str | None) -> Triage:
-        out, own = self.folder.path, source_digest("bisect_nn")
+        out = self.folder.path
         rows = tuple(self.made[t.name].row if t.name in self.made else unjudged(t, str(stopped)) for t in self.tasks)
-        bugs = group(rows, out, self.baseline, self.fates, own)
+        bugs = group(rows, out, self.baseline, self.fates)
         fails = any(bug.status == "new" for bug in bugs) or any(row.over_tolerance for row in rows)
         result = Triage(
             summary=_summary(bugs, rows, stopped),
@@ -164,7 +166,7 @@ class _Night:
             models=rows,
             stopped=stopped,
             notes=tuple(self.notes),
-            written_by=own,
+            fingerprint_version=FINGERPRINT_VERSION,
             out=out,
         )
         with tempfile.TemporaryDirectory(prefix="bisect-nn-") as staging:
