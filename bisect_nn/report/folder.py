@@ -5,14 +5,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
 from bisect_nn.errors import UsageError, listing
-from bisect_nn.report.files import FileName, read_stored, write_json
+from bisect_nn.report.files import FileName, read_stored, write_json, write_text
 
 MANIFEST, _LOCK = ".bisect-nn.json", ".bisect-nn.lock"
 BISECT_NAMES = ("report.json", "report.html", "backends.log")
@@ -49,7 +49,8 @@ class OutFolder:
         except OSError as error:
             raise UsageError(f"Cannot write to the folder {self.path}: {error.strerror}. Give another --out.") from None
         try:
-            self._refuse_to_overwrite(self._names)
+            if self._names:
+                self._refuse_to_overwrite(self._names)
         except BaseException:
             self.__exit__()
             raise
@@ -141,6 +142,22 @@ class OutFolder:
         with suppress(OSError):  # a folder with a user's file in it stays
             for parent in Path(name).parents[:-1]:
                 (self.path / parent).rmdir()
+
+
+def amend(path: Path, text: str) -> None:
+    """Rewrites a file of an earlier run. One that the user has edited goes on counting as edited."""
+    path = path.resolve()
+    with ExitStack() as stack:
+        folders = [stack.enter_context(OutFolder(home, ())) for home in path.parents if _lists_as_it_is(home, path)]
+        write_text(path, text)
+        for folder in folders:
+            folder._list(folder._listed() | {str(path.relative_to(folder.path)): digest_of(path)})
+
+
+def _lists_as_it_is(home: Path, path: Path) -> bool:
+    with suppress(UsageError):
+        return OutFolder(home)._listed().get(str(path.relative_to(home))) == digest_of(path)
+    return False
 
 
 def _feeds(given: Path, own: Path) -> bool:

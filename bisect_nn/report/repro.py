@@ -16,7 +16,7 @@ from bisect_nn.results import SIDES, Blame, Side, other
 from bisect_nn.tensors.files import write_proto_value
 from bisect_nn.tensors.store import fetch
 
-REPRO_VERSION = 1
+REPRO_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,9 @@ def write_repro(folder: Path, repro: Repro) -> tuple[str, ...]:
     write_text(folder / "repro.py", writer.source())
     tolerance = {"rtol": pair.tolerance.rtol, "atol": pair.tolerance.atol}
     mismatch = repro.outcome.mismatch
-    about = {"a": pair.a.public, "b": pair.b.public, **tolerance, "kind": mismatch and mismatch.kind}
-    write_json(folder / "repro.json", {"schema_version": REPRO_VERSION, **about, "mismatch": mismatch})
+    about: dict[str, object] = {"a": pair.a.public, "b": pair.b.public, **tolerance, "suspect": repro.suspect}
+    about |= {"kind": mismatch and mismatch.kind, "mismatch": mismatch}
+    write_json(folder / "repro.json", {"schema_version": REPRO_VERSION, **about})
     local = {}
     for path in writer.paths:
         if not path.attached:
