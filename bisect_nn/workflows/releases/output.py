@@ -1,21 +1,15 @@
 """The history in words: for the terminal, and for the repro's issue.md."""
 
-import fcntl
-import hashlib
-import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
 from itertools import groupby
 from pathlib import Path
 
 from bisect_nn.errors import UsageError
-from bisect_nn.report.files import write_json, write_text
-from bisect_nn.report.folder import MANIFEST
+from bisect_nn.report.folder import amend
 from bisect_nn.report.terminal import rows, say
 from bisect_nn.report.text import count, markdown, plain
 from bisect_nn.results import other
-from bisect_nn.tensors.files import read_json
 from bisect_nn.workflows.releases.answer import Gap, History
 
 RESULT = "releases.json"
@@ -105,37 +99,11 @@ def add_to_issue(path: Path, history: History) -> None:
     if path.is_symlink() or not path.is_file():
         raise UsageError("it is not a plain file")
     try:
-        with ExitStack() as locks:
-            old = path.read_bytes()
-            manifests = list(_manifests_of(path, _digest(old), locks))
-            rest = re.compile(rf"^{_BEGIN}\r?$.*?^{_END}", re.MULTILINE | re.DOTALL).split(old.decode(), maxsplit=1)
-            before, after = rest if len(rest) == 2 else (rest[0].rstrip("\r\n") + "\n\n", "\n")
-            new = before + _section(history) + after
-            write_text(path, new)
-            for manifest, content, name in manifests:
-                content["files"][name] = _digest(path.read_bytes())
-                write_json(manifest, content)
-    except BlockingIOError:
-        raise UsageError("another run is writing to its folder") from None
+        section = re.compile(rf"^{_BEGIN}\r?$.*?^{_END}", re.MULTILINE | re.DOTALL)
+        rest = section.split(path.read_bytes().decode(), maxsplit=1)
+        before, after = rest if len(rest) == 2 else (rest[0].rstrip("\r\n") + "\n\n", "\n")
+        amend(path, before + _section(history) + after)
     except OSError as error:
         raise UsageError(str(error.strerror).lower()) from None
     except UnicodeError:
         raise UsageError("it is not UTF-8") from None
-
-
-def _manifests_of(path: Path, digest: str, locks: ExitStack) -> Iterator[tuple[Path, dict, str]]:
-    """Those that list the file as it is. One that the user has edited must go on counting as edited."""
-    for folder in path.resolve().parents:
-        name, content = str(path.resolve().relative_to(folder)), None
-        with suppress(UsageError, OSError, LookupError, TypeError):
-            if (folder / MANIFEST).is_file() and (stored := read_json(folder / MANIFEST))["files"][name] == digest:
-                content = stored
-        if content:
-            lock = os.open(folder, os.O_RDONLY)
-            locks.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield folder / MANIFEST, content, name
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

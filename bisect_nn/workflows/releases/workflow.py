@@ -72,7 +72,7 @@ def _with_issue(history: History, path: Path) -> History:
     try:
         add_to_issue(path, history)
     except UsageError as error:
-        return replace(history, notes=(*history.notes, f"issue.md was left as it is, since {error}."))
+        return replace(history, notes=(*history.notes, f"issue.md was left as it is: {str(error).rstrip('.')}."))
     return replace(history, issue=path)
 
 
