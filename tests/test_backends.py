@@ -113,7 +113,7 @@ def test_a_provider_that_runs_no_node_is_refused(bisect, runner):
 
 def test_onnx_runtimes_switches_go_with_the_provider_and_the_ops():
     def switches(spec, *op_types):
-        return [option for switch in parse_spec(spec).backend.switches(op_types) for option in switch.options]
+        return [option for switch in parse_spec(spec).switches(op_types) for option in switch.options]
 
     assert switches("ort", "Sin") == switches("ort:provider=CUDA,provider.use_tf32=0", "MatMul") == []
     assert switches("ort", "QLinearConv")[0] == "config.session.x64quantprecision"

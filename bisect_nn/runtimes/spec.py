@@ -16,6 +16,7 @@ from bisect_nn.backends.protocol import Backend, Option, Options, Switch
 from bisect_nn.errors import CannotRun, UsageError, listing
 from bisect_nn.results import Failure, Source
 from bisect_nn.runtimes import backend_class, folders, names, plugins
+from bisect_nn.settings import BELIEVED, EVALUATOR
 
 EVERY_SIDE = (
     Option(
@@ -210,4 +211,4 @@ def parse_spec(text: str) -> Spec:
     return spec
 
 
-TRUSTED, REFERENCE = parse_spec("ort:opt=off"), parse_spec("reference")
+TRUSTED, REFERENCE = parse_spec(BELIEVED), parse_spec(EVALUATOR)

@@ -5,6 +5,7 @@ import textwrap
 from bisect_nn.backends.distribution import Distribution
 from bisect_nn.backends.issue_form import Draft, IssueForm, TestCase, paragraphs
 from bisect_nn.results import Finding
+from bisect_nn.settings import BELIEVED
 
 FRONTEND_TESTS = "tests/python/relax/test_frontend_onnx.py"
 # The suite's `check_correctness` builds for the CPU with the default pipeline, so other options would be lost.
@@ -48,7 +49,7 @@ def _closing_sections(draft: Draft) -> dict[str, str]:
 
 def _test_section(draft: Draft) -> str:
     test = draft.test
-    if test is None or test.other_side != "ort" or draft.options.keys() - _NEUTRAL_OPTIONS:
+    if test is None or test.other_side != BELIEVED.partition(":")[0] or draft.options.keys() - _NEUTRAL_OPTIONS:
         return ""
     if draft.finding.kind in ("timeout", "nondeterministic"):
         return ""
@@ -57,7 +58,7 @@ def _test_section(draft: Draft) -> str:
 
 
 def frontend_test(test: TestCase) -> str:
-    """`check_correctness` sets the version of the first opset, and compares with ONNX Runtime."""
+    """`check_correctness` sets the version of the first opset, and compares with the runtime that is believed here."""
     opset = test.opsets.get("", test.opsets.get("ai.onnx", 14))
     others = {domain: version for domain, version in test.opsets.items() if domain not in ("", "ai.onnx")}
     imports = ", ".join(f"helper.make_opsetid({d!r}, {v})" for d, v in {"": opset, **others}.items())
