@@ -17,8 +17,6 @@ from bisect_nn.errors import UsageError, listing
 if TYPE_CHECKING:
     import onnx
 
-    from bisect_nn.results import Failure
-
 # Takes the inputs by name, in graph order. Returns the outputs in graph order.
 Run = Callable[[dict[str, Any]], Sequence[Any]]
 Options = Mapping[str, str]
@@ -176,53 +174,6 @@ class Backend:
         if value not in valid:
             raise UsageError(f"{self.name} has no {key}={value}. The valid values are {listing(valid)}.")
         return value
-
-    # BEGIN going
-    options_help: ClassVar[Options] = {}
-    varying_words: ClassVar[str] = ""
-    records_pass: ClassVar[str] = ""
-    records_file: Path | None = None
-
-    def __init_subclass__(cls) -> None:
-        cls.varying_words = cls.traits.varying_words
-        if "option_table" in vars(cls):
-            cls.options_help = {option.key: option.description for option in cls.option_table}
-
-    @property
-    def needs_exact_shapes(self) -> bool:
-        return self.records_file is not None
-
-    @property
-    def input_files(self) -> list[Path]:
-        return [self.records_file] if self.records_file else []
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "can_run_unoptimised":
-            return bool(self.levels())
-        raise AttributeError(name)
-
-    def raised_at(self, failure: Failure) -> Any:
-        return None
-
-    def optimised_ops(self, job: Job) -> list[tuple[str, str]] | None:
-        return None
-
-    def levels(self) -> list[tuple[Options, str]]:
-        return []
-
-    def passes(self, job: Job) -> list[str]:
-        return []
-
-    def without(self, passes: Sequence[str]) -> tuple[Options, str]:
-        raise NotImplementedError
-
-    def switches(self, op_types: Any) -> list[Switch]:
-        return []
-
-    def without_records(self, lines: Any, folder: Path) -> Options:
-        raise NotImplementedError
-
-    # END going
 
 
 def content_id(path: str | Path) -> str:

@@ -27,11 +27,6 @@ EVERY_SIDE = (
     Option("version", "run this release, which is installed from your package index into a cache"),
 )
 _WORDS_OR_NUMBER = r"\w[\w-]*(\+\w[\w-]*)*|-?\d*\.?\d+([eE]-?\d+)?"
-# BEGIN going
-BUILT_IN = folders()
-COMMON_OPTIONS = {option.key: option.help for option in EVERY_SIDE}
-SHARE_IMPORTS = {"ort", "tvm", "reference"}
-# END going
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-from bisect_nn.backends.abilities import MOST_SHOWN_ELEMENTS, Followable, Following, View  # noqa: F401

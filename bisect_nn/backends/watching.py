@@ -1,1 +1,0 @@
-from bisect_nn.backends.abilities import Unseen, Watch, Watchable, WatchedJob, WatchedRun, Witness  # noqa: F401
