@@ -236,11 +236,8 @@ class Child:
 
     def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Raises the function's UsageError or Stopped, Failed for any other error, and Died."""
-        return self.make(call_of(function, *args, **kwargs))
-
-    def make(self, call: Call[R]) -> R:
         try:
-            return converse(self.channel, call, self.on_event, self.watch)
+            return converse(self.channel, call_of(function, *args, **kwargs), self.on_event, self.watch)
         except EOFError:
             raise Died(self.process.wait()) from None
 

@@ -11,7 +11,7 @@ from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from bisect_nn.errors import Stopped, Stuck, UsageError, without_local_paths
 from bisect_nn.scope import Scope, raise_if_stopped
@@ -31,19 +31,8 @@ LOST_AFTER_SECONDS = 30.0
 _POLL_SECONDS, _CLOSE_SECONDS, _START_SECONDS = 0.2, 5, 600
 
 
-class Machines(Protocol):
-    slots: int  # so many threads may call `run` at once
-
-    def installed(self, a: str, b: str) -> list[Installed]: ...
-
-    def run(self, work: Work[P, T], folder: Path, settings: Settings, *args: P.args, **kwargs: P.kwargs) -> T:
-        """`folder` holds what the work reads, and gets what it writes. Raises UsageError when there is no result."""
-
-    def close(self) -> None: ...
-
-
 class Local:
-    """Each caller gets a child of its own, warm if one is idle."""
+    """`slots` threads may call `run` at once. Each gets a child of its own, warm if one is idle."""
 
     def __init__(self, jobs_each: int, memory: int, slots: int = 1) -> None:
         self.jobs_each, self.memory, self.slots = jobs_each, memory or default_memory(), slots
@@ -55,6 +44,7 @@ class Local:
         return [self._call(_START_SECONDS, installed, a, b)]
 
     def run(self, work: Work[P, T], folder: Path, settings: Settings, *args: P.args, **kwargs: P.kwargs) -> T:
+        """`folder` holds what the work reads, and gets what it writes. Raises UsageError when there is no result."""
         return self._call(settings.budget or _START_SECONDS, work, folder, settings, *args, **kwargs)
 
     def _call(self, budget: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

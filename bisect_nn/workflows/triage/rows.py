@@ -16,7 +16,7 @@ from bisect_nn.report.folder import BISECT_NAMES, MANIFEST, OutFolder, digest_of
 from bisect_nn.results import Report
 from bisect_nn.workflows.triage.child import search
 from bisect_nn.workflows.triage.collection import Finder, Task
-from bisect_nn.workflows.triage.machines import Machines
+from bisect_nn.workflows.triage.machines import Cluster, Local
 from bisect_nn.workflows.triage.results import Hit, ModelRow
 
 ROW, ROW_VERSION = "row.json", 2
@@ -45,7 +45,7 @@ def unjudged(task: Task, message: str, seconds: float = 0.0) -> ModelRow:
     return ModelRow(task.name, "error", False, message.replace(task.model, task.name), seconds)
 
 
-def row_for(task: Task, out: Path, builds: Collection[str | None], known: Collection[str], on: Machines) -> Made:
+def row_for(task: Task, out: Path, builds: Collection[str | None], known: Collection[str], on: Local | Cluster) -> Made:
     """`builds` are the stamps of the machines that would run it today."""
     began, files = time.time(), _files_of(task)
     key = _task_key(task, files)

@@ -24,7 +24,7 @@ from bisect_nn.workflows.triage import output
 from bisect_nn.workflows.triage.bugs import Fate, copy_repro, group, hits_of, read_baseline
 from bisect_nn.workflows.triage.child import recheck, why_unstampable
 from bisect_nn.workflows.triage.collection import Finder, Task, collect
-from bisect_nn.workflows.triage.machines import Cluster, Local, Machines
+from bisect_nn.workflows.triage.machines import Cluster, Local
 from bisect_nn.workflows.triage.results import FINGERPRINT_VERSION, Bug, ModelRow, Triage
 from bisect_nn.workflows.triage.rows import Made, row_for, unjudged
 
@@ -83,7 +83,7 @@ class _Night:
     tasks: Sequence[Task]
     settings: Settings
     baseline: Sequence[Bug]
-    machines: Machines
+    machines: Local | Cluster
     folder: OutFolder
     progress: Callable[[Progress], None] | None
     notes: list[str]
