@@ -18,16 +18,15 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.walk import opset_of
+from bisect_nn.run.opening import open_run
 from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.scope import in_parallel
-from bisect_nn.settings import DEFAULT_TIMEOUT
+from bisect_nn.settings import Settings
 from bisect_nn.tensors.shapes import Shapes
 from bisect_nn.tensors.store import TENSOR, fetch_tensor
 from bisect_nn.web.store import Model, Tensor, new_id
 from bisect_nn.web.uploads import files_in, model_in
 from bisect_nn.workers.child import Child, Died, tell
-from bisect_nn.workers.pool import Pool
-from bisect_nn.workers.runner import Runner
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.output import write_inputs
 
@@ -45,12 +44,11 @@ def ask(task: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
 
 
 def versions(specs: dict[str, str]) -> dict[str, str | None]:
-    with Pool() as pool:
-        runner = Runner(pool, DEFAULT_TIMEOUT)
+    with open_run(Settings()) as run:
 
         def version(text: str) -> str | None:
             with suppress(UsageError):
-                return runner.version(parse_spec(text))
+                return run.runner.version(parse_spec(text))
             return None
 
         return dict(zip(specs, in_parallel(version, specs.values()), strict=True))
@@ -119,11 +117,9 @@ def check(
     for field, path in models.items():
         with beside(field):
             load_graph(path, scratch)
-    if specs:
-        with Pool() as pool:
-            for field, text in specs.items():
-                with beside(field):
-                    Runner(pool, DEFAULT_TIMEOUT).version(parse_spec(text))
+    for field, text in specs.items():
+        with beside(field), open_run(Settings()) as run:
+            run.runner.version(parse_spec(text))
     return messages
 
 

@@ -1,50 +1,39 @@
 """A comparison's mapping, as rows to correct. Only the corrections go into the next run's map."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+
+import msgspec
 
 from bisect_nn.report.files import write_text
 from bisect_nn.report.sheets import csv_text, read_rows
 from bisect_nn.report.text import plain
 from bisect_nn.web.store import Run
+from bisect_nn.workflows.compare.results import Link
 
 # In a run's folder: the map that it was given, and the mapping that this corrects, for when the run is refused.
 MAP, EARLIER = "map.csv", "earlier-mapping.csv"
 Corrections = dict[str, tuple[str, str]]
 
 
-@dataclass(frozen=True)
-class Row:
-    side: str
-    tensor: str
-    source: str
-    layout: str
-    status: str
-    note: str
-    error: str = ""
-
-    @property
-    def key(self) -> str:
-        return f"{self.side}:{self.tensor}"
-
-
 class Editor:
     def __init__(self, run: Run, path: Path) -> None:
-        columns = ("side", "tensor", "source", "layout", "status", "note")
-        links = [Row(*(row.get(column, "") for column in columns)) for _, row in read_rows(path, columns)]
+        links = [msgspec.convert(row, Link) for _, row in read_rows(path, ("tensor", "source"))]
+        self.errors: dict[Link, str] = {}
         self.corrections = run.corrections
         self.sources = sorted({link.source for link in links if link.source})
         self.unused = [link.source for link in links if link.status == "unused"]
         self.rows = [self._as_entered(link, run) for link in links if link.tensor]
         self.open = sum(row.status != "matched" for row in self.rows)
 
-    def _as_entered(self, row: Row, run: Run) -> Row:
-        if run.outcome or row.key not in run.corrections:
+    def _as_entered(self, row: Link, run: Run) -> Link:
+        if run.outcome or (key := f"{row.side}:{row.tensor}") not in run.corrections:
             return row
-        (source, layout), line = run.corrections[row.key], list(run.corrections).index(row.key) + 2
-        is_meant = f", line {line}:" in run.message or repr(row.tensor) in run.message
-        return replace(row, source=source, layout=layout, error=run.message * is_meant)
+        (source, layout), line = run.corrections[key], list(run.corrections).index(key) + 2
+        row = replace(row, source=source, layout=layout)
+        self.errors[row] = run.message * (f", line {line}:" in run.message or repr(row.tensor) in run.message)
+        return row
 
     def corrected(self, form: Mapping[str, str]) -> Corrections:
         """Fields go by row number, and hold names as the page spells them."""
@@ -52,7 +41,7 @@ class Editor:
         for k, row in enumerate(self.rows):
             text, layout = form.get(f"source.{k}", plain(row.source)), form.get(f"layout.{k}", row.layout)
             if (text, layout) != (plain(row.source), row.layout):
-                corrections[row.key] = spelled.get(text, text.strip()), layout
+                corrections[f"{row.side}:{row.tensor}"] = spelled.get(text, text.strip()), layout
         return corrections
 
 

@@ -110,27 +110,20 @@ class LocalErrors:
         A side's next tensors follow from a tensor that is really wrong. From a misnamed one they do not, and they
         follow better from the tensors before it.
         """
+        varying = [i for i, names in enumerate(self.graph.writes) if not self.graph.constant.issuperset(names)]
         for name in [name for name in self.found if name not in self.graph.output_names]:
             following = next_given(self.graph, name, self.found) if self.found[name].is_over else []
             if not following or not all(self.found[each].is_over for each in following):
                 continue
             value = self.given.pop(name)
             spans = {node for each in following for node in span_of(self.graph, each, self.given)}
-            without = self._replay(sorted(spans.union(self._weight_makers(spans)) - self.graph.random))
+            without = self._replay(sorted(spans.union(self.graph.all_ancestors(spans, varying)) - self.graph.random))
             if all(each in without and self._fits_better(each, without[each]) for each in following):
                 self.misnamed.append(name)
                 self.found |= {each: without[each] for each in following}
                 del self.found[name]
             else:
                 self.given[name] = value
-
-    def _weight_makers(self, nodes: set[int]) -> set[int]:
-        graph, found, pending = self.graph, set[int](), list(nodes)
-        while pending:
-            makers = {i for i in graph.parents(pending.pop()) if graph.constant.issuperset(graph.writes[i])} - found
-            found |= makers
-            pending += makers
-        return found
 
     def _fits_better(self, name: str, without: Local) -> bool:
         before, after = (_mean_error(local.replayed, self.given[name]) for local in (self.found[name], without))
