@@ -82,7 +82,7 @@ def test_a_bad_set_up_gets_one_message(runner, tmp_path):
         "interpreter=/missing/python": "no interpreter",
         f"release={tmp_path}": "has no tools/converter",
         f"release={broken},interpreter={sys.executable}": "not both",
-        f"release={broken}": r"cannot run one Relu \(wrong architecture\)",
+        f"release={broken}": "cannot run one Relu.*wrong architecture",
         f"interpreter={sys.executable}": "No module named 'mindspore_lite'.*interpreter=",
     }.items():
         with pytest.raises(UsageError, match=message):

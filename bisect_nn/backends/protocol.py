@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import re
+import tempfile
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from bisect_nn.backends.distribution import Distribution
 from bisect_nn.backends.issue_form import IssueForm
-from bisect_nn.errors import UsageError, listing
+from bisect_nn.errors import CannotRun, UsageError, listing
 
 if TYPE_CHECKING:
     import onnx
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Run = Callable[[dict[str, Any]], Sequence[Any]]
 Options = Mapping[str, str]
 # For testing a set-up. Identity would not do, since it needs no kernel.
-TRIAL_MODEL = '<ir_version: 8, opset_import: ["" : 13]> trial (float[1] x) => (float[1] y) { y = Relu(x) }'
+TRIAL_MODEL = '<ir_version: 8, opset_import: ["" : 13]> t (float[1,2,2,3] x) => (float[1,2,2,3] y) { y = Relu(x) }'
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,21 @@ class Backend:
         if value not in valid:
             raise UsageError(f"{self.name} has no {key}={value}. The valid values are {listing(valid)}.")
         return value
+
+
+def require_a_relu(backend: Backend, advice: str) -> None:
+    """A device or a package can be there and run nothing, which would look like a fault in every op."""
+    import numpy as np
+    import onnx
+
+    x = np.arange(-6, 6, dtype=np.float32).reshape(1, 2, 2, 3)
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(onnx.parser.parse_model(TRIAL_MODEL), Path(), {"x": x.shape}, print, print, Path(scratch))
+        try:
+            np.testing.assert_array_equal(backend.compile(job)({"x": x})[0], np.maximum(x, 0))
+        except Exception as error:
+            said = str(error).strip()[-400:]
+            raise CannotRun(f"{backend.title} cannot run one Relu. {advice} It says: {said}") from None
 
 
 def content_id(path: str | Path) -> str:

@@ -197,8 +197,9 @@ def parse_spec(text: str) -> Spec:
         if not equals or not value or key in options:
             raise UsageError(f"The option {key!r} of {name} needs exactly one value. Write {name}:{key}=VALUE.")
         options[key] = os.path.expanduser(value)
-    if "python" in options and shutil.which(options["python"]) is None:
-        raise CannotRun(f"There is no interpreter at {options['python']}. Give one such as VENV/bin/python.")
+    for key in (row.key for row in table if row.names == "interpreter" and row.key in options):
+        if shutil.which(options[key]) is None:
+            raise CannotRun(f"There is no interpreter at {options[key]}. Give one such as VENV/bin/python.")
     spec = Spec(name, target).with_options(options)
     if spec.release and "python" in options:
         raise UsageError(f"{name} has both version= and python=, and each names an environment. Give one of them.")

@@ -12,7 +12,17 @@ from typing import TYPE_CHECKING
 
 from bisect_nn.backends.abilities import DumpedTensor
 from bisect_nn.backends.issue_form import IssueForm
-from bisect_nn.backends.protocol import Backend, Job, Option, Options, Run, Script, content_id, source_of
+from bisect_nn.backends.protocol import (
+    Backend,
+    Job,
+    Option,
+    Options,
+    Run,
+    Script,
+    content_id,
+    require_a_relu,
+    source_of,
+)
 from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.runtimes.mslite import calls
 
@@ -21,7 +31,6 @@ if TYPE_CHECKING:
 
 CONVERTER = "tools/converter/converter/converter_lite"
 LIBRARY = "runtime/lib/libmindspore-lite.so"
-_TRIAL_MODEL = '<ir_version: 8, opset_import: ["" : 13]> trial (float[1,2,2,3] x) => (float[1,2,2,3] y) {y = Relu(x)}'
 _ASK_VERSION = "import numpy, mindspore_lite; print(mindspore_lite.__version__)"
 _DUMP_FILE = re.compile(
     r"(?P<node>.+)_(?P<role>input|output)_(?P<index>\d+)_shape_(?P<dims>(?:\d+_)*)_?"
@@ -52,10 +61,8 @@ class MindSporeLite(Backend):
         self.level, self.layout = self.values["opt"], self.values["layout"]
         if "interpreter" in options and "release" in options:
             raise UsageError("mslite takes interpreter= or release=, not both. Leave one out.")
-        found = shutil.which(options.get("interpreter", sys.executable))
-        if found is None:
-            raise CannotRun(f"There is no interpreter at {options['interpreter']}. Give one such as VENV/bin/python.")
-        self.python = os.path.abspath(found)
+        python = options.get("interpreter", sys.executable)
+        self.python = os.path.abspath(shutil.which(python) or python)
         self.release = os.path.abspath(options["release"]) if "release" in options else None
         for part in CONVERTER, LIBRARY:
             if self.release and not os.path.isfile(os.path.join(self.release, part)):
@@ -64,25 +71,9 @@ class MindSporeLite(Backend):
     def version(self) -> str:
         if not self.release:
             return calls.checked([self.python, "-c", _ASK_VERSION], "/").split()[-1]
-        self._try_release()
+        require_a_relu(self, "Give a release package of 2.0 or later that was built for this machine.")
         named = re.search(r"\d+\.\d+\.\d+\w*", os.path.basename(self.release))
         return f"{named[0] if named else 'release package'}, library {content_id(f'{self.release}/{LIBRARY}')}"
-
-    def _try_release(self) -> None:
-        """A package that cannot run here would look like a fault in every op."""
-        import numpy as np
-        import onnx
-
-        x = np.arange(-6, 6, dtype=np.float32).reshape(1, 2, 2, 3)
-        with tempfile.TemporaryDirectory() as scratch:
-            job = Job(onnx.parser.parse_model(_TRIAL_MODEL), Path(), {"x": x.shape}, print, print, Path(scratch))
-            try:
-                np.testing.assert_array_equal(self.compile(job)({"x": x})[0], np.maximum(x, 0))
-            except (OSError, RuntimeError, AssertionError) as error:
-                raise UsageError(
-                    f"{self.release} cannot run one Relu ({str(error).strip()[:200]}). "
-                    "Give a release package of 2.0 or later that was built for this machine."
-                ) from None
 
     def compile(self, job: Job) -> Run:
         import onnx

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from bisect_nn.backends.distribution import Distribution
 from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
 from bisect_nn.backends.protocol import (
-    TRIAL_MODEL,
     Backend,
     Job,
     Option,
@@ -20,6 +19,7 @@ from bisect_nn.backends.protocol import (
     Script,
     Switch,
     Traits,
+    require_a_relu,
     source_of,
 )
 from bisect_nn.errors import UsageError, listing
@@ -64,12 +64,7 @@ class OpenVino(Backend):
     traits = Traits(("OV_", "OPENVINO_"), varying_words=_VARYING)
     option_table = (
         Option("device", "CPU, GPU, NPU, ...", default="CPU", harmless=r"(?i:CPU|GPU|NPU|AUTO)(\.\d+)?"),
-        Option(
-            "precision",
-            "of its arithmetic (auto on an NPU)",
-            ("f32", "f16", "bf16", "auto"),
-            "f32",
-        ),
+        Option("precision", "of its arithmetic (auto on an NPU)", ("f32", "f16", "bf16", "auto"), "f32"),
     )
 
     def __init__(self, options: Options) -> None:
@@ -90,22 +85,13 @@ class OpenVino(Backend):
         import openvino  # noqa: F401
 
     def version(self) -> str:
-        import onnx
         import openvino as ov
 
-        core = ov.Core()
-        devices = core.available_devices
+        devices = ov.Core().available_devices
         if not any(self.device in (device, device.partition(".")[0]) for device in devices):
             raise UsageError(f"OpenVINO has no device {self.device} here. It has {listing(devices)}.")
         if self.uses_device:
-            try:
-                trial = core.read_model(onnx.parser.parse_model(TRIAL_MODEL).SerializeToString())
-                core.compile_model(trial, self.device, self.config)
-            except RuntimeError as error:
-                raise UsageError(
-                    f"OpenVINO cannot compile even a lone Relu for {self.device} with precision={self.precision}. "
-                    f"Try precision=auto, and check the driver. It says: {str(error)[-300:]}"
-                ) from None
+            require_a_relu(self, f"Check the driver of {self.device}, and try precision=auto.")
         return ov.__version__
 
     def compile(self, job: Job) -> Run:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.abilities import Following, See, WatchedJob, WatchedRun
-from bisect_nn.backends.protocol import TRIAL_MODEL, Backend, Job, Option, Options, Run, Script, Traits, content_id
+from bisect_nn.backends.protocol import Backend, Job, Option, Options, Run, Script, Traits, content_id, require_a_relu
 from bisect_nn.errors import CannotRun, UsageError, listing
 from bisect_nn.results import Failure, Source
 from bisect_nn.runtimes.tvm import codegen, importing, tuning
@@ -81,7 +81,8 @@ class Tvm(Backend):
 
         self._device()
         if self.uses_device:
-            self._require_a_kernel_to_run()
+            advice = f"Check the toolkit for the target {self.target}; CUDA needs the package cuda-bindings."
+            require_a_relu(Tvm({"target": self.values["target"]}), advice)
         build = [f"commit {commit}"] if (commit := _commit()) else []
         if self.file:
             self._own_passes()
@@ -90,23 +91,6 @@ class Tvm(Backend):
             tuning.database_at(Path(self.tuning))
             build.append(f"tuning {content_id(Path(self.tuning, tuning.RECORDS))}")
         return ", ".join([tvm.__version__, *build])
-
-    def _require_a_kernel_to_run(self) -> None:
-        """A device can be there without the compiler that makes its kernels."""
-        import numpy as np
-        import onnx
-        import tvm
-        from tvm.relax.frontend.onnx import from_onnx
-
-        try:
-            built = tvm.compile(from_onnx(onnx.parser.parse_model(TRIAL_MODEL)), target=tvm.target.Target(self.target))
-            device = self._device()
-            unpack(tvm.relax.VirtualMachine(built, device)["main"](pack(np.ones(1, np.float32), device)))
-        except Exception as error:
-            raise CannotRun(
-                f"TVM cannot run even a lone Relu on the target {self.target}. Check the device's toolkit; CUDA needs "
-                f"the package cuda-bindings. It says: {str(error)[-400:]}"
-            ) from None
 
     def _device(self) -> Any:
         import tvm
