@@ -32,11 +32,9 @@ class Piece:
     model: onnx.ModelProto
     home: Home
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
-        graph = self.model.graph
-        weights = {tensor.name for tensor in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
-        return [entry.name for entry in graph.input if entry.name not in weights]
+        return list(Graph(self.model, Path()).inputs)
 
 
 def split(
@@ -58,7 +56,7 @@ def split(
     for home, own in reversed(groups):
         outputs = [name for i in own for name in graph.writes[i] if name in wanted]
         if outputs:
-            nodes = {*own, *_shared_ancestors(graph, own, shared)}
+            nodes = {*own, *graph.all_ancestors(own, without=placed)}
             pieces.insert(0, Piece(_piece(graph, nodes, outputs, values, known), home))
             wanted.update(pieces[0].inputs)
     _hand_on_plain_outputs(graph, pieces[-1].model.graph)
@@ -75,16 +73,6 @@ def _shape_arithmetic(graph: Graph, homes: Sequence[Home]) -> set[int]:
         if follows and homes[i] == "both" and graph.output_names.isdisjoint(graph.writes[i]):
             shared.add(i)
     return shared
-
-
-def _shared_ancestors(graph: Graph, nodes: Sequence[int], shared: set[int]) -> set[int]:
-    found, pending = set(), list(nodes)
-    while pending:
-        for parent in graph.parents(pending.pop()):
-            if parent in shared and parent not in found:
-                found.add(parent)
-                pending.append(parent)
-    return found
 
 
 def _piece(

@@ -180,17 +180,17 @@ class Repair:
 
     def _search_again(self, setback: Setback) -> list[Finding]:
         """Searches each part that the sides disagree on. Finding nothing but rounding is accepted once."""
-        reports = []
+        findings, why = [], ""
         for piece, (_, case) in zip(self.pieces, setback.runs[other(setback.side)].steps, strict=False):
-            if piece.home == "both" and self._differs(case):
-                reports.append(search_again(self._session, Graph(piece.model, case.folder), case.feeds))
-        if findings := [finding for report in reports for finding in report.findings]:
+            try:
+                if piece.home == "both" and self._differs(case):
+                    findings += search_again(self._session, Graph(piece.model, case.folder), case.feeds)
+            except Stuck as doubt:
+                why = why or f": {doubt}"
+        if findings:
             return findings
-        open_reasons = [doubt for report in reports for doubt in report.doubts]
-        if open_reasons or self._allows_noise or setback.mismatch.failure:
-            raise Stuck(
-                f"{self._sentence(setback)}, and no cause was found{''.join(f': {r}' for r in open_reasons[:1])}"
-            )
+        if why or self._allows_noise or setback.mismatch.failure:
+            raise Stuck(f"{self._sentence(setback)}, and no cause was found{why}")
         self._allows_noise = True
         return []
 

@@ -3,10 +3,10 @@
 import math
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from bisect_nn.errors import Stopped
+from bisect_nn.errors import Stopped, Stuck
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import Sample
 from bisect_nn.locate.ledger import Ledger
@@ -20,12 +20,6 @@ from bisect_nn.run.findings import make_findings
 from bisect_nn.run.method import search_samples
 from bisect_nn.run.session import Session, Subject
 from bisect_nn.workflows.fix.parts import Feeds
-
-
-@dataclass(frozen=True)
-class Found:
-    findings: list[Finding]
-    doubts: list[str]  # why the rest was not shown to agree
 
 
 class _UntilAnError(Guesser):
@@ -57,11 +51,13 @@ class WithinHalfTheBudget(Guesser):
         self._guesser.step_ends(search, ledger)
 
 
-def search_again(session: Session, graph: Graph, feeds: Feeds) -> Found:
-    """On a changed model, with the session's workers, limits and remembered results."""
+def search_again(session: Session, graph: Graph, feeds: Feeds) -> list[Finding]:
+    """On a changed model, with the session's workers, limits and remembered results. Raises Stuck for a doubt."""
     settings, progress = replace(session.settings, shrink=False), replace(session.progress, steps=[])
     subject = Subject(session.name, graph, (Sample(dict(feeds), session.sample.source, ()),))
     inner = Session(replace(session.run, settings=settings, progress=progress), subject)
     ledgers = search_samples(inner, _UntilAnError())
     found = make_findings(inner, ledgers, Path(tempfile.mkdtemp(dir=session.runner.scratch)), ())
-    return Found([each.finding for each in found], [ledger.doubt.reason for ledger in ledgers if ledger.doubt])
+    if not found and (doubts := [ledger.doubt.reason for ledger in ledgers if ledger.doubt]):
+        raise Stuck(doubts[0])
+    return [each.finding for each in found]
