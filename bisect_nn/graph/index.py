@@ -1,9 +1,9 @@
 """A model's top-level graph, indexed. Nodes are known by their position in a topological order."""
 
 import heapq
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import numpy as np
@@ -193,20 +193,16 @@ def _sort(nodes: list[onnx.NodeProto], reads: list[tuple[str, ...]], given: set[
     used = dict.fromkeys([*(name for names in reads for name in names), *outputs])
     if missing := [name for name in used if name not in producer and name not in given]:
         raise UsageError(f"The model uses {listing(missing)}, which nothing in it defines. Export it again.")
-    waiting, readers = [0] * len(nodes), defaultdict(list)
-    for i, names in enumerate(reads):
-        for name in names:
-            if name in producer:
-                waiting[i] += 1
-                readers[producer[name]].append(i)
-    ready, order = [i for i, count in enumerate(waiting) if not count], []
-    while ready:
+    sorter = TopologicalSorter({i: [producer[n] for n in names if n in producer] for i, names in enumerate(reads)})
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        stuck = listing((nodes[i].name or nodes[i].op_type for i in error.args[1][1:]), most=4)
+        raise UsageError(f"The model's graph has a cycle through {stuck}. Write loops with the Loop op.") from None
+    ready, order = list[int](), []
+    while sorter.is_active():
+        for node_index in sorter.get_ready():
+            heapq.heappush(ready, node_index)
         order.append(heapq.heappop(ready))
-        for reader in readers[order[-1]]:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
-    if len(order) < len(nodes):
-        stuck = listing((node.name or node.op_type for node, n in zip(nodes, waiting, strict=True) if n), most=4)
-        raise UsageError(f"The model's graph has a cycle, which holds up {stuck}. Write loops with the Loop op.")
+        sorter.done(order[-1])
     return order

@@ -4,7 +4,7 @@ That is a guess. Each place is confirmed by a probe, and what is not is left to 
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
 
@@ -28,12 +28,6 @@ class _Error:
     symptom: Symptom
 
 
-@dataclass
-class _Confirmed:
-    places: list[Nodes] = field(default_factory=list)
-    needed: list[int] = field(default_factory=list)  # one node of each place, without which it does not fail
-
-
 def import_errors(search: Search, ledger: Ledger, side: Side) -> list[tuple[Fault, list[int]]]:
     """Each fault, with a node that each of its places needs."""
     trace = _follow(search, side, region := ledger.region)
@@ -43,7 +37,7 @@ def import_errors(search: Search, ledger: Ledger, side: Side) -> list[tuple[Faul
     found = in_parallel(
         lambda errors: _confirm(search, trace, side, region, errors), groups, search.pair.runner.pool.jobs + 1
     )
-    return [(Fault(tuple(each.places)), each.needed) for each in found if each.places]
+    return [(Fault(tuple(needed)), list(needed.values())) for needed in found if needed]
 
 
 def needed_node(search: Search, side: Side, nodes: Nodes) -> int:
@@ -145,25 +139,24 @@ def _first_place(search: Search, side: Side, trace: ImportTrace, error: _Error, 
     return guess and minimise(guess, fails)
 
 
-def _confirm(search: Search, trace: ImportTrace, side: Side, region: Nodes, errors: list[_Error]) -> _Confirmed:
+def _confirm(search: Search, trace: ImportTrace, side: Side, region: Nodes, errors: list[_Error]) -> dict[Nodes, int]:
+    """Each place, with a node without which it does not fail."""
     prober = search.new_prober("confirm")
     first, *others = errors
     fails = prober.fails_like(first.symptom)
     nodes = _first_place(search, side, trace, first, fails)
     prober.stop_looking_ahead()
     if nodes is None:
-        return _Confirmed()
+        return {}
     require_steady(search.pair, prober.slice(nodes), first.symptom, attempts=1)
     is_chain = len(nodes) > 1
     needed = needed_node(search, side, nodes)
     is_at_root = first.root is not None and first.root.node == needed
     if first.root and not is_at_root and is_chain:
         # The guessed root has no part in it, and may stand for more of these.
-        places = failing_places(prober, nodes, region, fails)
-        return _Confirmed(list(places), [place[nodes.index(needed)] for place in places])
-    confirmed = _Confirmed([nodes], [needed])
+        return {place: place[nodes.index(needed)] for place in failing_places(prober, nodes, region, fails)}
+    confirmed = {nodes: needed}
     for error in others:
         if place := next((guess for guess in list(_guesses(trace, error))[is_chain:] if fails(guess)), None):
-            confirmed.places.append(place)
-            confirmed.needed.append(error.root.node if is_at_root and error.root else error.node)
+            confirmed[place] = error.root.node if is_at_root and error.root else error.node
     return confirmed

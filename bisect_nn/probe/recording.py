@@ -104,11 +104,3 @@ def expose(
 def run_body(runner: Runner, spec: Spec, body: Body) -> dict[str, Held] | None:
     result = runner.run(spec, whole(*body))
     return None if result.failure else result.outputs
-
-
-def recorders(sides: Sequence[Spec]) -> list[Spec]:
-    return Believed.beside(sides).specs
-
-
-def record(graph: Graph, feeds: Mapping[str, Held], runner: Runner, specs: Sequence[Spec]) -> Recording:
-    return Believed(specs[0], tuple(specs[1:])).record(graph, feeds, runner)

@@ -19,7 +19,8 @@ from bisect_nn.report.repro import Repro, write_case, write_repro
 from bisect_nn.results import Finding, Mismatch
 from bisect_nn.run.session import Session, environment
 from bisect_nn.scope import Scope, overtime, result_of
-from bisect_nn.shrink.driver import retained, shrink
+from bisect_nn.shrink.driver import shrink
+from bisect_nn.shrink.private import retained
 from bisect_nn.shrink.problem import Problem
 
 # On top of the probe timeout for each side, for starting up.

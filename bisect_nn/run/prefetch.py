@@ -161,19 +161,14 @@ class _Prefetcher(Guesser):
 
     def _rehearse(self, search: Search, nodes: Nodes) -> None:
         prober = search.new_prober("guess")
-        if (
-            prober.differs(beyond_rounding=True)(nodes)
-            and (settled := settle_place(prober, nodes, None))
-            and settled.effect.is_cause
-        ):
-            self._finish(settled)
+        if prober.differs(beyond_rounding=True)(nodes):
+            settled = settle_place(prober, nodes, None)
+            if settled and settled.effect.is_cause:
+                self._finish(settled)
 
     def _finish(self, cause: Settled) -> None:
         with suppress(Stuck):
             diagnosis = diagnose(cause)
-            if (
-                self.session.settings.shrink
-                and diagnosis.fingerprint not in self.known
-                and self._is_new(diagnosis.fingerprint)
-            ):
+            is_wanted = self.session.settings.shrink and diagnosis.fingerprint not in self.known
+            if is_wanted and self._is_new(diagnosis.fingerprint):
                 shrink_diagnosed(diagnosis)

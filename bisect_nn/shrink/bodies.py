@@ -52,11 +52,7 @@ def _with_few_trips(name: str, case: Case) -> Iterator[Case | None]:
 
 def _drop_outputs(problem: Problem) -> None:
     names = dict.fromkeys([*problem.case.outputs, *(name for node in _owners(problem.case) for name in node.output)])
-    problem.attempt_each(partial(_without_output, name) for name in names if name)
-
-
-def _without_output(name: str, case: Case) -> list[Case | None]:
-    return [body_edits.without_output(name, case)]
+    problem.attempt_each(partial(body_edits.without_output, name) for name in names if name)
 
 
 def _inlined(problem: Problem, name: str, case: Case) -> Iterator[Case]:
@@ -76,7 +72,7 @@ def _empty_bodies(problem: Problem) -> None:
         idle = [branch for _, branch in _idle_branches(case)]
         groups = [{name_of(node) for node in body.node} for body in (*idle, *edit.graphs(case.model)[1:])]
         groups = [group - needed for group in (set().union(*groups), *groups) if group & names]
-        problem.attempt_each(partial(_without, group, values, False) for group in groups)
+        problem.attempt_each(partial(body_edits.without_nodes, group, values, False) for group in groups)
     for flipped in with_idle_branches_taken(problem.case):
         if not _idle_branches(flipped):
             problem.attempt([flipped])
@@ -110,11 +106,7 @@ def _remove_nodes(problem: Problem, bypass: bool) -> None:
         names = _removable(problem.case)
         length = max(1, min(length, len(names)) // 2)
         runs = (set(names[k : k + length]) for k in range(0, len(names), length))
-        problem.attempt_each(partial(_without, run, values, bypass) for run in runs)
-
-
-def _without(names: set[str], values: InnerValues, bypass: bool, case: Case) -> list[Case | None]:
-    return [body_edits.without_nodes(case, names, values, bypass)]
+        problem.attempt_each(partial(body_edits.without_nodes, run, values, bypass) for run in runs)
 
 
 def _removable(case: Case) -> list[str]:

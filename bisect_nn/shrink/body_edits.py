@@ -25,7 +25,7 @@ def name_of(node: onnx.NodeProto) -> str:
     return next(filter(None, node.output), "")
 
 
-def without_nodes(case: Case, doomed: Collection[str], values: InnerValues, bypass: bool) -> Case | None:
+def without_nodes(doomed: Collection[str], values: InnerValues, bypass: bool, case: Case) -> list[Case | None]:
     """Their readers get the recorded values or, with `bypass`, an operand of the same type.
 
     What only they read becomes an output, so that it is still computed.
@@ -34,18 +34,18 @@ def without_nodes(case: Case, doomed: Collection[str], values: InnerValues, bypa
     try:
         surgery.remove(doomed, bypass)
     except KeyError:  # a value that was not recorded
-        return None
-    return surgery.finished()
+        return []
+    return [surgery.finished()]
 
 
-def without_output(name: str, case: Case) -> Case | None:
+def without_output(name: str, case: Case) -> list[Case | None]:
     """Without an output that no node reads, and all that served only it."""
     surgery = _Surgery(case)
     outputs = surgery.model.graph.output
     _keep(outputs, [entry.name != name for entry in outputs])
     surgery.spared.discard(name)
     is_made = any(name in node.output for node in edit.all_nodes(case.model))
-    return surgery.finished() if outputs and is_made and name not in _read(surgery.model) else None
+    return [surgery.finished()] if outputs and is_made and name not in _read(surgery.model) else []
 
 
 def with_branch_inlined(name: str, branch: int, case: Case) -> Case | None:

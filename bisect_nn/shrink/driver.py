@@ -14,8 +14,6 @@ from bisect_nn.shrink.problem import Problem
 from bisect_nn.shrink.trees import prune_trees
 from bisect_nn.shrink.values import replace_values
 
-__all__ = ["find_essence", "retained", "shrink"]
-
 
 class Size(NamedTuple):
     """Compared in this order."""
