@@ -9,6 +9,7 @@ from .errors import UsageError as UsageError
 from .results import Finding as Finding
 from .results import Report as Report
 from .web.server import serve as serve
+from .workflows.bisect import assert_agree as assert_agree
 from .workflows.bisect import bisect as bisect
 from .workflows.check import check as check
 from .workflows.compare.workflow import compare as compare

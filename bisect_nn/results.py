@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 SCHEMA_VERSION = 1
 
@@ -11,12 +11,26 @@ Blame = Literal["a", "b", "both", "undecided"]
 Verdict = Literal["agree", "noise", "diverges", "unresolved"]
 Kind = Literal["values", "nonfinite", "shape", "dtype", "error", "crash", "timeout", "unsupported", "nondeterministic"]
 Answer = Literal["agrees", "fails", "fails another way", "cannot be tested"]
+Stage = Literal["input", "mode", "weights", "capture", "translation", "optimiser", "runtime"]
+Dims = dict[str, int] | Literal["symbolic"]  # sizes for the open dims, or none chosen when the model is compiled
 
 SIDES: tuple[Side, Side] = ("a", "b")
 
 
 def other(side: Side) -> Side:
     return "b" if side == "a" else "a"
+
+
+class CommandResult:
+    """What a public function returns. Every object is true by default, so `assert check(model)` would always pass."""
+
+    answer: ClassVar[str] = "exit_code == 0"
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            f"A {type(self).__name__} is neither true nor false. "
+            f"Test `result.{self.answer}`, or call `bisect_nn.assert_agree(model)`."
+        )
 
 
 @dataclass(frozen=True)
@@ -111,6 +125,17 @@ class Retained:
 
 
 @dataclass(frozen=True)
+class PyTorchLine:
+    """Where in the user's module."""
+
+    op: str | None
+    module: str  # "" for the top one
+    file: str
+    line: int  # 0 when no line is at fault
+    code: str = ""
+
+
+@dataclass(frozen=True)
 class Finding:
     """One bug that causes the mismatch."""
 
@@ -122,14 +147,14 @@ class Finding:
     effect: Effect
     blame: Blame
     votes: tuple[Vote, ...]
-    origin: Literal["optimiser", "importer or kernel", "unknown"]
+    origin: Literal["optimiser", "rewriter", "importer or kernel", "unknown"]
     passes: tuple[str, ...]
     workaround: str | None
     precision_loss: Precision | None
     rounding_sized: bool
     notes: tuple[str, ...]  # what the backends said of these nodes, such as which kernels were tuned
     fingerprint: str
-    repro: str  # a folder beside report.json
+    repro: str | None  # a folder beside report.json; some stages of PyTorch have none
     repro_elements: int
     shrunk: bool
     retained: Retained
@@ -138,6 +163,9 @@ class Finding:
     exported_from: tuple[str, ...] = ()  # the user's module and source lines, as the exporter left them on the root
     is_models_fault: bool = False  # its own annotations are wrong, and neither backend
     fingerprint_is_final: bool = True  # false when a stop cut the diagnosis short
+    dims: Dims | None = None  # where it shows, if not on the given inputs
+    stage: Stage | None = None  # on the way from PyTorch
+    pytorch: PyTorchLine | None = None
 
 
 @dataclass(frozen=True)
@@ -187,7 +215,15 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Report:
+class Tried:
+    """One run of the whole model on both sides."""
+
+    dims: Dims
+    error: float | None  # the largest relative error of the outputs; None when a side failed, or shapes differ
+
+
+@dataclass(frozen=True)
+class Report(CommandResult):
     verdict: Verdict
     exit_code: int
     model: str
@@ -211,3 +247,5 @@ class Report:
     schema_version: int = SCHEMA_VERSION
     warnings: tuple[str, ...] = ()  # to be read before the verdict
     is_narrow: bool = False  # the model is 16-bit or quantised
+    tried: tuple[Tried, ...] = ()
+    stages: dict[str, str] = field(default_factory=dict)  # from PyTorch, in order: what became of the answer in each

@@ -16,6 +16,7 @@ import onnx
 import psutil
 import pytest
 
+import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.cli.main import main
 from bisect_nn.report.folder import OutFolder
@@ -227,10 +228,32 @@ def test_a_reused_folder_mixes_no_runs_and_keeps_the_users_files(tmp_path):
     assert left == {".bisect-nn.json", "report.json", "finding-1", "finding-1/notes.txt"}
 
 
+def test_no_run_removes_what_an_earlier_one_delivered(warm, tmp_path, capsys):
+    flags = {"b": "planted:faults=Sin.values", "shrink": False, "out": tmp_path}
+    fixed = bisect_nn.fix(chain(2, {1: "Sin"})[0], **flags).fix.parts[0].model
+    delivered = (tmp_path / fixed).read_bytes()
+    for _ in range(2):
+        bisect_nn.bisect(chain(1, {})[0], **flags)
+    assert json.loads((tmp_path / "report.json").read_text())["verdict"] == "agree"
+    assert not (tmp_path / fixed).exists() and not (tmp_path / "finding-1").exists()
+    assert (tmp_path / "earlier/1" / fixed).read_bytes() == delivered
+    assert (tmp_path / "earlier/1/finding-1/repro.py").exists() and (tmp_path / "earlier/2/report.json").exists()
+    assert str(tmp_path / "earlier/1") in capsys.readouterr().err
+
+
+def test_a_result_is_neither_true_nor_false_and_assert_agree_names_the_node(warm, tmp_path):
+    flags = {"b": "planted:faults=Sin.values", "shrink": False, "out": tmp_path}
+    report = bisect_nn.assert_agree(chain(1, {})[0], **flags)
+    with pytest.raises(TypeError, match="assert_agree"):
+        bool(report)
+    with pytest.raises(AssertionError, match=r"(?s)Sin 'n1'.*finding-1/repro\.py"):
+        bisect_nn.assert_agree(chain(2, {1: "Sin"})[0], **flags)
+
+
 def test_a_folder_refuses_to_lose_anything(tmp_path):
     out = tmp_path / "out"
     publish(out, {"finding-1/model.onnx": "1", "finding-1/repro.py": "1"})
-    with pytest.raises(UsageError, match="would be replaced"):
+    with pytest.raises(UsageError, match="would be moved"):
         publish(out, {"report.json": "2"}, protected=[out / "finding-1/model.onnx"])
     with OutFolder(out), pytest.raises(UsageError, match="Another run"):
         publish(out, {"report.json": "2"})

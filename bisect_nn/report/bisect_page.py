@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -43,14 +44,19 @@ class Evidence:
 
 
 def write_page(
-    path: Path, report: Report, graph: Graph, scans: Sequence[ErrorSeries], evidence: Sequence[Evidence]
+    path: Path,
+    report: Report,
+    graph: Graph | None = None,
+    scans: Sequence[ErrorSeries] = (),
+    evidence: Sequence[Evidence] = (),
 ) -> None:
-    marked = [node for each in evidence for node in each.nodes]
-    charts = {
-        scan.side: error_chart(graph, {"accumulated": scan.accumulated, "local": scan.local}, marked) for scan in scans
-    }
-    pictures = [(neighbourhood(graph, each.nodes), _tensor_picture(each.outcome)) for each in evidence]
-    findings = list(zip(report.findings, pictures, strict=True))
+    """Without a `graph` there are no pictures."""
+    charts, pictures = {}, []
+    if graph:
+        marked = [node for each in evidence for node in each.nodes]
+        charts = {s.side: error_chart(graph, {"accumulated": s.accumulated, "local": s.local}, marked) for s in scans}
+        pictures = [(neighbourhood(graph, each.nodes), _tensor_picture(each.outcome)) for each in evidence]
+    findings = list(zip_longest(report.findings, pictures, fillvalue=(None, None)))
     write_text(
         path, render("report.html", report=report, findings=findings, charts=charts, text=text, most_rows=MOST_ROWS)
     )

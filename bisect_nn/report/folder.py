@@ -1,11 +1,12 @@
-"""The output folder. It never mixes two runs, and only files that bisect-nn wrote are ever removed."""
+"""The output folder. It never mixes two runs, and only files that bisect-nn wrote are ever moved or removed."""
 
 import hashlib
+import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from bisect_nn.report.files import FileName, read_stored, write_json, write_text
 MANIFEST, _LOCK = ".bisect-nn.json", ".bisect-nn.lock"
 BISECT_NAMES = ("report.json", "report.html", "backends.log")
 MANIFEST_VERSION = 1
+EARLIER = "earlier"
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,21 @@ class _Manifest:
 class OutFolder:
     """A manifest lists what was written, with a hash of each file, so that a user's edit is noticed."""
 
-    def __init__(self, path: Path | None, names: Iterable[str] = BISECT_NAMES, adopted: Path | None = None) -> None:
+    def __init__(
+        self,
+        path: Path | None,
+        names: Iterable[str] = BISECT_NAMES,
+        adopted: Path | None = None,
+        on_kept: Callable[[Path], None] | None = None,
+    ) -> None:
         """`names` are the files that the run is sure to write. Without a `path`, it is a new temporary folder.
 
         `adopted` is a file that the user may have edited in place and passed back. It stays as it is.
+        With `on_kept`, the last run is moved aside and not replaced, and the function is told where to.
         """
         self._is_new = path is None or not path.exists()
         path = path or Path(tempfile.mkdtemp(prefix="bisect-nn-out-"))
-        self.path, self._names = path, list(names)
+        self.path, self._names, self._on_kept = path, list(names), on_kept
         is_inside = adopted is not None and adopted.resolve().is_relative_to(path.resolve())
         self._adopted = str(adopted.resolve().relative_to(path.resolve())) if adopted and is_inside else None
 
@@ -71,9 +80,7 @@ class OutFolder:
                 and path.name
                 and any(own.is_relative_to(path.resolve()) for own in written if _feeds(path, own))
             ):
-                raise UsageError(
-                    f"{path} is from the last run in {self.path}, and would be replaced. Give another --out."
-                )
+                raise UsageError(f"{path} is from the last run in {self.path}, and would be moved. Give another --out.")
 
     def _listed(self) -> dict[str, str]:
         if not os.path.lexists(self.path / MANIFEST):
@@ -108,6 +115,29 @@ class OutFolder:
     def _list(self, files: dict[str, str]) -> None:
         write_json(self.path / MANIFEST, _Manifest(MANIFEST_VERSION, files))
 
+    def _set_last_run_aside(self) -> Path | None:
+        """Moves its files to a new folder, which is an output folder in its own right."""
+        if not (written := self._written()):
+            return None
+        if not self._holds(EARLIER):
+            raise UsageError(f"{self.path / EARLIER} is a link. Move it away, or give another --out.")
+        aside = next(path for n in itertools.count(1) if not os.path.lexists(path := self.path / EARLIER / str(n)))
+        with self._writing():
+            aside.mkdir(parents=True)
+            write_json(aside / MANIFEST, _Manifest(MANIFEST_VERSION, written))
+            for name in written:
+                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.path / name).rename(aside / name)
+                self._remove_empty_folders(name)
+        return aside
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from None
+
     def publish(self, staging: Path) -> None:
         """Replace the last run's files with those under `staging`."""
         paths = {str(path.relative_to(staging)): path for path in sorted(staging.rglob("*")) if path.is_file()}
@@ -115,7 +145,10 @@ class OutFolder:
         self._refuse_to_overwrite(new)
         if linked := [name for name in new if not self._holds(name)]:
             raise UsageError(f"{listing(linked)} in {self.path} would be written through a link. Give another --out.")
-        try:
+        if self._on_kept and (aside := self._set_last_run_aside()):
+            self._on_kept(aside)
+        self._on_kept = None  # what this run has published itself is replaced
+        with self._writing():
             for name in self._written():
                 self._remove(name)
             self._list(new)
@@ -127,8 +160,6 @@ class OutFolder:
                 partial = target.with_name(f".{target.name}.partial")
                 partial.unlink(missing_ok=True)  # a copy would follow a link of that name
                 Path(shutil.move(paths[name], partial)).replace(target)
-        except OSError as error:
-            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Give another --out.") from None
 
     def clear(self) -> None:
         """Remove all that bisect-nn wrote, and the folder if that leaves it empty."""
@@ -139,6 +170,9 @@ class OutFolder:
 
     def _remove(self, name: str) -> None:
         (self.path / name).unlink()
+        self._remove_empty_folders(name)
+
+    def _remove_empty_folders(self, name: str) -> None:
         with suppress(OSError):  # a folder with a user's file in it stays
             for parent in Path(name).parents[:-1]:
                 (self.path / parent).rmdir()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Sides
+from bisect_nn.probe.pair import Outcome, Sides
 from bisect_nn.probe.symptom import Symptom, names_in
 from bisect_nn.report import literals
 from bisect_nn.report.templating import render
@@ -18,6 +18,7 @@ from bisect_nn.tensors.store import fetch, fetch_tensor, tensors_in
 LOCAL_PATHS = "local-paths.json"
 # A probe runs in a warm worker, while a script's child has to import its backend first.
 STARTUP_SECONDS = 10
+MOST_REPEATS = 200  # of a side that is not repeatable; the script stops at the first difference
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class ScriptWriter:
             labels=("expected", "actual") if self.is_blamed else ("first", "second"),
             kind="watched" if is_watched else self.mismatch.kind,
             timeout=self.pair.timeout + STARTUP_SECONDS if self.mismatch.kind == "timeout" else None,
-            repeats=REPEATS_WHEN_UNSTEADY * 2,
+            repeats=MOST_REPEATS,
             fragment=literals.string(Symptom.of(self.mismatch, names_in(self.case)).phrase) if failure else None,
             **self._comparison(),
         )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 from rich.console import Console
 from rich.live import Live
@@ -80,6 +81,10 @@ def print_report(report: Report) -> None:
                 "model",
                 f"{text.plain(report.model)}, {text.count(report.nodes, 'node')}; inputs: {text.plain(report.inputs)}",
             ),
+            ("builds", text.builds_sentence(report.backends)),
+            ("stages", text.stages_sentence(report)),
+            ("sizes", text.tried_sentence(report)),
+            ("error", text.largest_error_sentence(report)),
             ("symptom", text.symptom_sentence(report)),
             ("tolerance", report.tolerance if report.verdict in ("agree", "noise") else ""),
             *(("note", text.plain(note)) for note in report.notes),
@@ -109,28 +114,38 @@ def print_report(report: Report) -> None:
 
 
 def _finding_rows(finding: Finding, report: Report) -> list[tuple[str, str]]:
-    script = text.plain(report.out / finding.repro / "repro.py")
     others = [place for place in finding.places if place != finding.nodes]
     also = "; ".join(text.nodes_label(place[-1:]) for place in others[:MOST_PLACES]) + "; …" * (
         len(others) > MOST_PLACES
     )
     return [
+        ("stage", finding.stage or ""),
         ("where", text.nodes_label(finding.nodes)),
         ("also", f"{text.count(len(others), 'more place')}: {also}" if others else ""),
         ("root", text.root_sentence(finding)),
-        *(("" if k else "your code", text.plain(line)) for k, line in enumerate(finding.exported_from)),
+        *(("" if k else "your code", line) for k, line in enumerate(text.user_lines(finding))),
+        ("sizes", text.dims_sentence(finding)),
         ("what", text.mismatch_sentence(finding.mismatch, report.backends)),
         ("", text.size_sentence(finding, report.backends)),
         *(("", text.plain(note)) for note in finding.notes),
         ("effect", text.plain(finding.effect.summary)),
-        (
-            "blame",
-            text.plain(f"{text.blame_sentence(finding, report.backends)} {text.origin_sentence(finding)}".strip()),
-        ),
-        *(("", f"- {vote}") for vote in text.vote_sentences(finding, report.backends)),
-        ("source", text.source_label(finding.source)),
+        *(() if text.is_before_runtime(finding) else _blame_rows(finding, report.backends)),
         ("avoid it", text.plain(finding.workaround or "")),
-        ("repro", f"{script} (verified, {text.count(finding.repro_elements, 'element')})"),
+        *(_repro_rows(finding, report.out / finding.repro, report.backends) if finding.repro else ()),
+    ]
+
+
+def _blame_rows(finding: Finding, backends: text.Backends) -> list[tuple[str, str]]:
+    return [
+        ("blame", text.plain(f"{text.blame_sentence(finding, backends)} {text.origin_sentence(finding)}".strip())),
+        *(("", f"- {vote}") for vote in text.vote_sentences(finding, backends)),
+        ("source", text.source_label(finding.source)),
+    ]
+
+
+def _repro_rows(finding: Finding, folder: Path, backends: text.Backends) -> list[tuple[str, str]]:
+    return [
+        ("repro", f"{text.plain(folder / 'repro.py')} ({text.repro_sentence(finding)})"),
         ("", text.retained_sentence(finding)),
-        ("", text.filing_sentences(finding, report.backends)),
+        ("", text.filing_sentences(finding, backends)),
     ]

@@ -8,6 +8,7 @@ from bisect_nn.results import (
     SIDES,
     BackendInfo,
     Difference,
+    Dims,
     Failure,
     Finding,
     Mismatch,
@@ -78,7 +79,7 @@ def difference_sentence(difference: Difference, a: str, b: str) -> str:
     if difference.kind in ("shape", "dtype"):
         return f"{name} has {difference.kind} {values}"
     share = f"{difference.count:,} of {count(difference.size, 'element')}"
-    size = "in NaN or infinity" if difference.error is None else f"by up to {difference.error:.2g} of its scale"
+    size = "in NaN or infinity" if difference.error is None else f"relative error {difference.error:.2g}"
     return f"{name} differs in {share}, {size}; at {list(difference.index)}: {values}"
 
 
@@ -119,6 +120,55 @@ def headline(report: Report) -> str:
     }[report.verdict]
 
 
+def builds_sentence(backends: Backends) -> str:
+    return plain(", ".join(dict.fromkeys(f"{backend.name} {backend.version}" for backend in backends.values())))
+
+
+def _dims_label(dims: Dims) -> str:
+    if dims == "symbolic":
+        return "compiled once for all sizes"
+    return ", ".join(f"{plain(name, 40)}={size}" for name, size in dims.items())
+
+
+def tried_sentence(report: Report) -> str:
+    return "; ".join(dict.fromkeys(filter(None, (_dims_label(each.dims) for each in report.tried))))
+
+
+def largest_error_sentence(report: Report) -> str:
+    errors = [each.error for each in report.tried if each.error is not None]
+    return f"at most {max(errors):.2g}, relative to each output's size" if errors and not report.findings else ""
+
+
+def dims_sentence(finding: Finding) -> str:
+    if finding.dims is None:
+        return ""
+    when = "when the model is " * (finding.dims == "symbolic") or "at "
+    return f"It shows {when}{_dims_label(finding.dims)}."
+
+
+def stages_sentence(report: Report) -> str:
+    return ", ".join(f"{stage} {answer}" for stage, answer in report.stages.items())
+
+
+def user_lines(finding: Finding) -> list[str]:
+    """Where the user's own code makes the nodes."""
+    lines = list(finding.exported_from)
+    if where := finding.pytorch:
+        line = f"{where.file}:{where.line}" + f": {where.code}" * bool(where.code) if where.line else ""
+        inside = ", ".join(filter(None, [where.module and f"module {where.module}", where.op]))
+        lines = [line, inside, *(lines if is_before_runtime(finding) else ())]
+    return [plain(line) for line in lines if line]
+
+
+def is_before_runtime(finding: Finding) -> bool:
+    """Then its stage says who is at fault, and no runtime is."""
+    return finding.stage not in (None, "runtime")
+
+
+def repro_sentence(finding: Finding) -> str:
+    return "verified" + f", {count(finding.repro_elements, 'element')}" * bool(finding.repro_elements)
+
+
 def blame_sentence(finding: Finding, backends: Backends) -> str:
     if finding.is_models_fault:
         return "Neither side: the model's own annotations are wrong."
@@ -138,8 +188,8 @@ def vote_sentences(finding: Finding, backends: Backends) -> list[str]:
 
 
 def origin_sentence(finding: Finding) -> str:
-    if finding.origin == "optimiser":
-        return f"It lies in the optimiser{': ' * bool(finding.passes)}{', '.join(finding.passes)}."
+    if finding.origin in ("optimiser", "rewriter"):
+        return f"It lies in the {finding.origin}{': ' * bool(finding.passes)}{', '.join(finding.passes)}."
     failure = finding.mismatch.failure
     if failure and failure.stage == "import" and finding.blame == finding.mismatch.side:
         return "It lies in the importer."
@@ -149,7 +199,7 @@ def origin_sentence(finding: Finding) -> str:
 def size_sentence(finding: Finding, backends: Backends) -> str:
     if loss := finding.precision_loss:
         a, b = backends["a"].spec, backends["b"].spec
-        return f"Precision loss: against float64, {a} errs by {loss.a:.2g} of the scale and {b} by {loss.b:.2g}."
+        return f"Precision loss: against float64, the relative error is {loss.a:.2g} on {a} and {loss.b:.2g} on {b}."
     return "It is rounding-sized, but over the tolerance that you set." * finding.rounding_sized
 
 
@@ -164,7 +214,7 @@ def source_label(source: Source | None) -> str:
 
 def filing_sentences(finding: Finding, backends: Backends) -> str:
     """What to know before filing it with the blamed project."""
-    if finding.blame not in SIDES:
+    if finding.blame not in SIDES or is_before_runtime(finding):
         return ""
     form = find_backend(backends[finding.blame].name)[1].issue_form
     request = "The backend says that it does not support this, so issue.md is a feature request."
@@ -174,7 +224,7 @@ def filing_sentences(finding: Finding, backends: Backends) -> str:
 def next_steps(report: Report) -> list[tuple[str, str]]:
     """Other commands that suit the result, each with what it does."""
     steps = []
-    if any(not finding.is_models_fault for finding in report.findings):
+    if any(finding.repro and not finding.is_models_fault for finding in report.findings):
         steps.append(("bisect-nn fix", "with the same arguments tries to rewrite the model so that both sides agree"))
     loses_precision = report.is_narrow and any(finding.precision_loss for finding in report.findings)
     if report.verdict == "noise" or loses_precision:
@@ -211,6 +261,8 @@ def noise_sentence(noise: Noise) -> str:
 
 def rest_sentence(report: Report) -> str:
     if report.unresolved:
-        what = "The rest of the model was not shown to agree" if report.findings else "No cause was found"
+        what = "The other nodes were not shown to agree" if report.findings else "No cause was found"
         return f"{what}: {plain(report.unresolved.reason).rstrip('.')}."
-    return "With these nodes pinned, the rest of the model agrees on identical inputs." * bool(report.findings)
+    return "Given the right results of these nodes, all other nodes agree." * (
+        bool(report.findings) and not report.stages
+    )

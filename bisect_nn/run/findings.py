@@ -65,14 +65,14 @@ def make_findings(session: Session, ledgers: list[Ledger], staging: Path, known:
                 elif finding is None:
                     raise Stuck("the repro of this bug's first place was not verified")
                 else:
-                    folder = (staging / finding.repro).rename(staging / f"finding-{len(bugs) + 1}")
+                    folder = (staging / f"unnumbered-{k}").rename(staging / f"finding-{len(bugs) + 1}")
                     bugs.append(Verified(replace(finding, repro=folder.name), diagnosis))
             except (Stopped, Stuck) as reason:
                 causes[k][1].withdraw(causes[k][0], str(reason))
     for leftover in staging.glob("unnumbered-*"):
         shutil.rmtree(leftover)
     if stale:
-        folder = (staging / stale.finding.repro).rename(staging / f"finding-{len(bugs) + 1}")
+        folder = (staging / "stale").rename(staging / f"finding-{len(bugs) + 1}")
         bugs.append(replace(stale, finding=replace(stale.finding, repro=folder.name)))
     return _with_remedies(bugs, session, ledgers, staging)
 

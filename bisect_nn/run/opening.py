@@ -9,12 +9,14 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from bisect_nn.errors import Interrupted
 from bisect_nn.progress import Progress, ProgressLog
 from bisect_nn.report.folder import OutFolder
+from bisect_nn.report.text import plain
 from bisect_nn.scope import Scope
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
@@ -78,6 +80,7 @@ def open_run(
     writes: Collection[str] = (),
     listener: Listener | None = None,
     adopted: Path | None = None,
+    keeps_last_run: bool = True,
 ) -> Iterator[Run]:
     """`writes` are the files that the run is sure to put in `out`, or in a new temporary folder. Without any, there is
     no output folder. A run that is opened inside another shares its workers, and stops with it.
@@ -91,8 +94,15 @@ def open_run(
             pool = stack.enter_context(reusing(stack.enter_context(Pool(settings.jobs))))
         runner = Runner(pool, settings.timeout)
         stack.callback(shutil.rmtree, runner.scratch, ignore_errors=True)
-        folder = stack.enter_context(OutFolder(Path(out) if out else None, writes, adopted)) if writes else None
+        folder = None
+        if writes:
+            on_kept = partial(_say_where_kept, pool) if keeps_last_run else None
+            folder = stack.enter_context(OutFolder(Path(out) if out else None, writes, adopted, on_kept))
         scope = stack.enter_context(Scope(deadline, max(LEAST_GRACE, reserve), runner.log))
         stack.enter_context(scope.interruptible())
         progress = ProgressLog(lambda: sum(runner.compiles.copy().values()), listener)
         yield Run(settings, runner, scope, progress, started, Path(tempfile.mkdtemp(dir=runner.scratch)), folder)
+
+
+def _say_where_kept(pool: Pool, aside: Path) -> None:
+    pool.announce(f"The last run's files are now in {plain(aside)}")

@@ -1,6 +1,9 @@
-"""`bisect_nn.bisect`."""
+"""`bisect_nn.bisect` and `bisect_nn.assert_agree`."""
+
+from typing import Any
 
 from bisect_nn.graph.inputs import InputsArgument
+from bisect_nn.report import text
 from bisect_nn.report.folder import BISECT_NAMES
 from bisect_nn.results import Report
 from bisect_nn.run.method import find_faults
@@ -37,3 +40,20 @@ def bisect(
     settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs)
     with open_run(settings, out, BISECT_NAMES, progress) as run:
         return run.finish(find_faults(Session.load(run, model, inputs, shapes)))
+
+
+def assert_agree(model: ModelArgument, *arguments: Any, **flags: Any) -> Report:
+    """For test suites. It takes the arguments of `bisect`, and raises AssertionError unless the sides agree, or
+    differ only by rounding. A tolerance of your own is held to in either case.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    report = bisect(model, *arguments, **flags)
+    if report.exit_code == 0:
+        return report
+    lines = [text.headline(report)]
+    for finding in report.findings:
+        where = "; ".join(filter(None, [text.nodes_label(finding.nodes), *text.user_lines(finding)]))
+        lines += [f"- {text.plain(finding.title)}", f"  at {where}. {text.dims_sentence(finding)}".rstrip()]
+        lines += [f"  repro: {text.plain(report.out / finding.repro / 'repro.py')}"] if finding.repro else []
+    lines += [text.rest_sentence(report) if report.unresolved else "", text.plain(report.out / "report.html")]
+    raise AssertionError("\n".join(filter(None, lines)))
