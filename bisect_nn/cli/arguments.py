@@ -11,7 +11,7 @@ from bisect_nn.settings import DEFAULT_TIMEOUT, STRATEGIES, Settings
 COMMANDS = {
     "fix": "Find the faults, and write a model that avoids them.",
     "releases": "Say which release of a backend broke a model, and which fixed it.",
-    "precision": "Convert to float16 or int8, with the fewest nodes left in float32.",
+    "precision": "Convert to 16 or 8 bits, with the fewest nodes left in float32.",
     "check": "Say whether a model or a repro folder still mismatches, without a search.",
     "compare": "Set every tensor side by side, for backends, dumps and model pairs.",
     "triage": "Run many models, and group what is found into distinct bugs.",
@@ -51,7 +51,7 @@ def parser_for(command: str) -> argparse.ArgumentParser:
 def add_model(parser: argparse.ArgumentParser, what: str = "an .onnx or .onnxtxt file") -> None:
     add = parser.add_argument
     add("model", type=Path, help=what)
-    inputs = ".npz, .npy, .bin, NAME=FILE, a test_data_set_N folder or Polygraphy's JSON (default: generated)"
+    inputs = ".npz, .npy, .bin, NAME=FILE, a folder of samples, or Polygraphy's JSON (default: generated)"
     add("--inputs", action="append", metavar="PATH", help=f"{inputs}; may be repeated")
     add("--shapes", action="extend", nargs="+", metavar="NAME:DIMS", help="dynamic dims, as x:1x3x8x8 or x:[1,3,8,8]")
 
@@ -68,7 +68,7 @@ def add_sides(parser: argparse.ArgumentParser, default_b: str = Settings.b) -> N
 
 def add_tolerance(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--rtol", type=float, metavar="R", help="use NumPy's allclose rule, in place of a share of each tensor's scale")
+    add("--rtol", type=float, metavar="R", help="use NumPy's allclose rule, in place of an error relative to each tensor")
     add("--atol", type=float, metavar="A", help="likewise")
 
 
@@ -78,7 +78,7 @@ def add_budget(parser: argparse.ArgumentParser, meaning: str = "for the whole ru
 
 def add_search(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--strategy", choices=STRATEGIES, help="bisect skips the scan (default: auto)")
+    add("--strategy", choices=STRATEGIES, help="bisect only halves the graph, without first checking each node (default: auto)")
     add("--no-shrink", dest="shrink", action="store_false", help="keep each repro as it was cut from the model")
 
 

@@ -84,21 +84,21 @@ def _releases(parser: argparse.ArgumentParser) -> None:
 def _precision(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "a float32 .onnx or .onnxtxt file")
     add = parser.add_argument
-    add("--to", required=True, choices=DEFAULT_LIMITS, help="float16, or int8 as QDQ calibrated on the samples")
+    kinds = "float16, bfloat16, int8 calibrated on the samples, or int8 with ranges found at run time"
+    add("--to", required=True, choices=DEFAULT_LIMITS, help=kinds)
     defaults = ", ".join(f"{limit} for {to}" for to, limit in DEFAULT_LIMITS.items())
-    add(
-        "--max-error",
-        type=float,
-        metavar="E",
-        help=f"the most for max|a-b| / max|a| of any output (default: {defaults})",
-    )
-    add("--weights-only", action="store_true", help="with int8: quantise the weights, and compute in float32")
+    limit = f"the largest relative error of an output, or value of --metric (default: {defaults})"
+    add("--max-error", type=float, metavar="E", help=limit)
+    metric = "your own error: FUNCTION(expected, got, inputs) returns a number for one sample"
+    add("--metric", metavar="FILE.py:FUNCTION", help=metric)
+    add("--weights-only", action="store_true", help="store the weights in low precision, and compute in float32")
     add_sides(parser)
     add_budget(parser)
     add_out(parser, "bisect-nn-precision")
     parser.epilog = (
         "--a runs the float32 model, and --b the mixed one: name the backend that you will ship on.\n\n"
-        "exit codes: 0 the limit is met, 1 it is not, 2 bad usage or input, 4 a fault of bisect-nn"
+        "exit codes: 0 the limit is met on unseen samples, 1 it is not, 2 bad usage or input,\n"
+        "3 no claim (generated inputs, or fewer than 8 samples), 4 a fault of bisect-nn"
     )
 
 
@@ -111,13 +111,8 @@ def _compare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model-b", type=Path, metavar="OTHER", help="run this model on side b: a quantised or simplified copy")
     add("--map", type=Path, metavar="CSV", help="a corrected mapping.csv from an earlier run")
-    add(
-        "--input-layout",
-        choices=("NCHW", "NHWC"),
-        default="NCHW",
-        type=str.upper,
-        help="of the 4-D inputs written as .bin",
-    )
+    layout = "of 4-D inputs as raw bytes, read and written (default: NCHW, or what fits the dump)"
+    add("--input-layout", choices=("NCHW", "NHWC"), type=str.upper, help=layout)
 
 
 def _triage(parser: argparse.ArgumentParser) -> None:
