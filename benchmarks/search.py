@@ -22,7 +22,6 @@ import psutil
 from onnx import helper, numpy_helper
 
 from bisect_nn.graph.slicing import cut
-from bisect_nn.probe.recording import record, recorders
 from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
 from tests import models
@@ -156,7 +155,7 @@ def plain_rest_seconds(session, report, folder):
     graph, pair = session.graph, session.pair
     places = (place for finding in report["findings"] for place in finding["places"])
     found = {graph.producer[next(filter(None, node["outputs"]))] for place in places for node in place}
-    values = record(graph, session.sample.feeds, pair.runner, recorders([pair.a])).values
+    values = pair.believed.record(graph, session.sample.feeds, pair.runner).values
     rest = cut(graph, set(graph.operators) - found, values).in_memory()
     save(rest.model, rest.feeds, folder, "rest")
     started = time.perf_counter()

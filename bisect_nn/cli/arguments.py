@@ -68,7 +68,7 @@ def add_sides(parser: argparse.ArgumentParser, default_b: str = Settings.b) -> N
 
 def add_tolerance(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--rtol", type=float, metavar="R", help="use NumPy's allclose rule, in place of an error relative to each tensor")
+    add("--rtol", type=float, metavar="R", help="use NumPy's allclose rule, in place of a relative error")
     add("--atol", type=float, metavar="A", help="likewise")
 
 
@@ -78,7 +78,7 @@ def add_budget(parser: argparse.ArgumentParser, meaning: str = "for the whole ru
 
 def add_search(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--strategy", choices=STRATEGIES, help="bisect only halves the graph, without first checking each node (default: auto)")
+    add("--strategy", choices=STRATEGIES, help="bisect only halves the graph: it checks no node first (default: auto)")
     add("--no-shrink", dest="shrink", action="store_false", help="keep each repro as it was cut from the model")
 
 

@@ -152,8 +152,8 @@ def _entry_source(entry: onnx.ValueInfoProto, fed: np.ndarray | None) -> str:
     declared = entry.type.tensor_type
     if not declared.elem_type:
         raise _NoSpelling
-    dims = [dim.dim_value if dim.HasField("dim_value") else None for dim in declared.shape.dim]
-    shape = list(fed.shape) if fed is not None else dims if declared.HasField("shape") else None
+    dims = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in declared.shape.dim]
+    shape = dims if declared.HasField("shape") else None if fed is None else list(fed.shape)
     element = TensorProto.DataType.Name(declared.elem_type)
     return f"helper.make_tensor_value_info({string(entry.name)}, TensorProto.{element}, {shape})"
 
