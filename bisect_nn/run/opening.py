@@ -3,13 +3,13 @@
 import math
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -96,7 +96,7 @@ def open_run(
         stack.callback(shutil.rmtree, runner.scratch, ignore_errors=True)
         folder = None
         if writes:
-            on_kept = partial(_say_where_kept, pool) if keeps_last_run else None
+            on_kept = _say_where_kept if keeps_last_run else None
             folder = stack.enter_context(OutFolder(Path(out) if out else None, writes, adopted, on_kept))
         scope = stack.enter_context(Scope(deadline, max(LEAST_GRACE, reserve), runner.log))
         stack.enter_context(scope.interruptible())
@@ -104,5 +104,5 @@ def open_run(
         yield Run(settings, runner, scope, progress, started, Path(tempfile.mkdtemp(dir=runner.scratch)), folder)
 
 
-def _say_where_kept(pool: Pool, aside: Path) -> None:
-    pool.announce(f"The last run's files are now in {plain(aside)}")
+def _say_where_kept(aside: Path) -> None:
+    print(f"The last run's files are now in {plain(aside)}", file=sys.stderr)

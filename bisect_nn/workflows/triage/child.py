@@ -63,7 +63,7 @@ def installed(a: str, b: str) -> Installed:
 
 def search(folder: Path, settings: Settings, task: Task, known: list[str]) -> Searched:
     stamp = installed(settings.a, settings.b).stamp
-    with open_run(settings, folder, BISECT_NAMES) as run:
+    with open_run(settings, folder, BISECT_NAMES, keeps_last_run=False) as run:
         report = run.finish(find_faults(Session.load(run, task.model, task.inputs or None, task.shapes), known))
     return Searched(replace(report, steps=()), stamp, _weight_files(Path(task.model)))
 
@@ -97,7 +97,8 @@ def _fingerprints_of(repro: ReproFolder, run: Run) -> tuple[str, ...]:
     with suppress(UsageError):
         found = find_faults(ModelOrRepro(repro.path).load(run)).findings
         if len(found) > 1:  # replacing the faulty result may have uncovered another fault
-            found = tuple(each for each in found if repro.is_same_fault_as(ReproFolder.open(run.staging / each.repro)))
+            folders = [(each, ReproFolder.open(run.staging / each.repro)) for each in found if each.repro]
+            found = tuple(each for each, folder in folders if repro.is_same_fault_as(folder))
         return tuple(finding.fingerprint for finding in found if finding.fingerprint_is_final)
     return ()
 
