@@ -28,7 +28,7 @@ def write_issue(
     folder: Path, finding: Finding, repro: Repro, backends: text.Backends, environment: dict[str, str]
 ) -> None:
     spec, good, case = repro.pair.spec(repro.suspect), backends[other(repro.suspect)], repro.outcome.case
-    form = spec.backend.issue_form if finding.blame in SIDES else IssueForm()
+    form = spec.backend.issue_form.for_finding(finding) if finding.blame in SIDES else IssueForm()
     assert repro.outcome.mismatch is not None
     difference = repro.outcome.mismatch.difference
     name = difference.tensor if difference else case.outputs[0]
@@ -73,7 +73,7 @@ def _explanation(finding: Finding, repro: Repro, backends: text.Backends) -> str
     sentences = [text.blame_sentence(finding, backends), text.origin_sentence(finding)]
     sentences += [text.size_sentence(finding, backends), *repro.outcome.notes]
     if finding.blame in SIDES:
-        sentences.append(repro.pair.spec(finding.blame).backend.issue_form.contested(finding))
+        sentences.append(repro.pair.spec(finding.blame).backend.issue_form.for_finding(finding).contested(finding))
     # After its second colon, a vote quotes a message about the user's own slice.
     votes = [": ".join(vote.split(": ")[:2]) for vote in text.vote_sentences(finding, backends)]
     # The type of a function's call is a name of the user's, unless the repro has it too.

@@ -214,7 +214,7 @@ def source_label(source: Source | None) -> str:
 
 def filing_sentences(finding: Finding, backends: Backends) -> str:
     """What to know before filing it with the blamed project."""
-    if finding.blame not in SIDES or is_before_runtime(finding):
+    if finding.blame not in SIDES or is_before_runtime(finding) or finding.origin == "rewriter":
         return ""
     form = find_backend(backends[finding.blame].name)[1].issue_form
     request = "The backend says that it does not support this, so issue.md is a feature request."
