@@ -171,7 +171,7 @@ def test_tvms_options_reach_the_compile(tmp_path, options, optional):
             targets.add(str(tvm.target.Target.current()))
 
     backend, job = parse_spec(f"tvm:{options}").backend, Job(chain(1, {0: "Sin"})[0], tmp_path, {}, str, str, tmp_path)
-    backend._build(backend._import(job), job, Onlooker())
+    backend.build(backend._import(job), job, Onlooker())
     assert ran & {"FuseOps", "FoldConstant"} == optional
     assert ('"generic"' in " ".join(targets)) == bool(options)
 

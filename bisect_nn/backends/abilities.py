@@ -41,6 +41,22 @@ class HasSwitches(Protocol):
 
 
 @runtime_checkable
+class Threaded(Protocol):
+    def one_thread(self) -> Switch | None:
+        """The setting that ends a race between threads. None when these options have it."""
+
+
+@runtime_checkable
+class Specialising(Protocol):
+    """It compiles for the sizes that it is fed, and can also leave the model's open dims symbolic."""
+
+    is_symbolic: bool
+
+    def symbolic(self) -> Options | None:
+        """Options under which one compile serves all sizes. None where these have that, or rule it out."""
+
+
+@runtime_checkable
 class ListsOps(Protocol):
     def optimised_ops(self, job: Job) -> list[tuple[str, str]] | None:
         """The domain and type of each node that really runs, or None when that is unknown. Runs in a worker."""

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # Takes the inputs by name, in graph order. Returns the outputs in graph order.
 Run = Callable[[dict[str, Any]], Sequence[Any]]
 Options = Mapping[str, str]
+RACE = "a race between threads"
 # For testing a set-up. Identity would not do, since it needs no kernel.
 TRIAL_MODEL = '<ir_version: 8, opset_import: ["" : 13]> t (float[1,2,2,3] x) => (float[1,2,2,3] y) { y = Relu(x) }'
 
@@ -79,6 +80,11 @@ class Script:
     paths: Mapping[str, str] = field(default_factory=dict)  # variables of the body that hold local paths
     attached: tuple[str, ...] = ()  # those of `paths` that are copied into the repro
     reads_weight_files: bool = False  # so `model` may come without its external weights
+    compile: str = ""  # the start of `body`, which takes from `feeds` only their shapes, and can be run once
+
+    @property
+    def run(self) -> str:
+        return self.body.removeprefix(self.compile).lstrip("\n")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from bisect_nn.backends.abilities import HasLevels, HasPasses, HasSwitches, LocatesErrors, Tunable
+from bisect_nn.backends.abilities import (
+    HasLevels,
+    HasPasses,
+    HasSwitches,
+    LocatesErrors,
+    Specialising,
+    Threaded,
+    Tunable,
+)
 from bisect_nn.backends.distribution import Distribution, Release
 from bisect_nn.backends.protocol import Backend, Option, Options, Switch
 from bisect_nn.errors import CannotRun, UsageError, listing
@@ -86,6 +94,20 @@ class Spec:
 
     def raised_at(self, failure: Failure) -> Source | None:
         return self.backend.raised_at(failure) if isinstance(self.backend, LocatesErrors) else None
+
+    @property
+    def one_thread(self) -> Switch | None:
+        return self.backend.one_thread() if isinstance(self.backend, Threaded) else None
+
+    @property
+    def symbolic(self) -> "Spec | None":
+        """This side with the model's open dims left open. None where that would change nothing."""
+        options = self.backend.symbolic() if isinstance(self.backend, Specialising) else None
+        return None if options is None else self.with_options(options)
+
+    @property
+    def is_symbolic(self) -> bool:
+        return isinstance(self.backend, Specialising) and self.backend.is_symbolic
 
     @property
     def input_files(self) -> list[Path]:

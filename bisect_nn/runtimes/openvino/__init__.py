@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from bisect_nn.backends.distribution import Distribution
 from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
 from bisect_nn.backends.protocol import (
+    RACE,
     Backend,
     Job,
     Option,
@@ -28,6 +29,7 @@ from bisect_nn.results import Failure, Source
 if TYPE_CHECKING:
     import onnx
 
+_HINT, _PRECISIONS = "INFERENCE_PRECISION_HINT", ("auto", "f32", "f16", "bf16")
 _AFTER_AN_OP = " with a message: "
 # The opening would leave no room for the reason. The ops after the first mostly fail because that one did.
 _VARYING = r"Exception from src/.*? detailed log:|(?<!log:) -- \w+-\d+ with a message: .*|Summary: -- Conversion .*"
@@ -64,20 +66,22 @@ class OpenVino(Backend):
     traits = Traits(("OV_", "OPENVINO_"), varying_words=_VARYING)
     option_table = (
         Option("device", "CPU, GPU, NPU, ...", default="CPU", harmless=r"(?i:CPU|GPU|NPU|AUTO)(\.\d+)?"),
-        Option("precision", "of its arithmetic (auto on an NPU)", ("f32", "f16", "bf16", "auto"), "f32"),
+        Option("precision", "of its arithmetic; auto is the device's own choice", _PRECISIONS, "auto"),
+        Option("threads", "the number of threads on a CPU", harmless=r"\d{1,3}"),
     )
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.device = self.values["device"].upper()
+        self.device, self.precision = self.values["device"].upper(), self.values["precision"]
         self.uses_device = self.device != "CPU"
-        self.is_npu = self.device.startswith("NPU")  # it has no float32, and refuses to be asked for it
-        # Left to itself it picks bf16 on some CPUs, and a result would then depend on the machine.
-        self.precision = options.get("precision", "auto" if self.is_npu else "f32")
-        self.config = {} if self.precision == "auto" else {"INFERENCE_PRECISION_HINT": self.precision}
+        self.config = {} if self.precision == "auto" else {_HINT: self.precision}
         if self.precision == "f32" and self.device.startswith(("CPU", "GPU")):
             # The hint alone still rounds a MatMul's input to int8 where its weights are quantised.
             self.config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
+        if not options.get("threads", "0").isdecimal():
+            raise UsageError(f"openvino has no threads={options['threads']}. Give a whole number.")
+        if "threads" in options:
+            self.config["INFERENCE_NUM_THREADS"] = options["threads"]
 
     @classmethod
     def load(cls) -> None:
@@ -87,12 +91,14 @@ class OpenVino(Backend):
     def version(self) -> str:
         import openvino as ov
 
-        devices = ov.Core().available_devices
+        core = ov.Core()
+        devices = core.available_devices
         if not any(self.device in (device, device.partition(".")[0]) for device in devices):
             raise UsageError(f"OpenVINO has no device {self.device} here. It has {listing(devices)}.")
         if self.uses_device:
             require_a_relu(self, f"Check the driver of {self.device}, and try precision=auto.")
-        return ov.__version__
+        chosen = self.precision == "auto" and _HINT in core.get_property(self.device, "SUPPORTED_PROPERTIES")
+        return ov.__version__ + (f", in {core.get_property(self.device, _HINT).get_type_name()}" if chosen else "")
 
     def compile(self, job: Job) -> Run:
         import openvino as ov
@@ -101,18 +107,22 @@ class OpenVino(Backend):
         job.stage("import")
         network = core.read_model(job.model().SerializeToString())
         job.stage("compile")
-        compiled = core.compile_model(network, self.device, self.config)
+        compiled = core.compile_model(network, self.device, known(core, self.device, self.config))
         return lambda feeds: infer(compiled, feeds)
 
     def is_unsupported(self, error: BaseException) -> bool:
         return any(mark in str(error) for mark in ("No conversion rule", "does not support the following ONNX"))
 
     def switches(self, op_types: Collection[str]) -> list[Switch]:
-        if self.precision == "f32" or self.is_npu:
+        if self.precision == "f32" or self.device.startswith("NPU"):  # an NPU refuses float32
             return []
         config = OpenVino({**self.options, "precision": "f32"}).config
         how = f"core.compile_model(model, {self.device!r}, {config})"
         return [Switch({"precision": "f32"}, how, "arithmetic in fewer bits than float32 has")]
+
+    def one_thread(self) -> Switch | None:
+        how = 'core.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": 1}) (threads=1 in a spec)'
+        return None if self.uses_device or self.values["threads"] == "1" else Switch({"threads": "1"}, how, RACE)
 
     def raised_at(self, failure: Failure) -> Source | None:
         """Each layer that passes the error on adds its own line before the first. Of several ops, the first counts."""
@@ -121,17 +131,25 @@ class OpenVino(Backend):
         return Source(lines[-1][0], int(lines[-1][1]), Path(lines[-1][0]).stem) if lines else None
 
     def script(self, model: onnx.ModelProto) -> Script:
+        config = f", known(core, {self.device!r}, {self.config})" if self.config else ""
         lines = [
-            source_of(infer, "openvino as ov"),
+            source_of(infer, "openvino as ov") + source_of(known) * bool(self.config),
             "core = ov.Core()",
             "network = core.read_model(model.SerializeToString())",
-            f"return infer(core.compile_model(network, {self.device!r}, {self.config}), feeds)",
+            f"compiled = core.compile_model(network, {self.device!r}{config})",
         ]
         setup = 'sys.modules["openvino.tools.ovc"] = None  # it sends telemetry on import'
-        return Script("import openvino as ov", "\n".join(lines), setup)
+        body = "\n".join([*lines, "return infer(compiled, feeds)"])
+        return Script("import openvino as ov", body, setup, compile="\n".join(lines))
 
 
 BACKEND = OpenVino
+
+
+def known(core: Any, device: Any, config: Any) -> Any:
+    """Releases before 2024 have no dynamic quantisation, and refuse its property."""
+    has_it = "DYNAMIC_QUANTIZATION_GROUP_SIZE" in core.get_property(device, "SUPPORTED_PROPERTIES")
+    return {key: value for key, value in config.items() if has_it or key != "DYNAMIC_QUANTIZATION_GROUP_SIZE"}
 
 
 def infer(compiled: Any, feeds: Any) -> Any:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.protocol import (
+    RACE,
     TRIAL_MODEL,
     Backend,
     Coverage,
@@ -266,6 +267,10 @@ class OnnxRuntime(Backend):
     def switches(self, op_types: Collection[str]) -> list[Switch]:
         return list(switches.for_ops(self.provider, self.options, op_types))
 
+    def one_thread(self) -> Switch | None:
+        how = "options.intra_op_num_threads = 1 (threads=1 in a spec)"
+        return None if self.threads == 1 or self.uses_device else Switch({"threads": "1"}, how, RACE)
+
     def script(self, model: onnx.ModelProto) -> Script:
         from onnx import helper
 
@@ -286,13 +291,12 @@ class OnnxRuntime(Backend):
             lines.append(f'assert {self.provider!r} in session.get_providers(), "the provider is missing"')
         types = {entry.type.tensor_type.elem_type for entry in (*model.graph.input, *model.graph.output)}
         is_foreign = any(helper.tensor_dtype_to_np_dtype(t).isbuiltin == 2 for t in types if t)
-        if is_foreign:
-            lines += [source_of(run_on_bytes, _MODULE), "return run_on_bytes(session, feeds)"]
-        else:
-            lines.append("return session.run(None, feeds)")
+        lines += [source_of(run_on_bytes, _MODULE)] * is_foreign
+        run = "return run_on_bytes(session, feeds)" if is_foreign else "return session.run(None, feeds)"
         return Script(
             imports=f"import {_MODULE}",
-            body="\n".join(lines),
+            body="\n".join([*lines, run]),
+            compile="\n".join(lines),
             setup='os.environ["ORT_DISABLE_TELEMETRY"] = "1"',
             stdlib=("os", "ctypes") if is_foreign else ("os",),
             paths={"custom_ops": self.library} if self.library else {},

@@ -38,9 +38,8 @@ class Reference(Backend):
         return failure.traceback[-1] if failure.traceback else None
 
     def script(self, model: onnx.ModelProto) -> Script:
-        return Script(
-            "from onnx.reference import ReferenceEvaluator", "return ReferenceEvaluator(model).run(None, feeds)"
-        )
+        imports, made = "from onnx.reference import ReferenceEvaluator", "evaluator = ReferenceEvaluator(model)"
+        return Script(imports, f"{made}\nreturn evaluator.run(None, feeds)", compile=made)
 
 
 BACKEND = Reference

@@ -16,7 +16,15 @@ from bisect_nn.errors import CannotRun, UsageError, listing
 from bisect_nn.results import Failure, Source
 from bisect_nn.runtimes.tvm import codegen, importing, tuning
 from bisect_nn.runtimes.tvm.project import DISTRIBUTION, ISSUE_FORM
-from bisect_nn.runtimes.tvm.script import pack, skip_passes, type_of, unpack, write_script
+from bisect_nn.runtimes.tvm.script import (
+    has_unnamed_dims,
+    pack,
+    skip_passes,
+    type_of,
+    unpack,
+    with_named_dims,
+    write_script,
+)
 from bisect_nn.runtimes.tvm.watching import Tracer
 
 if TYPE_CHECKING:
@@ -46,6 +54,8 @@ class Tvm(Backend):
         Option("pipeline", "FILE.py:FUNCTION, or a stock one", ("default", "fused"), "default", names="code"),
         Option("disable", "passes to switch off, as A+B", harmless=r"[\w.]+(\+[\w.]+)*"),
         Option("tuning", "a MetaSchedule database folder to apply, after fusing", names="data"),
+        Option("dims", "the model's open dims, when it compiles", ("fixed", "symbolic"), "fixed"),
+        Option("frontend", "what it imports; torch takes a PyTorch module, without ONNX", ("onnx", "torch"), "onnx"),
     )
 
     def __init__(self, options: Options) -> None:
@@ -66,10 +76,17 @@ class Tvm(Backend):
         self.records_file = Path(self.tuning, tuning.RECORDS) if self.tuning else None
         self.user_code = (os.path.abspath(self.file),) if self.file else ()
         self.uses_device = not self.on_cpu
+        self.is_symbolic = self.values["dims"] == "symbolic"
+        if self.is_symbolic and self.tuning:
+            raise UsageError("Tuning records match exact shapes, so tvm takes tuning= or dims=symbolic, not both.")
+
+    def symbolic(self) -> Options | None:
+        return None if self.is_symbolic or self.tuning else {**self.options, "dims": "symbolic"}
 
     def can_watch(self, op_types: Collection[str]) -> bool:
         """The calls of a run are known ahead only without branches, and match the ops only without fusion."""
-        return self.on_cpu and self.pipeline == "default" and not self.tuning and "If" not in op_types
+        is_plain = self.on_cpu and self.pipeline == "default" and not self.tuning and not self.is_symbolic
+        return is_plain and "If" not in op_types
 
     @classmethod
     def load(cls) -> None:
@@ -79,7 +96,7 @@ class Tvm(Backend):
     def version(self) -> str:
         import tvm
 
-        self._device()
+        self.device()
         if self.uses_device:
             advice = f"Check the toolkit for the target {self.target}; CUDA needs the package cuda-bindings."
             require_a_relu(Tvm({"target": self.values["target"]}), advice)
@@ -92,7 +109,7 @@ class Tvm(Backend):
             build.append(f"tuning {content_id(Path(self.tuning, tuning.RECORDS))}")
         return ", ".join([tvm.__version__, *build])
 
-    def _device(self) -> Any:
+    def device(self) -> Any:
         import tvm
 
         try:
@@ -121,12 +138,19 @@ class Tvm(Backend):
         import onnx.inliner
         from tvm.relax.frontend.onnx import from_onnx
 
+        if self.values["frontend"] != "onnx":
+            raise UsageError("tvm:frontend=torch needs a PyTorch module, not ONNX. Write bisect-nn FILE.py:FUNCTION.")
         job.stage("import")
         with importing.importable(job) as model:
             flat = onnx.inliner.inline_local_functions(model) if model.functions else model
+            if self.is_symbolic:
+                if has_unnamed_dims(flat):
+                    job.note("TVM takes all unnamed dims for one, and refuses -1, so each was given a name of its own.")
+                    flat = with_named_dims(flat)
+                return from_onnx(flat)
             return from_onnx(flat, shape_dict={name: list(shape) for name, shape in job.shapes.items()})
 
-    def _build(self, module: Any, job: Job, *onlookers: Any) -> Any:
+    def build(self, module: Any, job: Job, *onlookers: Any) -> Any:
         import tvm
 
         job.stage("compile")
@@ -146,14 +170,14 @@ class Tvm(Backend):
         if isinstance(job, WatchedJob):
             return self._compile_watched(job)
         module = self._import(job)
-        return self._load(self._build(module, job), module, job)[1]
+        return self._load(self.build(module, job), module, job)[1]
 
     def _compile_watched(self, job: WatchedJob) -> Run:
         tracer = Tracer()
         with tracer.importing():
             module = self._import(job)
         with codegen.on_threads(job.threads):
-            built = self._build(module, job, tracer.instrument())
+            built = self.build(module, job, tracer.instrument())
         machine, run = self._load(built, module, job)
         try:
             plan = tracer.plan(module, job.names)
@@ -169,7 +193,7 @@ class Tvm(Backend):
     def _load(self, built: Any, imported: Any, job: Job) -> tuple[Any, Run]:
         import tvm
 
-        device, single = self._device(), len(job.skeleton.graph.output) == 1
+        device, single = self.device(), len(job.skeleton.graph.output) == 1
         machine = tvm.relax.VirtualMachine(built, device)
         main, declared = machine["main"], type_of(imported["main"]).ret
 
@@ -206,6 +230,9 @@ class Tvm(Backend):
         return levels
 
     def passes(self, job: Job) -> list[str]:
+        return self.passes_of(self._import(job) if self.file else None)
+
+    def passes_of(self, module: Any) -> list[str]:
         import tvm
 
         started: list[str] = []
@@ -216,7 +243,6 @@ class Tvm(Backend):
                 started.append(str(info.name))
 
         if self.file:
-            module = self._import(job)
             try:
                 with tvm.transform.PassContext(instruments=[Watch()]):
                     self._own_passes()(module)

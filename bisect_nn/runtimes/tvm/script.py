@@ -25,14 +25,21 @@ def write_script(side: Tvm, model: onnx.ModelProto) -> Script:
     lines = ["model = onnx.inliner.inline_local_functions(model)"] if model.functions else []
     all_tensors = all(entry.type.HasField("tensor_type") for entry in model.graph.input)
     shapes = "name: list(x.shape) for name, x in feeds.items()" + ' if hasattr(x, "shape")' * (not all_tensors)
-    lines.append(f"module = from_onnx(model, shape_dict={{{shapes}}})")
-    lines += _build_lines(side)
+    if not side.is_symbolic:
+        lines.append(f"module = from_onnx(model, shape_dict={{{shapes}}})")
+    elif has_unnamed_dims(model):
+        lines += [_source(with_named_dims), "module = from_onnx(with_named_dims(model))"]
+    else:
+        lines.append("module = from_onnx(model)  # with no shape_dict, so that its open dims stay symbolic")
+    lines += build_lines(side)
     if side.on_cpu and all_tensors:
         lines.append("vm = tvm.relax.VirtualMachine(built, tvm.cpu())")
+        compiled = len(lines)
         lines.append('result = vm["main"](*map(tvm.runtime.tensor, feeds.values()))')
     else:
         lines.append(f"device = tvm.device(tvm.target.Target({side.target!r}).get_target_device_type())")
         lines.append('main = tvm.relax.VirtualMachine(built, device)["main"]')
+        compiled = len(lines)
         lines += [_source(pack), "result = main(*(pack(x, device) for x in feeds.values()))"]
     results = "[result]" if len(model.graph.output) == 1 else "result"
     if all(entry.type.tensor_type.shape.dim for entry in model.graph.output):  # no sequence, and no scalar
@@ -46,11 +53,12 @@ def write_script(side: Tvm, model: onnx.ModelProto) -> Script:
         "\n".join(lines),
         stdlib=("runpy", "os") if side.file else (),
         paths=paths,
+        compile="\n".join(lines[:compiled]),
         attached=("tuning",) if _imports_neighbours(side.file) else ("tuning", "pipeline"),
     )
 
 
-def _build_lines(side: Tvm) -> list[str]:
+def build_lines(side: Tvm) -> list[str]:
     target, steps, helpers = '"llvm"', [], []
     if side.target != "llvm" or side.tuning or side.pipeline == "fused":
         target = "target"
@@ -87,6 +95,24 @@ def _imports_neighbours(file: str) -> bool:
     names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     roots = {name.partition(".")[0] for name in names} - {"", "tvm", "onnx"}
     return any((path.parent / root).is_dir() or (path.parent / f"{root}.py").exists() for root in roots)
+
+
+def has_unnamed_dims(model: onnx.ModelProto) -> bool:
+    """Of those that TVM would take for equal, or refuse."""
+    dims = [dim for entry in model.graph.input for dim in entry.type.tensor_type.shape.dim]
+    return any(dim.dim_value < 0 for dim in dims) or sum(not (d.dim_param or d.HasField("dim_value")) for d in dims) > 1
+
+
+def with_named_dims(model: Any) -> Any:
+    """TVM takes all unnamed dims for one, and refuses -1."""
+    import onnx
+
+    named = onnx.ModelProto()
+    named.CopyFrom(model)
+    for k, dim in enumerate(dim for entry in named.graph.input for dim in entry.type.tensor_type.shape.dim):
+        if dim.dim_value < 0 or not (dim.dim_param or dim.HasField("dim_value")):
+            dim.dim_param = f"unnamed_{k}"
+    return named
 
 
 def skip_passes(names: Any) -> Any:
