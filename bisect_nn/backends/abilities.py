@@ -69,6 +69,12 @@ class LocatesErrors(Protocol):
 
 
 @runtime_checkable
+class FindsRoots(Protocol):
+    def root_in(self, job: Job) -> str:
+        """An output of the node at which the fault begins, for the fewest nodes that show one. Runs in a worker."""
+
+
+@runtime_checkable
 class Tunable(Protocol):
     records_pass: str  # the one of `passes` that applies tuning records
     records_file: Path | None  # None when these options apply no records

@@ -19,6 +19,7 @@ class Distribution:
     repository: str = ""  # on GitHub, or wherever REPOSITORY/compare/TAG...TAG shows the commits
     tag: str = "v{}"
     redirects: tuple[str, ...] = ()  # environment variables that would make a release load another build's files
+    needs: tuple[str, ...] = ()  # what to install beside every release; "{}" stands for its version
 
     def for_options(self, options: Mapping[str, str]) -> "Distribution":
         """The package that serves these options."""
@@ -35,6 +36,7 @@ class Distribution:
         fitting = [
             needs for releases, needs in self.companions.items() if SpecifierSet(releases).contains(parsed, True)
         ]
+        fitting += [need.format(parsed) for need in self.needs]
         return Release(self.name, str(parsed), ("numpy", "onnx", *fitting), self.redirects)
 
     def comparison(self, older: str, newer: str) -> str | None:

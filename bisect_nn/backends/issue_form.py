@@ -47,10 +47,14 @@ class IssueForm:
     # A regular expression for the errors in which it admits to a limit, besides those of `is_unsupported`.
     admits_a_limit: ClassVar[str] = ""
 
+    def for_finding(self, finding: Finding) -> "IssueForm":
+        """The form of the project at fault, for a side that is made of several."""
+        return self
+
     def is_feature_request(self, finding: Finding) -> bool:
         """A limit that the backend ran into by its own doing, in a pass or in a node further up, is still a bug."""
         failure = finding.mismatch.failure
-        if failure is None or finding.blame != finding.mismatch.side or finding.origin == "optimiser":
+        if failure is None or finding.blame != finding.mismatch.side or finding.origin in ("optimiser", "rewriter"):
             return False
         admits = bool(self.admits_a_limit) and re.search(self.admits_a_limit, failure.message) is not None
         return failure.kind == "unsupported" or (admits and len(finding.nodes) == 1)

@@ -8,14 +8,18 @@ from pathlib import Path
 
 from bisect_nn.backends.abilities import DumpedTensor, WritesDumps
 from bisect_nn.backends.protocol import Backend
+from bisect_nn.runtimes.rewritten import behind
 from bisect_nn.settings import Settings
 
 PLUGIN_GROUP = "bisect_nn.backends"
 
 
 def backend_class(target: str) -> type[Backend]:
-    module, _, name = target.partition(":")
-    return getattr(import_module(module), name)
+    """From MODULE:CLASS, or from MODULE:CLASS+REWRITER."""
+    runtime, _, rewriter = target.partition("+")
+    module, _, name = runtime.partition(":")
+    kind = getattr(import_module(module), name)
+    return behind(rewriter, kind) if rewriter else kind
 
 
 @cache
@@ -39,9 +43,13 @@ def built_in() -> dict[str, type[Backend]]:
     return {name: backend_class(target) for name, target in folders().items()}
 
 
+def telemetry_off() -> dict[str, str]:
+    """The variables of every runtime, since a program or a plugin may wrap any of them."""
+    return {key: off for kind in built_in().values() for key, off in kind.traits.telemetry_off.items()}
+
+
 def child_environment() -> dict[str, str]:
-    """With every runtime's telemetry off, since a program or a plugin may wrap any of them."""
-    return os.environ | {key: off for kind in built_in().values() for key, off in kind.traits.telemetry_off.items()}
+    return os.environ | telemetry_off()
 
 
 def _dump_writers() -> list[WritesDumps]:

@@ -23,7 +23,7 @@ from bisect_nn.backends.distribution import Distribution, Release
 from bisect_nn.backends.protocol import Backend, Option, Options, Switch
 from bisect_nn.errors import CannotRun, UsageError, listing
 from bisect_nn.results import Failure, Source
-from bisect_nn.runtimes import backend_class, folders, names, plugins
+from bisect_nn.runtimes import backend_class, folders, names, plugins, rewritten
 from bisect_nn.settings import BELIEVED, EVALUATOR
 
 EVERY_SIDE = (
@@ -33,6 +33,7 @@ EVERY_SIDE = (
         names="interpreter",
     ),
     Option("version", "run this release, which is installed from your package index into a cache"),
+    *rewritten.OPTIONS,
 )
 _WORDS_OR_NUMBER = r"\w[\w-]*(\+\w[\w-]*)*|-?\d*\.?\d+([eE]-?\d+)?"
 
@@ -73,7 +74,17 @@ class Spec:
 
     def with_options(self, options: Options) -> "Spec":
         implied = "python" if "version" in options else None
-        return Spec(self.name, self.target, tuple(sorted(item for item in options.items() if item[0] != implied)))
+        tool = options.get(rewritten.REWRITE)
+        target = self.target.partition("+")[0] + f"+{tool}" * bool(tool)
+        return Spec(self.name, target, tuple(sorted(item for item in options.items() if item[0] != implied)))
+
+    @property
+    def rewriter(self) -> str | None:
+        return dict(self.items).get(rewritten.REWRITE)
+
+    @property
+    def without_rewriter(self) -> "Spec":
+        return self.with_options(rewritten.without_tool(self.options))
 
     def option(self, key: str) -> Option | None:
         return next((row for row in (*options_of(backend_class(self.target)), *EVERY_SIDE) if row.takes(key)), None)
@@ -88,6 +99,17 @@ class Spec:
     def without(self, passes: Sequence[str]) -> tuple[Options, str]:
         assert isinstance(self.backend, HasPasses)
         return self.backend.without(passes)
+
+    def levels_of(self, is_rewriter: bool) -> list[tuple[Options, str]]:
+        """The level that leaves out only the rewriter, or those that lower only the runtime's optimisation."""
+        if is_rewriter:
+            return [(self.without_rewriter.options, f"leave out {self.rewriter}")]
+        return self.backend.runtime_levels() if isinstance(self.backend, rewritten.Rewritten) else self.levels()
+
+    def without_rewrites(self, passes: Sequence[str]) -> tuple[Options, str]:
+        """As `without`, for the rewriter's passes."""
+        assert isinstance(self.backend, rewritten.Rewritten)
+        return self.backend.without_rewrites(passes)
 
     def switches(self, op_types: Collection[str]) -> list[Switch]:
         return self.backend.switches(op_types) if isinstance(self.backend, HasSwitches) else []
@@ -222,6 +244,8 @@ def parse_spec(text: str) -> Spec:
     for key in (row.key for row in table if row.names == "interpreter" and row.key in options):
         if shutil.which(options[key]) is None:
             raise CannotRun(f"There is no interpreter at {options[key]}. Give one such as VENV/bin/python.")
+    if rewritten.REWRITE in options or rewritten.SKIP in options:
+        rewritten.require_tool(options)
     spec = Spec(name, target).with_options(options)
     if spec.release and "python" in options:
         raise UsageError(f"{name} has both version= and python=, and each names an environment. Give one of them.")

@@ -130,6 +130,28 @@ class OpenVino(Backend):
         lines = re.findall(r"\b(src/[\w/.-]+\.[ch]pp):(\d+)", first_op)
         return Source(lines[-1][0], int(lines[-1][1]), Path(lines[-1][0]).stem) if lines else None
 
+    def root_in(self, job: Job) -> str:
+        """The first node that it refuses, or whose shape it knows less of than ONNX does. Else the last one."""
+        import onnx
+        import openvino as ov
+
+        core, model = ov.Core(), onnx.shape_inference.infer_shapes(job.model(), data_prop=True)
+        nodes, graph = list(model.graph.node), model.graph
+        inferred = {entry.name: entry.type.tensor_type for entry in (*graph.value_info, *graph.output)}
+        del graph.node[:]
+        for node in nodes:
+            graph.node.append(node)
+            del graph.output[:]
+            graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
+            try:
+                ports = core.read_model(model.SerializeToString()).outputs
+            except RuntimeError:
+                break
+            ends = zip(ports, graph.output, strict=False)
+            if any(_is_vaguer(port.partial_shape, inferred.get(entry.name)) for port, entry in ends):
+                break
+        return graph.output[0].name
+
     def script(self, model: onnx.ModelProto) -> Script:
         config = f", known(core, {self.device!r}, {self.config})" if self.config else ""
         lines = [
@@ -144,6 +166,14 @@ class OpenVino(Backend):
 
 
 BACKEND = OpenVino
+
+
+def _is_vaguer(shape: Any, inferred: Any) -> bool:
+    """A rank that is lost counts even where ONNX lacks it too, since the CPU plugin refuses most ops then."""
+    if shape.rank.is_dynamic:
+        return True
+    dims = zip(shape, inferred.shape.dim if inferred else (), strict=False)
+    return any(own.is_dynamic and theirs.HasField("dim_value") for own, theirs in dims)
 
 
 def known(core: Any, device: Any, config: Any) -> Any:

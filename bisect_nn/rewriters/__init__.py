@@ -1,0 +1,47 @@
+"""Tools that rewrite a model before a runtime gets it: `SPEC:rewrite=NAME`. Each module has one, as `REWRITER`."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, ClassVar
+
+from bisect_nn.backends.distribution import Distribution
+from bisect_nn.backends.issue_form import IssueForm
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class Rewriter:
+    """`passes` and `rewrite` run in a worker."""
+
+    name: ClassVar[str]  # also of its package
+    imports: ClassVar[str]  # the module that `statement` needs
+    distribution: ClassVar[Distribution]
+    issue_form: ClassVar[IssueForm] = IssueForm()
+
+    def passes(self) -> list[str]:
+        """Those that can be left out, the narrowest first."""
+        raise NotImplementedError
+
+    def rewrite(self, model: onnx.ModelProto, skipped: Sequence[str]) -> onnx.ModelProto:
+        """At the tool's own defaults, less these passes. `model` is used up."""
+        raise NotImplementedError
+
+    def statement(self, skipped: Sequence[str]) -> str:
+        """Source that does the same to the variable `model`."""
+        raise NotImplementedError
+
+    def helpers(self, skipped: Sequence[str]) -> str:
+        """Source of what `statement` calls besides the tool."""
+        return ""
+
+
+def names() -> tuple[str, ...]:
+    return tuple(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def named(name: str) -> Rewriter:
+    return import_module(f"{__name__}.{name}").REWRITER
