@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 from dataclasses import replace
+from textwrap import indent
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ import pytest
 
 from bisect_nn import Job, UsageError
 from bisect_nn.graph import weights
-from bisect_nn.graph.case import Case
+from bisect_nn.graph.case import AtAnyShape, Case
 from bisect_nn.runtimes.spec import parse_spec
 from tests.conftest import PLUGINS, named, run_script
 from tests.models import ROOT, Builder, chain, cnn, fault, host, text_model
@@ -228,16 +229,41 @@ def test_openvino_takes_and_gives_types_that_numpy_lacks(runner, name):
 
 
 def test_openvino_in_float32_does_not_quantise_activations(bisect):
+    """By default, on a CPU with VNNI, it rounds the input of a MatMul to int8 where the weights are quantised."""
     b = Builder()
     weight = b.const(b.rng.integers(-127, 127, (128, 64)), np.int8)
     weight = b.op("DequantizeLinear", weight, b.const(b.rng.uniform(size=64)), axis=1)
     model = b.model(b.op("MatMul", b.input((2, 128)), weight))
-    assert bisect(model, b.feeds, a="ort:opt=off", b="openvino").verdict == "agree"
+    assert bisect(model, b.feeds, a="ort:opt=off", b="openvino:precision=f32").verdict == "agree"
 
 
-def test_openvino_is_asked_for_float32_except_on_an_npu():
-    assert parse_spec("openvino").backend.config["INFERENCE_PRECISION_HINT"] == "f32"
-    assert parse_spec("openvino:device=NPU").backend.config == {}
+def test_openvino_runs_at_its_own_defaults_and_says_which(runner):
+    spec = parse_spec("openvino")
+    assert spec.backend.config == {} and runner.version(spec).endswith((", in f32", ", in bf16", ", in f16"))
+    assert [switch.options for switch in spec.switches(["MatMul"])] == [{"precision": "f32"}]
+    assert runner.run(spec.with_options(spec.one_thread.options), Case(*cnn(1), runner.scratch)).failure is None
+
+
+def test_one_compile_with_symbolic_dims_serves_every_size(runner):
+    spec = parse_spec("tvm").symbolic
+    assert (str(spec), spec.symbolic, parse_spec("ort").symbolic) == ("tvm:dims=symbolic", None, None)
+    model = text_model("m (float[?,?] x, float[-1] v) => (float[?,?] y, float[?] z) { y = Neg(x)  z = Abs(v) }")
+    for rows in 1, 4:
+        feeds = {"x": np.ones((rows, 3), np.float32), "v": -np.ones(rows + 1, np.float32)}
+        outputs = runner.run(spec, AtAnyShape(model, feeds, runner.scratch)).outputs
+        np.testing.assert_array_equal(outputs["y"].load(), -feeds["x"], strict=True)
+    assert runner.compiles[spec] == 1
+
+
+@pytest.mark.parametrize("spec", ["ort", "reference", "tvm", "tvm:dims=symbolic", "openvino:precision=f32,threads=1"])
+def test_a_scripts_compile_is_run_once_for_many_runs(spec):
+    model = text_model("m (float[?,?] x) => (float[?,?] y) { y = Neg(x) }")
+    script, x = parse_spec(spec).backend.script(model), np.ones((2, 3), np.float32)
+    names = {"model": model, "feeds": {"x": x}, "np": np, "onnx": onnx, "os": os, "sys": sys}
+    exec("\n".join([script.setup, script.imports, script.compile, "def run(feeds):", indent(script.run, " ")]), names)
+    assert "return" in script.run and script.compile
+    for scale in 2, 3:
+        np.testing.assert_array_equal(names["run"]({"x": scale * x})[0], -scale * x, strict=True)
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ class Iree(Backend):
         return None if is_single else Switch({"driver": "local-sync"}, 'the driver "local-sync"', RACE)
 
     def script(self, model: onnx.ModelProto) -> Script:
-        helpers = "".join(map(source_of, (to_mlir, compile_mlir, load_main, call_main)))
+        helpers = source_of(to_mlir) + source_of(compile_mlir) + source_of(load_main) + source_of(call_main)
         once = f"{helpers}\nflags = {self.flags}\n"
         once += f"main = load_main(compile_mlir(to_mlir(model, {self.opset}), flags), {self.values['driver']!r})"
         body, stdlib = f"{once}\nreturn call_main(main, model, feeds)", ("re", "signal", "subprocess")

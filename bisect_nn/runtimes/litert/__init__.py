@@ -96,7 +96,7 @@ class LiteRt(Backend):
 
     def script(self, model: onnx.ModelProto) -> Script:
         lines = [
-            "".join(map(source_of, (with_plain_ends, convert, load_runner, invoke))),
+            source_of(with_plain_ends) + source_of(convert) + source_of(load_runner) + source_of(invoke),
             "model = with_plain_ends(model, {name: x.shape for name, x in feeds.items()})",
             f"runner = load_runner(convert(model, {self.simplifies}, None), {self.delegates})",
         ]
@@ -178,7 +178,8 @@ def invoke(runner: Any, model: Any, feeds: Any) -> Any:
     import onnx
     from onnx.reference import ReferenceEvaluator
 
-    fed, inputs, outputs, evaluated = {f"feed{k}": x for k, x in enumerate(feeds.values())}, {}, [], {}
+    fed, inputs, outputs = {f"feed{k}": x for k, x in enumerate(feeds.values())}, {}, []
+    evaluated: Any = {}
     for name, wanted in runner.get_input_details().items():
         is_moved = 3 <= fed[name].ndim <= 5 and list(fed[name].shape) != list(wanted["shape"])
         value = np.moveaxis(fed[name], 1, -1) if is_moved else fed[name]
