@@ -13,7 +13,7 @@ from bisect_nn.diagnose.optimiser import Origin
 from bisect_nn.graph import walk
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.slicing import untyped
+from bisect_nn.graph.slicing import SHAPE_OF, showing_shapes
 from bisect_nn.locate.ledger import Doubt, Ledger, Settled, State
 from bisect_nn.probe.noise import is_cured
 from bisect_nn.probe.pair import Outcome, Pair
@@ -117,14 +117,10 @@ def _contradicted(
 
 
 def _true_shapes(bare: Case, names: Collection[str], pair: Pair) -> dict[str, list[int]]:
-    """Only the shapes are exposed, so this takes no more room than a plain run."""
-    model, probes = walk.copy_of(bare.model), {f"{name}/bisect_nn/shape": name for name in sorted(names)}
-    model.graph.node.extend(helper.make_node("Shape", [name], [probe]) for probe, name in probes.items())
-    model.graph.output.extend(map(untyped, probes))
     for spec in pair.believed.specs:
-        result = pair.runner.run(spec, Case(model, bare.feeds, bare.folder))
+        result = pair.runner.run(spec, showing_shapes(bare, names))
         if not result.failure:
-            return {name: fetch_tensor(result.outputs[probe]).tolist() for probe, name in probes.items()}
+            return {name: fetch_tensor(result.outputs[name + SHAPE_OF]).tolist() for name in names}
     return {}
 
 

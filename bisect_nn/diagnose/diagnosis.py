@@ -14,7 +14,7 @@ from bisect_nn.graph.case import Case
 from bisect_nn.graph.metadata import exported_from
 from bisect_nn.locate.ledger import Settled
 from bisect_nn.probe.noise import is_rounding
-from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
+from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.probe.symptom import Symptom, names_in
 from bisect_nn.results import SIDES, Blame, Mismatch, Node, Precision, Source, Vote
 from bisect_nn.scope import Scope, overtime, raise_if_stopped
@@ -122,11 +122,11 @@ def _gather_in_time(cause: Settled) -> Evidence:
 def _gather(cause: Settled, bare: Evidence) -> Evidence:
     original, pair = bare.original, bare.pair
     if bare.mismatch.kind in ("values", "nonfinite"):
-        again = replace(pair, repeats=4).judge(cause.outcome.case)
+        again = pair.repeating(original.case, usual=4).judge(cause.outcome.case)
         if again.mismatch and again.mismatch.kind == "nondeterministic":
             original = replace(again, case=original.case)
     if original.mismatch and original.mismatch.kind == "nondeterministic":
-        pair = replace(pair, repeats=REPEATS_WHEN_UNSTEADY)
+        pair = pair.following(original.mismatch.side or "b")
     votes = cast_votes(original, pair)
     first_blame = tally(votes)
     votes += cross_examine(votes, original, pair)

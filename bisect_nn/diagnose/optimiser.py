@@ -38,12 +38,23 @@ def switches_to_try(outcome: Outcome, sides: Sequence[Side], pair: Pair) -> list
 
 
 def find_origin(outcome: Outcome, blame: Blame, pair: Pair) -> Origin:
+    if blame in SIDES and outcome.mismatch and outcome.mismatch.kind == "nondeterministic":
+        return _of_a_race(outcome, blame, pair)
     origin = _among_passes(outcome, blame, pair) if blame in SIDES else Origin("unknown")
     for side, switch in switches_to_try(outcome, [blame] if blame in SIDES else SIDES, pair):
         if is_cured(switched(pair, side, switch).judge(outcome.case), pair):
             workaround = ", or ".join(filter(None, [switch.how, origin.workaround]))
             return replace(origin, workaround=workaround, switch=(side, switch))
     return origin
+
+
+def _of_a_race(outcome: Outcome, side: Side, pair: Pair) -> Origin:
+    """No pass is searched for: leaving any out could seem to cure it, by chance."""
+    if switch := pair.spec(side).one_thread:
+        alone = replace(switched(pair, side, switch), repeats=5 * pair.repeats).judge(outcome.case)
+        if not (alone.mismatch and alone.mismatch.side):
+            return Origin("unknown", workaround=switch.how, switch=(side, switch))
+    return Origin("unknown")
 
 
 def _among_passes(outcome: Outcome, side: Side, pair: Pair) -> Origin:

@@ -47,7 +47,7 @@ class Remedies:
             notes += [] if bad else [self._kernel_with(side, lines[0]) for lines in result.coverage.records.values()]
         if evidence.origin.switch:
             side, switch = evidence.origin.switch
-            self._switches[side, switch.how] = switched(self._pair, side, switch)
+            self._switches[side, switch.how] = switched(evidence.pair, side, switch)
             notes.append(f"The cause is {switch.cause}.")
         return replace(finding, notes=(*notes, *(n for n in finding.notes if n not in evidence.original.notes)))
 

@@ -11,7 +11,7 @@ from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.walk import opset_of
 from bisect_nn.probe.pair import Outcome, Pair
-from bisect_nn.probe.recording import expose
+from bisect_nn.probe.recording import Recording, expose
 from bisect_nn.probe.roots import RUN_TIME_SHAPE, ImportTrace, Root, follow_import
 from bisect_nn.results import Failure, Source
 from bisect_nn.runtimes.spec import Spec
@@ -46,7 +46,7 @@ def trace_of(case: Case, spec: Spec, pair: Pair) -> ImportTrace | None:
         # The side at fault cannot vouch for a model that the others refuse.
         others = [each for each in pair.believed.specs if each != spec]
         values, _ = expose(graph, graph.operators, case.feeds, pair.runner, others)
-        return follow_import(graph, graph.operators, values, pair.runner, spec)
+        return follow_import(graph, graph.operators, Recording(values, others[0], False), pair.runner, spec)
     return None
 
 

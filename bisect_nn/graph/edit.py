@@ -141,7 +141,7 @@ def without_attributes(case: Case, dropped: list[tuple[int, str]]) -> Case | Non
     for index, name in dropped:
         node = model.graph.node[index]
         node.attribute.remove(next(attribute for attribute in node.attribute if attribute.name == name))
-    return rebuilt(model, case.feeds, case)
+    return rebuilt(model, case.feeds, case, keeps_dynamic=True)
 
 
 def retyped(case: Case, changes: Callable[[np.dtype], bool], target: type) -> Case | None:

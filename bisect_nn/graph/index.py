@@ -158,6 +158,15 @@ class Graph:
     def descendants(self, nodes: Iterable[int], among: Iterable[int]) -> list[int]:
         return _reach(list(nodes), self.children, set(among))
 
+    def inputs_behind(self, names: Iterable[str]) -> set[str]:
+        """The inputs whose values these tensors depend on."""
+        queue, seen = list(names), set[str]()
+        for name in queue:
+            if name not in seen and name in self.producer and name not in self.static:
+                queue += self.reads[self.producer[name]]
+            seen.add(name)
+        return seen & self.inputs.keys()
+
     def describe(self, nodes: Iterable[int]) -> tuple[Node, ...]:
         protos = (self.nodes[i] for i in nodes)
         return tuple(Node(n.name, n.op_type, tuple(n.output), n.domain, self.inside) for n in protos)

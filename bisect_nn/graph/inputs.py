@@ -15,7 +15,7 @@ from bisect_nn.graph.generate import Recipe, choose_shapes, dims_of, dtype_of, g
 from bisect_nn.graph.index import Graph
 from bisect_nn.tensors import files
 from bisect_nn.tensors.compare import is_float
-from bisect_nn.tensors.shapes import Shapes, ShapesArgument, parse_shapes
+from bisect_nn.tensors.shapes import Shapes, ShapesArgument, parse_shapes, show_shapes
 from bisect_nn.tensors.store import Held
 
 InputSource = str | os.PathLike[str] | Mapping[str, Any] | np.ndarray
@@ -31,6 +31,15 @@ class Sample:
     source: str  # for people; holds no folder
     notes: tuple[str, ...]
     recipe: Recipe | None = None  # for what was generated, if anything was
+    pinned: frozenset[str] = frozenset()  # the inputs whose shapes `--shapes` gave
+    dims: dict[str, int] | None = None  # of the open dims, when it was resized
+    instead_of: "Sample | None" = None  # the generated values that it replaces, on which outputs showed nothing
+    clash: str = ""  # says which dim it gives two sizes
+
+    @property
+    def is_generated(self) -> bool:
+        """In part at least."""
+        return self.recipe is not None
 
 
 def input_files(models: Sequence[object], inputs: InputsArgument) -> list[Path]:
@@ -84,8 +93,10 @@ def _split_name(graph: Graph, text: str) -> tuple[str, Path] | None:
 
 def _read_samples(graph: Graph, path: Path, asked: Shapes) -> list[tuple[str, dict[str, Any]]]:
     if path.is_dir():
-        folders = files.numbered(path, r"test_data_set_(\d+)") or [path]
-        return [(folder.resolve().name, _read_test_data(graph, folder)) for folder in folders]
+        folders = files.numbered(path, r"test_data_set_(\d+)")
+        if not folders and not any(path.glob("input_*.pb")) and (saved := files.array_files(path)):
+            return [sample for file in saved for sample in _read_samples(graph, file, asked)]
+        return [(folder.resolve().name, _read_test_data(graph, folder)) for folder in folders or [path]]
     files.require_content(path, "input file")
     if path.suffix.lower() == ".json":
         return [(path.name, sample) for sample in files.read_polygraphy_inputs(path)]
@@ -103,7 +114,7 @@ def _read_test_data(graph: Graph, folder: Path) -> dict[str, Any]:
     if len(paths) != len(graph.inputs):
         raise UsageError(
             f"{folder} has {len(paths)} input_K.pb files, and the model has {len(graph.inputs)} inputs. "
-            "Give a test_data_set_N folder made for this model."
+            "Give a test_data_set_N folder made for this model, or a folder of .npz files."
         )
     entries = zip(graph.inputs.values(), paths, strict=True)
     return {entry.name: files.read_proto_value(path, entry.type) for entry, path in entries}
@@ -184,9 +195,22 @@ def _bind(graph: Graph, values: dict[str, Any], label: str, count: str, asked: S
         notes.append(f"No value was given for {listing(missing)}: generated with seed {seed}.")
     if recipe.free:
         notes.append(f"{_BY_DEFAULT}{_show_sizes(graph, recipe)}")
-    return Sample(
-        {name: feeds[name] for name in graph.inputs}, count + label, tuple(notes), recipe if missing else None
-    )
+    feeds, clash = {name: feeds[name] for name in graph.inputs}, _clash(graph, known)
+    if clash and not values:
+        raise UsageError(f"{clash} Give it one size in --shapes.")
+    return Sample(feeds, count + label, tuple(notes), recipe if missing else None, frozenset(asked), clash=clash)
+
+
+def _clash(graph: Graph, shapes: Shapes) -> str:
+    first: dict[str, tuple[str, int]] = {}
+    for name, shape in shapes.items():
+        for dim, size in zip(dims_of(graph.inputs[name]) or (), shape, strict=False):
+            # Exporters write such names for a dim that has none.
+            if isinstance(dim, str) and dim not in ("", "?", "None", "-1"):
+                other, its_size = first.setdefault(dim, (name, size))
+                if size != its_size:
+                    return f"The model's dim {dim!r} is {its_size} in {other!r} and {size} in {name!r}."
+    return ""
 
 
 def regenerated(graph: Graph, sample: Sample, recipe: Recipe) -> Sample:
@@ -205,7 +229,7 @@ def _show_sizes(graph: Graph, recipe: Recipe) -> str:
     dims = {name: dims_of(graph.inputs[name]) or [] for name, _ in recipe.free}
     named = dict.fromkeys(f"{dims[name][k]}={recipe.shapes[name][k]}" for name, k in recipe.free if dims[name][k])
     by_name = f" ({', '.join(named)})" * (0 < len(named) <= MOST_NAMED_DIMS)
-    return f"{by_name}, as with --shapes " + ",".join(f"{n}:{'x'.join(map(str, recipe.shapes[n]))}" for n in dims)
+    return f"{by_name}, as with --shapes " + show_shapes({name: recipe.shapes[name] for name in dims})
 
 
 def _converted(value: np.ndarray, dtype: np.dtype, name: str, notes: list[str]) -> np.ndarray:

@@ -9,6 +9,10 @@ RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLik
 # Their outputs depend on a shape alone, which a compiler knows in advance.
 READS_SHAPE_ONLY = {"Shape", "Size"}
 
+# Each output is computed from a window of the first input.
+WINDOWED = {"Conv", "ConvInteger", "MaxPool", "AveragePool", "LpPool"}
+SCATTERS = {"Scatter", "ScatterElements", "ScatterND"}
+
 # They round to a grid, so a tie may fall either way. The value is the float input that moves the tie.
 QUANTISING = {"QuantizeLinear": 0, "DynamicQuantizeLinear": 0, "QLinearConv": 1, "QLinearMatMul": 1, "QGemm": 1}
 # They add many terms, in an order that each backend chooses.
@@ -33,6 +37,16 @@ SATURATING = {"Tanh", "Sigmoid", "Erf", "Gelu", "Softplus", "Mish", "Swish", "El
 def tie_operand(node: onnx.NodeProto) -> int | None:
     """For a quantising node, the slot of the float input that decides its rounding."""
     return QUANTISING.get(node.op_type, 1 if node.op_type.startswith("QLinear") else None)
+
+
+def reduces(scatter: onnx.NodeProto) -> bool:
+    """Only then may it write to one place twice."""
+    return any(a.name == "reduction" and a.s != b"none" for a in scatter.attribute)
+
+
+def may_race(node: onnx.NodeProto) -> bool:
+    """Whether the data decides where it writes, so that two threads can meet."""
+    return node.op_type in (*SCATTERS, "MaxUnpool")
 
 
 def schema_of(node: onnx.NodeProto, model: onnx.ModelProto) -> defs.OpSchema | None:

@@ -15,6 +15,8 @@ from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor, tensors_in
 
+SHAPE_OF = "/bisect_nn/shape"
+
 
 def declare(name: str, value: Held, declared: onnx.ValueInfoProto | None = None) -> onnx.ValueInfoProto:
     """The exact type of a value. `declared` fills in what a sequence or an optional cannot show."""
@@ -96,6 +98,15 @@ def whole(graph: Graph, feeds: Mapping[str, Held]) -> Case:
         walk.set_nodes(model.graph, graph.nodes)
     _make_node_names_unique(model.graph)
     return Case(model, {name: feeds[name] for name in graph.inputs}, graph.folder)
+
+
+def showing_shapes(case: Case, names: Iterable[str]) -> Case:
+    """With the shape of each of these tensors as an output, under NAME + SHAPE_OF. That takes no room."""
+    model = walk.copy_of(case.model)
+    for name in sorted(names):
+        model.graph.node.append(helper.make_node("Shape", [name], [name + SHAPE_OF]))
+        model.graph.output.append(untyped(name + SHAPE_OF))
+    return Case(model, case.feeds, case.folder)
 
 
 def untyped(name: str) -> onnx.ValueInfoProto:

@@ -3,10 +3,14 @@
 from collections.abc import Iterable
 
 from bisect_nn.errors import Stuck
-from bisect_nn.locate.ledger import Ledger, State
+from bisect_nn.locate.by_scan import look_inside
+from bisect_nn.locate.ledger import Ledger, Settled, State
 from bisect_nn.locate.search import Search
 from bisect_nn.probe.noise import look_closer
 from bisect_nn.tensors.compare import blank_among, has_numbers, is_blank, is_uniform
+
+LEAST_HIDDEN_ERROR = 0.01
+_PICK_AMONG_EQUALS = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression"}
 
 
 def accept(search: Search, ledger: Ledger) -> None:
@@ -18,10 +22,25 @@ def accept(search: Search, ledger: Ledger) -> None:
         ledger.record_rest(hidden)
         return
     unshown: set[int] = set()
-    if outcome is ledger.symptom and not ledger.blank_outputs:
+    if outcome is ledger.symptom and not ledger.blank_outputs and not ledger.is_extra:
         ledger.blank_outputs = blank_among(outcome.results["a"].outputs, search.graph.computed_outputs)
         unshown = _judged_inside(search, ledger) if ledger.blank_outputs else set()
+    if outcome is ledger.symptom and search.looks_inside and not ledger.blank_outputs:
+        look_inside(search, ledger)
     ledger.mark(set(ledger.region) - unshown, State.AGREES)  # it ran on both sides, and what it leads to agrees
+
+
+def hidden_faults(ledger: Ledger) -> list[Settled]:
+    """The harmless differences that are large and lead to an output, so that other values may show them."""
+    graph, found = ledger.graph, []
+    ends = [graph.producer[name] for name in graph.outputs if name in graph.producer]
+    leading = {name for i in (*ends, *graph.all_ancestors(ends)) for name in graph.reads[i]}
+    for each in (each for each in ledger.harmless if each.finished and each.graph is graph):
+        difference = each.outcome.mismatch and each.outcome.mismatch.difference
+        is_large = difference and difference.tensor in leading and (difference.error or 0) >= LEAST_HIDDEN_ERROR
+        if is_large and not any(node.op_type in _PICK_AMONG_EQUALS for node in each.nodes):
+            found.append(each)
+    return found
 
 
 def _judged_inside(search: Search, ledger: Ledger) -> set[int]:

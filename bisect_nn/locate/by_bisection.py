@@ -1,19 +1,20 @@
 """Bisects for one differing set of nodes after another, until the rest agrees or differs by rounding alone."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from bisect_nn.bisection import gallop, halve, minimise, shortest_prefix
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import ops
+from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.locate.ledger import Fault, Ledger, State
 from bisect_nn.locate.same_pattern import failing_places
 from bisect_nn.locate.search import Search, dequantises, with_dequantisers
 from bisect_nn.probe.noise import NoiseSite
-from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
+from bisect_nn.probe.pair import Pair
 from bisect_nn.probe.prober import Prober
+from bisect_nn.results import SIDES, Side
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.compare import compare_all
 
@@ -26,18 +27,22 @@ LEAST_REACH = 24
 def locate(search: Search, ledger: Ledger) -> None:
     assert ledger.rest is not None
     search.progress.update("bisect")
-    if search.pair.repeats > 1 or not is_unsteady(ledger.rest, search.pair, [search.pair.a, search.pair.b]):
-        search.prober.remember(ledger.region, ledger.rest)
-    else:
-        search.switch_to(replace(search.pair, repeats=REPEATS_WHEN_UNSTEADY))
+    rest, pair = ledger.rest, search.pair
+    side = (rest.mismatch and rest.mismatch.side) or unsteady_side(rest.case, pair, [pair.a, pair.b])
+    if side and pair != pair.following(side):
+        search.switch_to(pair.following(side))
+    search.prober.remember(ledger.region, rest)
     bisect_region(search, ledger)
 
 
-def is_unsteady(outcome: Outcome, pair: Pair, specs: Iterable[Spec]) -> bool:
-    """Whether one of these sides gives other outputs when it runs again."""
-    if outcome.mismatch and outcome.mismatch.kind == "nondeterministic":
-        return True
-    return any(replace(pair, a=spec, b=spec).judge(outcome.case).differs for spec in specs)
+def unsteady_side(case: Case, pair: Pair, specs: Collection[Spec]) -> Side | None:
+    """One with such a spec that gives other outputs when it runs again."""
+    again = pair.repeating(case, usual=2)
+    for side in (side for side in SIDES if pair.spec(side) in specs):
+        runs = [*pair.run(side, case).runs, *again.run(side, case).runs]
+        if any(compare_all(runs[0], run, pair.tolerance) for run in runs[1:]):
+            return side
+    return None
 
 
 def bisect_region(search: Search, ledger: Ledger) -> None:

@@ -75,7 +75,7 @@ def _follow_whole_model(search: Search, side: Side) -> ImportTrace | None:
 
 
 def _follow(search: Search, side: Side, nodes: Nodes) -> ImportTrace | None:
-    return follow_import(search.graph, nodes, search.recording.values, search.pair.runner, search.pair.spec(side))
+    return follow_import(search.graph, nodes, search.recording, search.pair.runner, search.pair.spec(side))
 
 
 def _groups(search: Search, trace: ImportTrace, side: Side) -> list[list[_Error]]:

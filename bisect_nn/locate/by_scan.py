@@ -6,10 +6,10 @@ from dataclasses import replace
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.index import Nodes
 from bisect_nn.locate import causes
-from bisect_nn.locate.by_bisection import bisect_region, is_unsteady, locate_around
+from bisect_nn.locate.by_bisection import bisect_region, locate_around, unsteady_side
 from bisect_nn.locate.ledger import Fault, Ledger, State
 from bisect_nn.locate.same_pattern import failing_places, signature
-from bisect_nn.locate.scanner import Scan, noise_site
+from bisect_nn.locate.scanner import Scan, Scanner, noise_site
 from bisect_nn.locate.search import Search
 from bisect_nn.probe.pair import Outcome, Outputs, Pair
 from bisect_nn.probe.recording import Recording
@@ -31,7 +31,7 @@ def locate(search: Search, ledger: Ledger) -> None:
     if scanner is None or not scanner.specs or not search.recording.is_trusted:
         return
     quick = suspect_quick_sides(pair, rest.results, search.recording)
-    if is_unsteady(rest, pair, quick):
+    if (rest.mismatch and rest.mismatch.side) or unsteady_side(rest.case, pair, quick):
         return
     search.progress.update("scan")
     with Scope() as scope:
@@ -49,6 +49,21 @@ def locate(search: Search, ledger: Ledger) -> None:
         causes.settle(search, ledger)
         if causes.explain(search, ledger):
             ledger.mark(ledger.region, State.AGREES)  # on the side's own inputs it matches the trusted runner
+
+
+def look_inside(search: Search, ledger: Ledger) -> None:
+    """For outputs that agree. A side of the believed runtime is left out: exposed, it would only repeat that one."""
+    pair, nodes = search.pair, ledger.region
+    if search.scanner is None or not search.graph.random.isdisjoint(nodes) or not search.recording.is_trusted:
+        return
+    search.progress.update("scan")
+    specs = [spec for spec in (pair.a, pair.b) if spec.name != pair.believed.spec.name]
+    others = Scanner(search.graph, nodes, search.feeds, pair, [s for s in specs if s not in search.scanner.specs], {})
+    with Scope() as scope:
+        started = [scan for each in (search.scanner, others) for scan in each.start(scope, lambda: search.recording)]
+        scans = list(filter(None, map(result_of, started)))
+    for group in _suspect_groups(search, scans):
+        _add(ledger, _confirm(search, set(nodes), group)[0])
 
 
 def suspect_quick_sides(pair: Pair, results: Mapping[Side, Result], recording: Recording) -> list[Spec]:

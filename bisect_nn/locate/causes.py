@@ -130,7 +130,7 @@ def skipped_roundings(search: Search, ledger: Ledger) -> list[Fault]:
 def measure_noise(search: Search, sites: Sequence[NoiseSite], nodes: Nodes, outcome: Outcome) -> Noise | None:
     """`outcome` is how `nodes` differ. None when rounding does not explain that."""
     assert outcome.mismatch is not None
-    if not sites or outcome.mismatch.kind == "nondeterministic":
+    if not sites or outcome.mismatch.kind == "nondeterministic" or _has_nonfinite(outcome, search.pair.tolerance):
         return None
     search.progress.update("measure noise")
     recording, observed = search.recording, magnitude(outcome.mismatch.difference)
@@ -147,8 +147,13 @@ def measure_noise(search: Search, sites: Sequence[NoiseSite], nodes: Nodes, outc
     return Noise(first, amplifier, observed, own, summary)
 
 
+def _has_nonfinite(outcome: Outcome, tolerance: Tolerance) -> bool:
+    a, b = outcome.differing or ({}, {})
+    return any((found := compare(name, a[name], b[name], tolerance)) and found.kind == "nonfinite" for name in a)
+
+
 def _by(error: float) -> str:
-    return "in shape or in NaNs" if error == float("inf") else f"by {error:.2g} of the outputs' scale"
+    return "in shape" if error == float("inf") else f"by {error:.2g} of the outputs' scale"
 
 
 def effect_of(

@@ -53,8 +53,9 @@ class Doubt:
 class Ledger:
     """It starts with every node open, which means unresolved."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, is_extra: bool = False) -> None:
+        """The verdict does not rest on an extra sample, so its outputs may be blank."""
+        self.graph, self.is_extra = graph, is_extra
         self.known = dict.fromkeys(graph.operators, State.OPEN)
         self.symptom: Outcome | None = None  # of the untouched graph
         self.unexplained: tuple[Nodes, Outcome] | None = None  # a difference that needs a cause, or to be noise
@@ -90,6 +91,11 @@ class Ledger:
     def region(self) -> Nodes:
         """The open nodes that are being searched now."""
         return tuple(sorted(self.having(State.OPEN)))
+
+    @property
+    def left_open(self) -> list[int]:
+        """With the deferred nodes."""
+        return [node for node, state in self.known.items() if state is State.OPEN]
 
     @property
     def unpinned(self) -> set[int]:

@@ -6,7 +6,7 @@ from functools import partial
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import ops
 from bisect_nn.locate import agreement, bodies, by_bisection, by_scan, causes, failures
-from bisect_nn.locate.ledger import Fault, Ledger, State
+from bisect_nn.locate.ledger import Doubt, Fault, Ledger, State
 from bisect_nn.locate.search import Search
 
 Step = Callable[[Search, Ledger], None]
@@ -20,6 +20,9 @@ def locate_faults(search: Search, ledger: Ledger) -> None:
         except Stuck as reason:
             ledger.give_up(ledger.region, search.doubt(reason))
             ledger.unsettled, ledger.unexplained = [], None
+        if search.pair.is_symbolic and ledger.failing and not ledger.unsettled and (ledger.region or ledger.deferred):
+            # Recorded values have fixed sizes, so below a pinned node the model is no longer the symbolic one.
+            ledger.give_up(ledger.left_open, Doubt("with symbolic dims, what follows an error cannot be tested"))
         search.guesser.step_ends(search, ledger)
 
 

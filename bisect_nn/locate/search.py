@@ -9,9 +9,10 @@ from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import whole
 from bisect_nn.locate.ledger import Doubt, Ledger
 from bisect_nn.locate.scanner import Scanner
+from bisect_nn.probe.open_axes import find_open_axes
 from bisect_nn.probe.pair import Outcome, Pair
 from bisect_nn.probe.prober import LookAhead, Prober
-from bisect_nn.probe.recording import Recording
+from bisect_nn.probe.recording import Believed, Recording
 from bisect_nn.progress import ProgressLog
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held
@@ -45,14 +46,22 @@ class Search:
     guesser: Guesser = field(default_factory=Guesser)
     stage: str = "bisect"
     recorded: Recording | None = None
+    looks_inside: bool = False  # when the outputs agree, for a fault that a later op hides
     scanner: Scanner | None = field(default=None, init=False)  # of the last run of the region
 
     @property
     def recording(self) -> Recording:
         if self.recorded is None:
             self.progress.update("record", len(self.graph.operators))
-            self.recorded = self.pair.believed.record(self.graph, self.feeds, self.pair.runner)
+            self.recorded = self.record(self.pair.believed)
         return self.recorded
+
+    def record(self, believed: Believed) -> Recording:
+        recording = believed.record(self.graph, self.feeds, self.pair.runner)
+        if not self.pair.keeps_dims_open:
+            return recording
+        axes = find_open_axes(self.graph, recording.values, self.pair.runner, recording.runner)
+        return replace(recording, open_axes=replace(axes, is_strict=self.pair.is_symbolic))
 
     @cached_property
     def prober(self) -> Prober:

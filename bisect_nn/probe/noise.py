@@ -52,7 +52,10 @@ def explains(
 ) -> bool:
     """Whether every element that differs also moves that far when the case's rounding is shaken."""
     tolerance = pair.tolerance
-    names = [name for name in a if compare(name, a[name], b[name], tolerance)]
+    kinds = {name: found.kind for name in a if (found := compare(name, a[name], b[name], tolerance))}
+    if "nonfinite" in kinds.values():  # however small the step that led there, no user can take it for noise
+        return False
+    names = list(kinds)
     if tolerance.is_users:  # what the default rule lets pass is rounding too
         tolerance = Tolerance(factor=0.1)
         names = [name for name in names if compare(name, a[name], b[name], tolerance)]
@@ -108,8 +111,6 @@ def _share_covered(held_a: Held, held_b: Held, draws: list[Held], tolerance: Tol
         return 0.0
     errors = errors_between(a, b, tolerance.by_parts)
     excess = errors.absolute - tolerance.allowed(errors, b)
-    if errors.nonfinite is not None:
-        excess[errors.nonfinite] = np.inf
     where = np.flatnonzero(excess > 0)
     if not where.size:
         return 1.0

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from bisect_nn.backends.abilities import Watch
-from bisect_nn.graph.case import Case
+from bisect_nn.graph import ops
+from bisect_nn.graph.case import AtAnyShape, Case
+from bisect_nn.graph.edit import all_nodes
 from bisect_nn.probe.recording import Believed
 from bisect_nn.results import SIDES, Mismatch, Side
 from bisect_nn.runtimes.spec import Spec
@@ -14,8 +16,8 @@ from bisect_nn.tensors.store import Held
 from bisect_nn.workers.runner import Result, Runner
 
 Outputs = dict[str, Held]
-# Enough runs to catch a side that goes wrong every other time.
-REPEATS_WHEN_UNSTEADY = 10
+# Enough runs to catch a side that goes wrong one time in four.
+REPEATS_WHEN_UNSTEADY = 20
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Pair:
     tolerance: Tolerance
     repeats: int = 1
     believes: Believed | None = None  # in place of the default
+    repeated: tuple[Side, ...] = SIDES  # those that run `repeats` times
 
     @property
     def believed(self) -> Believed:
@@ -85,12 +88,39 @@ class Pair:
         return [side for side in SIDES if not self.spec(side).backend.slow]
 
     @property
+    def is_symbolic(self) -> bool:
+        return self.a.is_symbolic or self.b.is_symbolic
+
+    @property
+    def symbolic(self) -> "Pair | None":
+        """With the open dims left symbolic. None when no side would compile otherwise."""
+        a, b = self.a.symbolic, self.b.symbolic
+        return replace(self, a=a or self.a, b=b or self.b) if a or b else None
+
+    @property
+    def keeps_dims_open(self) -> bool:
+        """Whether both sides compile the model's dynamic dims as they are declared."""
+        return self.symbolic is None and not (self.a.is_tuned or self.b.is_tuned)
+
+    def repeating(self, case: Case, usual: int) -> "Pair":
+        """To see whether a side is steady. A race can take many runs to show, which a quick side can afford."""
+        if self.quick_sides and any(map(ops.may_race, all_nodes(case.model))):
+            return replace(self, repeats=REPEATS_WHEN_UNSTEADY, repeated=tuple(self.quick_sides))
+        return replace(self, repeats=usual, repeated=SIDES)
+
+    def following(self, side: Side) -> "Pair":
+        """For a search on a side that is not steady."""
+        return replace(self, repeats=REPEATS_WHEN_UNSTEADY, repeated=SIDES if self.a == self.b else (side,))
+
+    @property
     def closer(self) -> "Pair":
         return replace(self, tolerance=self.tolerance.closer)
 
     def run(self, side: Side, case: Case, watch: Watch | None = None) -> Result:
         # One more run makes it a question of its own when a backend is set against itself.
-        repeats = self.repeats + (side == "b" and self.a == self.b)
+        repeats = (self.repeats if side in self.repeated else 1) + (side == "b" and self.a == self.b)
+        if self.spec(side).is_symbolic:
+            case = AtAnyShape(case.model, case.feeds, case.folder)
         result = Result()
         try:
             result = self.runner.run(self.spec(side), case, repeats=repeats, watch=watch)

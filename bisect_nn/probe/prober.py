@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from bisect_nn.bisection import Fails
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph, Nodes
-from bisect_nn.graph.slicing import cut, whole
+from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.cut_effects import invents_a_fusion
 from bisect_nn.probe.noise import is_rounding
 from bisect_nn.probe.pair import Outcome, Pair
@@ -40,7 +40,7 @@ class Prober:
         self._logged: set[Nodes] = set()
 
     def slice(self, nodes: Iterable[int]) -> Case:
-        return cut(self.graph, nodes, self.recording.values)
+        return self.recording.slice(self.graph, nodes)
 
     def probe(self, nodes: Iterable[int]) -> Outcome:
         key = tuple(sorted(nodes))

@@ -1,13 +1,15 @@
 """The side that is believed, and the recording: every tensor of one run on it, made in chunks and kept on disk."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import weights
 from bisect_nn.graph.bodies import Body
+from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import boundary_outputs, cut, whole
+from bisect_nn.probe.open_axes import OpenAxes
 from bisect_nn.runtimes.spec import REFERENCE, TRUSTED, Spec
 from bisect_nn.tensors.store import Held
 from bisect_nn.workers.runner import Runner
@@ -22,6 +24,10 @@ class Recording:
     values: dict[str, Held]
     runner: Spec  # the believed side, or the one that ran what that cannot
     is_trusted: bool
+    open_axes: OpenAxes = field(default_factory=OpenAxes)
+
+    def slice(self, graph: Graph, nodes: Iterable[int]) -> Case:
+        return self.open_axes.applied_to(cut(graph, nodes, self.values))
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ import onnx
 from bisect_nn.backends.abilities import MOST_SHOWN_ELEMENTS, View
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import cut
+from bisect_nn.probe.recording import Recording
 from bisect_nn.results import Failure
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
@@ -38,6 +39,7 @@ class ImportTrace:
     views: Mapping[str, View]
     errors: Mapping[int, Failure]  # in graph order
     last: int
+    is_symbolic: bool = False  # the importer then rightly lacks sizes, and all that follows from them
     _losses: dict[str, str | None] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -63,13 +65,13 @@ class ImportTrace:
             n not in (None, m) for n, m in zip(view.shape, value.shape, strict=True)
         ):
             return "gets a wrong shape"
-        if None in view.shape:
+        if None in view.shape and not self.is_symbolic:
             return LOST_SHAPE
         if view.value is not None and not np.allclose(
             view.value, fetch_tensor(value).astype(np.float64).ravel(), 1e-2, equal_nan=True
         ):
             return "gets a wrong value"
-        is_needed = name in self.graph.static and value.size <= MOST_SHOWN_ELEMENTS
+        is_needed = name in self.graph.static and value.size <= MOST_SHOWN_ELEMENTS and not self.is_symbolic
         return LOST_VALUE if is_needed and not view.knows_value else None
 
     def unusual_form(self, name: str) -> str | None:
@@ -131,16 +133,15 @@ class ImportTrace:
 
 
 def follow_import(
-    graph: Graph, nodes: Iterable[int], values: Mapping[str, Held], runner: Runner, spec: Spec
+    graph: Graph, nodes: Iterable[int], recording: Recording, runner: Runner, spec: Spec
 ) -> ImportTrace | None:
     """Of the slice of `nodes`. None when this side's importer cannot be followed."""
-    inside = sorted(nodes)
+    inside, values = sorted(nodes), recording.values
     recorded = {name: values[name] for i in inside for name in graph.writes[i] if name in values}
-    followed = runner.follow_import(spec, cut(graph, inside, values), recorded, graph.static & recorded.keys())
+    followed = runner.follow_import(spec, recording.slice(graph, inside), recorded, graph.static & recorded.keys())
     if followed is None:
         return None
     views, errors = followed
     known = {graph.producer[name]: failure for name, failure in errors.items() if name in graph.producer}
-    return ImportTrace(
-        graph, values, {name: view for name, view in views.items() if name in recorded}, known, inside[-1]
-    )
+    shown = {name: view for name, view in views.items() if name in recorded}
+    return ImportTrace(graph, values, shown, known, inside[-1], spec.is_symbolic)

@@ -53,6 +53,14 @@ def telling_samples(
     return better, more, [f"Not run, so not tested: {not_run}. Give --inputs that lead there."] * bool(missed)
 
 
+def with_other_floats(sample: Sample) -> Iterator[Sample]:
+    """Its generated floats, changed in each way."""
+    sample = sample.instead_of or sample
+    generated = sample.recipe.names if sample.recipe else ()
+    floats = [name for name in generated if _changes(sample, name) is FLOAT_CHANGES]
+    return (_changed(sample, floats, *change) for change in FLOAT_CHANGES.items() if floats)
+
+
 class _Chooser:
     def __init__(self, graph: Graph, runner: Runner, sides: Sequence[Spec]) -> None:
         self.graph, self.runner, self.sides, self.trusted = graph, runner, sides, Believed.beside(sides).spec
@@ -68,17 +76,11 @@ class _Chooser:
 
     def responsive(self, sample: Sample) -> Sample:
         """With the fewest blank outputs."""
-        assert sample.recipe is not None
         best, blanks = sample, self._blanks(sample) or []
-        floats = [name for name in sample.recipe.names if _changes(sample, name) is FLOAT_CHANGES]
-        for how, change in FLOAT_CHANGES.items() if floats else ():
-            if (
-                blanks
-                and (fewer := self._blanks(other := _changed(sample, floats, how, change))) is not None
-                and len(fewer) < len(blanks)
-            ):
+        for other in with_other_floats(sample) if blanks else ():
+            if blanks and (fewer := self._blanks(other)) is not None and len(fewer) < len(blanks):
                 note = f"On the first generated inputs, {listing(self._blanks(sample) or ())} showed nothing."
-                best, blanks = replace(other, notes=(*sample.notes, note)), fewer
+                best, blanks = replace(other, notes=(*sample.notes, note), instead_of=sample), fewer
         return best
 
     def for_other_branches(self, samples: Sequence[Sample]) -> tuple[Sample, list[Sample], list[Branch]]:
@@ -116,7 +118,7 @@ class _Chooser:
         graph = self.graph
         ifs = [graph.nodes[i] for i in if_holders(graph)]
         is_flat = all(node.op_type == "If" for node in ifs) and 2 * len(ifs) == len(all_branches(graph))
-        reads = set(graph.inputs) if not is_flat else _inputs_behind(graph, [node.input[0] for node in ifs])
+        reads = set(graph.inputs) if not is_flat else graph.inputs_behind([node.input[0] for node in ifs])
         names = sorted((name for name in recipe.names if name in reads), key=lambda name: np.prod(recipe.shapes[name]))
         for name in names:
             for value in _compared_with(graph, name):
@@ -128,18 +130,8 @@ class _Chooser:
             if axes:
                 resized = replace(recipe, shapes=shapes, free=tuple(axis for axis in recipe.free if axis not in axes))
                 source = f"{sample.source}, with the dynamic dims of {size} set to {new}"
-                yield Sample({**sample.feeds, **generate_by(graph, resized)}, source, (), resized)
-
-
-def _inputs_behind(graph: Graph, names: list[str]) -> set[str]:
-    """The inputs whose values these tensors depend on."""
-    seen = set(names)
-    for name in names:
-        is_computed = name in graph.producer and name not in graph.static
-        fresh = [n for n in graph.reads[graph.producer[name]] if n not in seen] if is_computed else []
-        seen.update(fresh)
-        names += fresh
-    return seen & graph.inputs.keys()
+                feeds = {**sample.feeds, **generate_by(graph, resized)}
+                yield replace(sample, feeds=feeds, source=source, notes=(), recipe=resized)
 
 
 def _compared_with(graph: Graph, name: str) -> list[int | float]:
@@ -167,7 +159,7 @@ def _changed(sample: Sample, names: Sequence[str], how: str, change: Change) -> 
     feeds = sample.feeds | {name: np.asarray(change(x)).astype(x.dtype) for name, x in arrays.items()}
     recipe = replace(sample.recipe, names=tuple(name for name in sample.recipe.names if name not in names))
     recipe = replace(recipe, free=tuple(axis for axis in recipe.free if axis[0] not in names))
-    return Sample(feeds, f"{sample.source}, {listing(names, most=3)} {how}", sample.notes, recipe)
+    return replace(sample, feeds=feeds, source=f"{sample.source}, {listing(names, most=3)} {how}", recipe=recipe)
 
 
 def all_branches(graph: Graph) -> list[Branch]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bisect_nn.errors import listing
 from bisect_nn.graph import ops, weights
+from bisect_nn.graph.sizes import open_dims
 from bisect_nn.graph.slicing import whole
 from bisect_nn.locate.ledger import Ledger, verdict_of
 from bisect_nn.report.bisect_page import ErrorSeries, Evidence, write_page
@@ -23,7 +24,7 @@ def write_report(session: Session, ledgers: Sequence[Ledger], found: Sequence[Ve
     verdict = verdict_of(ledgers)
     # The sample that the verdict rests on.
     telling = next((k for k, ledger in enumerate(ledgers) if verdict_of([ledger]) == verdict), 0)
-    ledger, sample = ledgers[telling], session.samples[telling]
+    ledger, sample = ledgers[telling], session.rounds[telling].sample
     session.sample = sample
     codes = {"agree": 0, "noise": int(session.pair.tolerance.is_users), "diverges": 1, "unresolved": 3}
     unresolved = _save_open_slice(ledgers, staging)
@@ -51,7 +52,8 @@ def write_report(session: Session, ledgers: Sequence[Ledger], found: Sequence[Ve
         steps=tuple(session.progress.steps),
         environment=environment(),
         out=out,
-        warnings=tuple(_hand_over_sorted_copy(session, staging, out)),
+        warnings=(*_hand_over_sorted_copy(session, staging, out), *_clashes(session)),
+        tried=tuple(session.tried),
         is_narrow=ops.is_narrow(session.graph.model),
     )
     write_json(staging / "report.json", report)
@@ -87,6 +89,11 @@ def _hand_over_sorted_copy(session: Session, staging: Path, out: Path) -> Iterat
         )
 
 
+def _clashes(session: Session) -> Iterator[str]:
+    for clash in dict.fromkeys(sample.clash for sample in session.samples if sample.clash):
+        yield f"{clash} The model runs all the same, so they were taken for two dims. Check the inputs."
+
+
 def _notes(session: Session, ledger: Ledger, found: Sequence[Verified], verdict: Verdict) -> Iterator[str]:
     graph = session.graph
     yield from session.untested
@@ -98,6 +105,11 @@ def _notes(session: Session, ledger: Ledger, found: Sequence[Verified], verdict:
     if ledger.blank_outputs:
         blank = listing(ledger.blank_outputs, most=4)
         yield f"On these inputs {blank} can show little: empty, NaN or one value. The tensors before were compared too."
+    resized = [tried for tried in session.tried if tried.dims != "symbolic"][1:]
+    if verdict in ("agree", "noise") and open_dims(graph, session.sample) and not resized:
+        is_tuned = session.pair.a.is_tuned or session.pair.b.is_tuned
+        why = "tuning records hold for these sizes only" if is_tuned else "the model refused all that were tried"
+        yield f"No other sizes of the dynamic dims were compared: {why}."
     if len(session.samples) > 1 and verdict == "agree":
         yield f"All {len(session.samples)} samples agree."
     if verdict == "diverges" and (reason := session.scope.stop_reason):

@@ -13,10 +13,12 @@ from bisect_nn.diagnose.remedies import Remedies
 from bisect_nn.diagnose.title import title_of
 from bisect_nn.errors import Stopped, Stuck
 from bisect_nn.graph import weights
+from bisect_nn.graph.sizes import pinning_flag
 from bisect_nn.locate.ledger import Ledger, Settled
 from bisect_nn.report.issue import write_issue
 from bisect_nn.report.repro import Repro, write_case, write_repro
 from bisect_nn.results import Finding, Mismatch
+from bisect_nn.run.rounds import Round
 from bisect_nn.run.session import Session, environment
 from bisect_nn.scope import Scope, overtime, result_of
 from bisect_nn.shrink.driver import shrink
@@ -66,6 +68,7 @@ def make_findings(session: Session, ledgers: list[Ledger], staging: Path, known:
                     raise Stuck("the repro of this bug's first place was not verified")
                 else:
                     folder = (staging / f"unnumbered-{k}").rename(staging / f"finding-{len(bugs) + 1}")
+                    finding = _at_its_sizes(finding, session, session.rounds[ledgers.index(causes[k][1])])
                     bugs.append(Verified(replace(finding, repro=folder.name), diagnosis))
             except (Stopped, Stuck) as reason:
                 causes[k][1].withdraw(causes[k][0], str(reason))
@@ -77,6 +80,14 @@ def make_findings(session: Session, ledgers: list[Ledger], staging: Path, known:
     return _with_remedies(bugs, session, ledgers, staging)
 
 
+def _at_its_sizes(finding: Finding, session: Session, where: Round) -> Finding:
+    if where.dims is None:
+        return finding
+    flag = pinning_flag(session.graph, session.samples[0])
+    advice = f"The given inputs agree. If you only run the model at fixed sizes, pin them, as in {flag}"
+    return replace(finding, dims=where.dims, notes=(*finding.notes, advice))
+
+
 def _stale_annotations(session: Session, ledgers: list[Ledger], folder: Path) -> Verified | None:
     """No slice has them, so they are looked for where no slice explains the model's symptom."""
     for k, ledger in enumerate(ledgers):
@@ -86,12 +97,13 @@ def _stale_annotations(session: Session, ledgers: list[Ledger], folder: Path) ->
         if any(cause.outcome.differs == whole.differs for cause in sliced):
             continue
         with suppress(Stopped, Stuck):
-            if stale := annotations.find_stale(whole, session.pair):
-                diagnosis = stale.diagnosis(session.graph, session.pair)
+            if stale := annotations.find_stale(whole, (where := session.rounds[k]).pair):
+                diagnosis = stale.diagnosis(where.graph, where.pair)
                 finding = _verified(diagnosis, session, folder, shrinks=False, title=annotations.TITLE)
                 weights.save(stale.without.case.model, session.graph.folder, folder.with_name(annotations.MENDED_COPY))
                 ledgers[k] = stale.ledger_with([*sliced, diagnosis.cause])
-                return Verified(replace(finding, notes=(stale.sentence,), is_models_fault=True), diagnosis)
+                finding = replace(finding, notes=(stale.sentence,), is_models_fault=True)
+                return Verified(_at_its_sizes(finding, session, where), diagnosis)
         shutil.rmtree(folder, ignore_errors=True)
     return None
 
@@ -100,7 +112,7 @@ def _with_remedies(bugs: list[Verified], session: Session, ledgers: Sequence[Led
     telling = [ledger for ledger in ledgers if (ledger.causes if bugs else ledger.doubt)]
     if not telling or (whole := telling[0].symptom) is None or (whole.agrees and not bugs):
         return bugs
-    remedies = Remedies(whole, session.pair)
+    remedies = Remedies(whole, session.rounds[ledgers.index(telling[0])].pair)
     bugs = [replace(bug, finding=remedies.explained(bug.finding, bug.diagnosis)) for bug in bugs]
     session.notes += tuple(remedies.tried_on_the_model(staging) if bugs else remedies.switch_that_cures())
     return bugs
@@ -117,10 +129,11 @@ def _was_seen_before(diagnosis: Diagnosis, earlier: Sequence[Future[Diagnosis]],
 
 
 def shrink_diagnosed(diagnosis: Diagnosis) -> None:
-    """It gives way at a stop."""
+    """It gives way at a stop. A race keeps its sizes, or its repro would fail only now and then."""
     pair = diagnosis.evidence.pair
+    is_race = diagnosis.evidence.origin.switch is not None and diagnosis.evidence.mismatch.kind == "nondeterministic"
     with suppress(Stopped):
-        shrink(diagnosis.problem, keep_shapes=pair.a.is_tuned or pair.b.is_tuned)
+        shrink(diagnosis.problem, keep_shapes=pair.a.is_tuned or pair.b.is_tuned or is_race)
 
 
 def _verified(diagnosis: Diagnosis, session: Session, folder: Path, shrinks: bool, title: str = "") -> Finding:

@@ -12,6 +12,7 @@ from bisect_nn.errors import Stuck, UsageError
 from bisect_nn.graph.index import Nodes
 from bisect_nn.graph.slicing import cut, whole
 from bisect_nn.locate import by_scan
+from bisect_nn.locate.by_bisection import unsteady_side
 from bisect_nn.locate.causes import settle_place
 from bisect_nn.locate.ledger import Ledger, Settled
 from bisect_nn.locate.same_pattern import signature
@@ -114,9 +115,10 @@ class _Prefetcher(Guesser):
     def run_ends(self, search: Search, outcome: Outcome) -> None:
         if not search.pair.slow:
             return
-        if not outcome.differs:
+        goes_on = outcome.agrees and search.looks_inside
+        if not outcome.differs and not goes_on:
             self._scanning.cancel()
-        if outcome.agrees:
+        if outcome.agrees and not goes_on:
             self._recording.cancel()
         if outcome.mismatch and outcome.mismatch.failure:  # more nodes will be set apart
             self._deferred.cancel()
@@ -134,12 +136,12 @@ class _Prefetcher(Guesser):
     def _record(self, search: Search) -> Recording:
         """On the trusted runner alone: to fall back on a slow side is no guess to make."""
         alone = replace(search.pair.believed, stand_ins=())
-        search.recorded = search.recorded or alone.record(search.graph, search.feeds, search.pair.runner)
+        search.recorded = search.recorded or search.record(alone)
         return search.recorded
 
     def _follow_if_refused(self, scanner: Scanner, spec: Spec, recording: Callable[[], Recording]) -> None:
         if scanner.watches[spec].failed_at() == "import":
-            follow_import(scanner.graph, scanner.nodes, recording().values, self.session.runner, spec)
+            follow_import(scanner.graph, scanner.nodes, recording(), self.session.runner, spec)
 
     def _search_apart(self, search: Search, groups: Sequence[Nodes]) -> None:
         own = replace(search, progress=ProgressLog(), guesser=self._keeper)
@@ -154,7 +156,7 @@ class _Prefetcher(Guesser):
         case = whole(search.graph, search.feeds) if is_whole else cut(search.graph, nodes, recording().values)
         results = {side: search.pair.run(side, case) for side in search.pair.quick_sides}
         for spec in by_scan.suspect_quick_sides(search.pair, results, recording()):
-            replace(search.pair, a=spec, b=spec).judge(case)  # to see whether it is steady
+            unsteady_side(case, search.pair, [spec])
             ledger = by_scan.bisect_against_trusted(search, spec, nodes)
             for fault in ledger.unsettled if ledger else ():
                 self._rehearse(search, fault.places[0])

@@ -1,5 +1,6 @@
 """What every command starts with: the two backends, the model and its inputs."""
 
+import math
 import os
 import platform
 import re
@@ -13,10 +14,11 @@ import onnx
 import bisect_nn
 from bisect_nn.backends.abilities import Watch
 from bisect_nn.diagnose.annotations import find_stale
-from bisect_nn.errors import CannotRun
+from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import InputsArgument, Sample, input_files, resolve_inputs
 from bisect_nn.graph.load import load_graph
+from bisect_nn.graph.sizes import open_dims
 from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.accepted_inputs import accepted_sample
 from bisect_nn.probe.pair import Outcome, Pair
@@ -24,11 +26,12 @@ from bisect_nn.probe.recording import Believed
 from bisect_nn.probe.set_up import require_comparable
 from bisect_nn.probe.symptom import Symptom
 from bisect_nn.probe.telling_inputs import telling_samples
-from bisect_nn.results import SIDES, BackendInfo, Side
+from bisect_nn.results import SIDES, BackendInfo, Side, Tried
 from bisect_nn.run.opening import Run
+from bisect_nn.run.rounds import Round
 from bisect_nn.runtimes.spec import REFERENCE, Spec, parse_spec
 from bisect_nn.scope import Scope, in_parallel
-from bisect_nn.tensors.compare import Tolerance
+from bisect_nn.tensors.compare import Tolerance, largest_error
 from bisect_nn.tensors.shapes import ShapesArgument
 
 ModelArgument = str | os.PathLike[str] | onnx.ModelProto
@@ -53,6 +56,8 @@ class Session:
         a, b = parse_spec(run.settings.a), parse_spec(run.settings.b)
         self.pair = Pair(run.runner, a, b, Tolerance(run.settings.rtol, run.settings.atol))
         self.samples, self.sample = list(subject.samples), subject.samples[0]
+        self.rounds: list[Round] = []  # those that were searched
+        self.tried: list[Tried] = []
         self.notes: tuple[str, ...] = ()  # from the backends, on the whole model
         self.untested: list[str] = []  # notes on the parts of the model that no sample runs
         self.has_other_branches = False  # samples were added to run them
@@ -95,6 +100,8 @@ class Session:
         self.progress.update("confirm", len(self.graph.operators))
         outcome = self.pair.judge(whole(self.graph, sample.feeds), watches)
         self.notes = self.notes or outcome.notes
+        if sample.clash and not outcome.agrees and self.runner.run(self.pair.believed.spec, outcome.case).failure:
+            raise UsageError(f"{sample.clash} Give inputs in which it has one size.")
         if not outcome.testable and (stale := find_stale(outcome, self.pair)):
             raise CannotRun(f"Neither side can run the model. {stale.sentence} Both run it without those annotations.")
         require_comparable(outcome, self.graph, self.pair)
@@ -107,6 +114,17 @@ class Session:
         elif sample is self.samples[-1]:
             self.require_tested()
         return outcome
+
+    def note_tried(self, each: Round, outcome: Outcome | None) -> None:
+        """One entry for each size, with the largest error at it."""
+        if outcome is None:
+            return
+        dims = each.dims or {dim.label: dim.size for dim in open_dims(self.graph, each.sample)}
+        a, b = outcome.results.values()
+        errors = [math.inf if a.failure or b.failure else largest_error(a.outputs, b.outputs)]
+        errors += [math.inf if old.error is None else old.error for old in self.tried if old.dims == dims]
+        new = Tried(dims, max(errors) if max(errors) < math.inf else None)
+        self.tried = list({repr(tried.dims): tried for tried in (*self.tried, new)}.values())
 
     def require_tested(self) -> None:
         """Tuning records that match nothing, or a provider that runs no node, must not pass for sound."""
@@ -123,8 +141,9 @@ class Session:
     @property
     def compiles(self) -> dict[str, int]:
         counts = self.runner.compiles.copy()
-        sides: dict[str, int] = {side: counts[self.pair.spec(side)] for side in SIDES}
-        return sides | {"other": sum(n for spec, n in counts.items() if spec not in (self.pair.a, self.pair.b))}
+        specs = {side: {self.pair.spec(side), (self.pair.symbolic or self.pair).spec(side)} for side in SIDES}
+        sides: dict[str, int] = {side: sum(counts[spec] for spec in specs[side]) for side in SIDES}
+        return sides | {"other": sum(n for spec, n in counts.items() if spec not in specs["a"] | specs["b"])}
 
 
 def _info(spec: Spec, version: str) -> BackendInfo:

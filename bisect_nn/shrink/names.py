@@ -17,15 +17,17 @@ FUNCTION_DOMAIN = "local"
 
 
 def tidy(problem: Problem) -> None:
-    plain = _plain(problem.case)
-    kept = problem.attempt([renamed(case)[0] for case in (plain, problem.case) if case], at_once=1)
+    """A dim stays dynamic only if the fault needs that, and named only if it needs two dims to be one."""
+    plain = {case.key: case for keeps in (False, True) if (case := _plain(problem.case, keeps))}
+    versions = [renamed(case, keeps)[0] for case in (*plain.values(), problem.case) for keeps in (False, True)]
+    kept = problem.attempt({case.key: case for case in versions}.values(), at_once=1)
     problem.renamed = kept is not None and not kept.model.functions
     if kept is None:
-        problem.attempt([plain])
+        problem.attempt(plain.values())
 
 
-def _plain(case: Case) -> Case | None:
-    """Static shapes, initializers for Constant nodes, and no attribute that repeats its default."""
+def _plain(case: Case, keeps_dynamic: bool) -> Case | None:
+    """Initializers for Constant nodes, and no attribute that repeats its default."""
     model = walk.copy_of(case.model)
     graph, model.ir_version = model.graph, max(model.ir_version, 4)
     for node in list(graph.node):
@@ -43,7 +45,7 @@ def _plain(case: Case) -> Case | None:
     domains = {"", "ai.onnx", *(node.domain for node in edit.all_nodes(model))}
     for opset in [opset for opset in model.opset_import if opset.domain not in domains]:
         model.opset_import.remove(opset)
-    return edit.rebuilt(model, case.feeds, case)
+    return edit.rebuilt(model, case.feeds, case, keeps_dynamic)
 
 
 def rename(problem: Problem) -> None:
@@ -52,14 +54,14 @@ def rename(problem: Problem) -> None:
     plain = _with_plain_functions(case)
     if problem.renamed and plain.model == case.model and not any(map(walk.subgraphs, case.model.graph.node)):
         return
-    plain, origins = renamed(plain)
+    plain, origins = renamed(plain, keeps_dims=problem.renamed)
     if problem.attempt([plain]):
         problem.renamed = True
         attributes = {holding.key for holding in holdings(plain) if holding.node} & problem.replaced
         problem.replaced = attributes | {new for new, old in origins.items() if old in problem.replaced}
 
 
-def renamed(case: Case) -> tuple[Case, dict[str, str]]:
+def renamed(case: Case, keeps_dims: bool = False) -> tuple[Case, dict[str, str]]:
     """Also returns the old name for each new one. No two bodies share a name afterwards."""
     model, origins = without_metadata(case.model)[0], {}
     numbers: dict[str, itertools.count] = defaultdict(itertools.count)
@@ -85,7 +87,9 @@ def renamed(case: Case) -> tuple[Case, dict[str, str]]:
         for entries, stem in (graph.input, "x"), (graph.output, "y"):
             for entry in entries:
                 entry.name = name(names, entry.name, role(entry.name, stem) if stem == "x" else stem)
-                for dim in (dim for dim in tensor_inside(entry.type).shape.dim if dim.dim_param):
+                for dim in (
+                    dim for dim in tensor_inside(entry.type).shape.dim if dim.dim_param and not keeps_dims
+                ):
                     dim.ClearField("dim_param")
         rename_nodes(graph, names)
 

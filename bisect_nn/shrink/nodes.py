@@ -63,7 +63,8 @@ def _without_input(index: int, slot: int, case: Case) -> list[Case | None]:
         return []
     for field in "producer_name", "producer_version", "doc_string":
         model.ClearField(field)
-    return [edit.rebuilt(model, case.feeds, case)] if len(model.graph.node) == len(case.model.graph.node) else []
+    is_whole = len(model.graph.node) == len(case.model.graph.node)
+    return [edit.rebuilt(model, case.feeds, case, keeps_dynamic=True)] if is_whole else []
 
 
 def freeze_integer_inputs(problem: Problem) -> None:
@@ -80,11 +81,11 @@ def _frozen(name: str, case: Case) -> list[Case | None]:
     model, feeds = walk.copy_of(case.model), dict(case.feeds)
     model.graph.input.remove(next(entry for entry in model.graph.input if entry.name == name))
     add_constant(model, name, np.asarray(feeds.pop(name)))
-    return [edit.rebuilt(model, feeds, case)] if feeds else []
+    return [edit.rebuilt(model, feeds, case, keeps_dynamic=True)] if feeds else []
 
 
 def prefer_float32(problem: Problem) -> None:
     case, arrays = problem.case, edit.arrays_of(problem.case)
     data = [arrays[node.input[0]].dtype for node in case.operators if node.input and node.input[0] in arrays]
     if data and data[0].kind not in "OUS" and (wide := edit.retyped(case, lambda dtype: dtype == data[0], np.float32)):
-        problem.attempt([edit.rebuilt(wide.model, wide.feeds, case)])
+        problem.attempt([edit.rebuilt(wide.model, wide.feeds, case, keeps_dynamic=True)])

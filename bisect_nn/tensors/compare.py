@@ -205,6 +205,10 @@ def error_of(held_a: Held, held_b: Held) -> float:
     return magnitude(compare("", a, b, EXACT))
 
 
+def largest_error(a: Mapping[str, Held], b: Mapping[str, Held]) -> float:
+    return max((error_of(a[name], b[name]) for name in a), default=0.0)
+
+
 def has_numbers(held: Held) -> bool:
     """False for a value that is empty, or NaN and infinity throughout."""
     return held is None or any(_numbers(fetch_tensor(tensor)).size for tensor in tensors_in(held))

@@ -128,6 +128,17 @@ def numbered(folder: Path, pattern: str) -> list[Path]:
     return [path for _, path in sorted(matches)]
 
 
+def array_files(folder: Path) -> list[Path]:
+    """Its .npz files, or else its .npy or .json files, with 2 before 10. Hidden files are an archiver's leftovers."""
+
+    def order(path: Path) -> list[str]:
+        return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
+
+    paths = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=order)
+    kinds = ([path for path in paths if path.suffix.lower() == suffix] for suffix in (".npz", ".npy", ".json"))
+    return next(filter(None, kinds), [])
+
+
 def read_proto_value(path: Path, declared: onnx.TypeProto) -> Value:
     try:
         content = path.read_bytes()

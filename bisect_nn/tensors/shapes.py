@@ -1,6 +1,7 @@
 """Reads `--shapes`, in trtexec's spelling (a:1x3,b:4) and Polygraphy's (a:[1,3] b:[4])."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
@@ -15,6 +16,11 @@ _ENTRY = re.compile(r"\s*(.+?):\s*(\[[\d\s,]*\]|\d+(?:[xX]\d+)*|scalar)(?:\s*,|\
 
 def _is_size(dim: object) -> bool:
     return isinstance(dim, Integral) and int(dim) >= 0
+
+
+def show_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    """As an argument in a shell."""
+    return shlex.quote(",".join(f"{name}:{'x'.join(map(str, shape)) or 'scalar'}" for name, shape in shapes.items()))
 
 
 def parse_shapes(given: ShapesArgument) -> Shapes:
