@@ -20,6 +20,8 @@ from bisect_nn.probe.symptom import Symptom
 from bisect_nn.results import Side
 from bisect_nn.scope import in_parallel
 
+MOST_ROOTS = 4
+
 
 @dataclass(frozen=True)
 class _Error:
@@ -45,6 +47,12 @@ def needed_node(search: Search, side: Side, nodes: Nodes) -> int:
     trace = _follow(search, side, nodes) if len(nodes) > 1 else None
     roots = trace.roots(trace.raising) if trace else []
     return roots[0].node if roots else trace.raising if trace else nodes[-1]
+
+
+def paths_from_roots(search: Search, side: Side, prefix: Sequence[int]) -> list[Nodes]:
+    """Guesses for an error of a later stage at the last of these nodes: the importer may have lost what it needs."""
+    trace = _follow(search, side, tuple(prefix)) if len(prefix) > 1 else None
+    return [trace.path(root.node, prefix[-1]) for root in trace.roots(prefix[-1])[:MOST_ROOTS]] if trace else []
 
 
 def is_refused_in_the_model(search: Search, ledger: Ledger, side: Side, fault: Fault) -> bool:

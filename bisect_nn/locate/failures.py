@@ -7,7 +7,13 @@ from bisect_nn.bisection import gallop, halve, minimise, shortest_prefix
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.index import Nodes
 from bisect_nn.locate.by_bisection import nearest_first
-from bisect_nn.locate.by_import import hides_an_error, import_errors, is_refused_in_the_model, needed_node
+from bisect_nn.locate.by_import import (
+    hides_an_error,
+    import_errors,
+    is_refused_in_the_model,
+    needed_node,
+    paths_from_roots,
+)
 from bisect_nn.locate.ledger import Doubt, Fault, Ledger, State
 from bisect_nn.locate.same_pattern import failing_places
 from bisect_nn.locate.search import Search
@@ -78,7 +84,9 @@ def _bisect(search: Search, ledger: Ledger, side: Side, symptom: Symptom) -> Nod
     window = halve(likely if likely and ledger.unpinned.issuperset(likely) and fails(likely) else ledger.region, fails)
     if symptom.kind == "timeout" and len(window) > MOST_NODES_IN_A_HANG:
         raise Stuck(f"{spec.public} is slow on the model as a whole. Raise --timeout")
-    near = gallop(nearest_first(search.graph, shortest_prefix(window, fails)), fails)
+    prefix = shortest_prefix(window, fails)
+    guesses = paths_from_roots(search, side, prefix) if search.strategy == "auto" else []
+    near = next(filter(fails, guesses), None) or gallop(nearest_first(search.graph, prefix), fails)
     if near is None:
         said = symptom.failure.message[:300] if symptom.failure else ""
         raise Stuck(f"the {symptom.kind} on {spec.public} does not come back when the model is cut. It said: {said}")

@@ -3,6 +3,7 @@ needs either is not the model's.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from onnx import helper
 
@@ -33,11 +34,15 @@ def invents_a_fusion(outcome: Outcome, model: Callable[[], Case], pair: Pair) ->
     return False
 
 
+def _new_outputs(case: Case, graph: Graph) -> set[str]:
+    """Tensors that the slice's own nodes read too."""
+    read = {name for node in case.model.graph.node for name in walk.reads(node)}
+    return read.intersection(case.outputs) - graph.output_names
+
+
 def with_new_outputs_copied(case: Case, graph: Graph) -> Case:
     """Each such tensor then has one more reader, as it has in `graph`. The same case when there is none."""
-    read = {name for node in case.model.graph.node for name in walk.reads(node)}
-    new = read.intersection(case.outputs) - graph.output_names
-    if not new:
+    if not (new := _new_outputs(case, graph)):
         return case
     model = walk.copy_of(case.model)
     for entry in (entry for entry in model.graph.output if entry.name in new):
@@ -54,4 +59,13 @@ def needs_a_new_output(outcome: Outcome, graph: Graph, pair: Pair) -> bool:
     copied = pair.judge(case)
     if outcome.differs:
         return copied.agrees
-    return copied.testable and not Symptom.of(outcome.mismatch, names_in(case)).matches(copied.mismatch)
+    symptom, side = Symptom.of(outcome.mismatch, names_in(case)), outcome.mismatch.side
+    if not copied.testable or symptom.matches(copied.mismatch):
+        return False
+    if side is None or copied.results[side].failure is None:
+        return True
+    # A copy can fail in a way of its own, and then shows nothing. The slice is run without those outputs instead.
+    model, new = walk.copy_of(outcome.case.model), _new_outputs(outcome.case, graph)
+    del model.graph.output[:]
+    model.graph.output.extend(entry for entry in outcome.case.model.graph.output if entry.name not in new)
+    return not symptom.matches_failure(pair.run(side, replace(outcome.case, model=model)).failure)

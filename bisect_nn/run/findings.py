@@ -84,7 +84,7 @@ def _at_its_sizes(finding: Finding, session: Session, where: Round) -> Finding:
     if where.dims is None:
         return finding
     flag = pinning_flag(session.graph, session.samples[0])
-    advice = f"The given inputs agree. If you only run the model at fixed sizes, pin them, as in {flag}"
+    advice = f"The given inputs agree. If you only ship fixed sizes, pin them, as in {flag}"
     return replace(finding, dims=where.dims, notes=(*finding.notes, advice))
 
 
