@@ -89,7 +89,7 @@ class Remedies:
             if (mismatch := pair.judge(self._whole.case).mismatch) is None:
                 return "With it the whole model agrees."
             error = mismatch.difference and mismatch.difference.error
-            return f"With it the whole model still differs{f', by {error:.2g} of its scale' if error else ''}."
+            return f"With it the whole model still differs{f', by a relative error of {error:.2g}' if error else ''}."
         return "There was no time to run the whole model with it."
 
     def switch_that_cures(self) -> Iterator[str]:

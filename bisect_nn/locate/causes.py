@@ -153,7 +153,7 @@ def _has_nonfinite(outcome: Outcome, tolerance: Tolerance) -> bool:
 
 
 def _by(error: float) -> str:
-    return "in shape" if error == float("inf") else f"by {error:.2g} of the outputs' scale"
+    return "in shape" if error == float("inf") else f"by a relative error of {error:.2g}"
 
 
 def effect_of(
@@ -241,7 +241,7 @@ def _effect(a: Outputs, b: Outputs, tolerance: Tolerance, subject: str) -> Effec
 
 def _moves(difference: Difference) -> str:
     if difference.error is not None:
-        return f"moves the output {difference.tensor!r} by {difference.error:.2g} of its scale"
+        return f"moves the output {difference.tensor!r} by a relative error of {difference.error:.2g}"
     if difference.kind == "nonfinite":
         return f"puts NaN or infinity in the output {difference.tensor!r} on one side"
     return f"changes the {difference.kind} of the output {difference.tensor!r}: {difference.a} against {difference.b}"

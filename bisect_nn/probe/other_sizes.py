@@ -31,8 +31,11 @@ LONG = 32
 LEAST_SECONDS = 10
 
 
-def other_sizes(graph: Graph, sample: Sample, runner: Runner, spec: Spec, most: int = 5) -> list[Sample]:
-    """`sample` resized, as far as `spec` runs that: odd and unequal, even, the least, a little more, and doubled."""
+def other_sizes(graph: Graph, sample: Sample, runner: Runner, spec: Spec, most: int = 6) -> list[Sample]:
+    """`sample` resized, as far as `spec` runs that.
+
+    In this order: odd and unequal, even, the least, with an empty cache, a little more, and doubled or halved.
+    """
     dims = open_dims(graph, sample)
     return list(itertools.islice(_Sizer(graph, sample, dims, runner, spec).samples(), most)) if dims else []
 
@@ -75,6 +78,8 @@ class _Sizer:
         self.batches = [dim for dim in dims if _is_batch(dim, sample.feeds)]
         self.totals = _totals([dim for dim in dims if dim not in self.batches])
         self.lengths = [dim for dim in dims if dim not in self.batches and dim not in self.totals]
+        parts = [part for each in self.totals.values() for part in each]
+        self.caches = [dim for dim in parts if re.search("past|cache", f"{dim.label} {dim.axes[0][0]}".lower())]
         self.bounded = cannot_grow(graph)
         self.windows = [node for node in graph.nodes if node.op_type in ops.WINDOWED]
         shown = {name for node in self.windows for name in node.input[:2] if name}
@@ -89,8 +94,9 @@ class _Sizer:
         self.timeout = min(self.runner.timeout, LEAST_SECONDS + 30 * given.seconds[0])  # a Loop may never end
         self.flaws = self._flaws(given.outputs)
         seen: list[object] = []
-        for batch_rules, rules in _KINDS:
-            found = self._accepted(self._best(batch_rules, rules))
+        kinds = (self._best(*rules) for rules in _KINDS)
+        for sizes in itertools.chain(itertools.islice(kinds, 3), [dict.fromkeys(self.caches, 0)], kinds):
+            found = self._accepted(sizes)
             if found and found.dims not in seen:
                 seen.append(found.dims)
                 yield found
@@ -126,7 +132,7 @@ class _Sizer:
         return self.answers.get(key)
 
     def _is_sound(self, sizes: Sizes) -> bool:
-        if min(sizes.values(), default=0) < 1:
+        if not sizes or any(size < (dim not in self.caches) for dim, size in sizes.items()):
             return False
         axes = {axis: size for dim, size in sizes.items() for axis in dim.axes}
         for name in {name for name, _ in axes}:

@@ -101,7 +101,7 @@ def _notes(session: Session, ledger: Ledger, found: Sequence[Verified], verdict:
         yield "The model's nodes were not in topological order, and were sorted."
     if graph.random and ledger.symptom and not ledger.symptom.agrees:
         random = listing(dict.fromkeys(graph.nodes[i].op_type for i in sorted(graph.random)))
-        yield f"The model has random ops ({random}). Their outputs were pinned to one draw for both sides."
+        yield f"The model has random ops ({random}). Both sides were given the same draw."
     if ledger.blank_outputs:
         blank = listing(ledger.blank_outputs, most=4)
         yield f"On these inputs {blank} can show little: empty, NaN or one value. The tensors before were compared too."

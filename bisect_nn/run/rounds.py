@@ -56,7 +56,7 @@ def at_other_sizes(first: Round, is_noisy: bool) -> list[Sequence[Round]]:
         return []
     elements = whole(graph, sample.feeds).elements
     is_small = not is_noisy and elements <= MOST_SMALL_ELEMENTS and _count_nodes(graph) <= MOST_SMALL_NODES
-    most = 5 if is_small else 1 if is_noisy else 3
+    most = 6 if is_small else 1 if is_noisy else 3
     # Where the believed side lacks an op, one that runs the sample says which sizes the model takes.
     runs = (spec for spec in pair.believed.specs if not pair.runner.run(spec, whole(graph, sample.feeds)).failure)
     others = other_sizes(graph, sample, pair.runner, next(runs, pair.a), most)

@@ -136,7 +136,7 @@ class Tolerance:
     def __str__(self) -> str:
         if self.is_users:
             return "allclose with rtol={:g}, atol={:g}".format(*self.allclose)
-        return "1e-4 of each tensor's scale for float32, 2e-3 for float16, exact for integers"
+        return "a relative error of 1e-4 for float32, 2e-3 for float16, exact for integers"
 
 
 EXACT = Tolerance(factor=0.0)
