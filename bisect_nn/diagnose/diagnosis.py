@@ -78,7 +78,7 @@ def diagnose(cause: Settled) -> Diagnosis:
     evidence = _gather_in_time(cause)
     pair, mismatch, case = evidence.pair, evidence.mismatch, evidence.original.case
     side = mismatch.side or (evidence.blame if evidence.blame in SIDES else None)
-    spec = pair.spec(side) if side and evidence.origin.where != "optimiser" else None
+    spec = pair.spec(side) if side and evidence.origin.where not in ("optimiser", "rewriter") else None
     chain = root = source = None
     is_final = False
     with suppress(Stopped):
@@ -98,6 +98,8 @@ def diagnose(cause: Settled) -> Diagnosis:
         raise_if_stopped()
         is_final = True
     blamed = [pair.spec(side).name for side in SIDES if evidence.blame in (side, "both")]
+    if side and evidence.origin.where == "rewriter":  # the same bug before any runtime
+        blamed = [str(pair.spec(side).rewriter)]
     name = (
         root_fingerprint(chain.bug, blamed)
         if chain
@@ -134,7 +136,7 @@ def _gather(cause: Settled, bare: Evidence) -> Evidence:
     origin = find_origin(original, blame, pair)
     if blame in SIDES and origin.cured and cause.in_model:
         _require_cure_to_move_the_model(cause.in_model, blame, pair)
-    precision = precision_loss(original, blame, pair) if origin.where != "optimiser" else None
+    precision = precision_loss(original, blame, pair) if origin.where not in ("optimiser", "rewriter") else None
     rounding_sized = pair.tolerance.is_users and is_rounding(original, cause.recording, pair)
     return Evidence(original, pair, tuple(votes), first_blame, origin, precision, rounding_sized)
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from bisect_nn.backends.protocol import Options, Switch
 from bisect_nn.bisection import minimise
+from bisect_nn.diagnose.rewriter import is_rewritten_wrongly
 from bisect_nn.graph.edit import all_nodes
 from bisect_nn.probe.noise import is_cured
 from bisect_nn.probe.pair import Outcome, Pair
@@ -14,7 +15,7 @@ from bisect_nn.results import SIDES, Blame, Side
 
 @dataclass(frozen=True)
 class Origin:
-    where: Literal["optimiser", "importer or kernel", "unknown"]
+    where: Literal["optimiser", "rewriter", "importer or kernel", "unknown"]
     passes: tuple[str, ...] = ()
     workaround: str | None = None
     cured: Pair | None = None  # the pair without those passes, or at that level
@@ -41,6 +42,8 @@ def find_origin(outcome: Outcome, blame: Blame, pair: Pair) -> Origin:
     if blame in SIDES and outcome.mismatch and outcome.mismatch.kind == "nondeterministic":
         return _of_a_race(outcome, blame, pair)
     origin = _among_passes(outcome, blame, pair) if blame in SIDES else Origin("unknown")
+    if origin.where == "rewriter":
+        return origin
     for side, switch in switches_to_try(outcome, [blame] if blame in SIDES else SIDES, pair):
         if is_cured(switched(pair, side, switch).judge(outcome.case), pair):
             workaround = ", or ".join(filter(None, [switch.how, origin.workaround]))
@@ -66,21 +69,25 @@ def _among_passes(outcome: Outcome, side: Side, pair: Pair) -> Origin:
     def cures(options: Options) -> bool:
         return is_cured(using(options).judge(outcome.case), pair)
 
-    levels = spec.levels()
+    is_tools = is_rewritten_wrongly(outcome, side, pair) if spec.rewriter else False
+    if is_tools is None:
+        return Origin("unknown")
+    where: Literal["optimiser", "rewriter"] = "rewriter" if is_tools else "optimiser"
+    levels, without = spec.levels_of(is_tools), spec.without_rewrites if is_tools else spec.without
     if not levels or not cures(levels[0][0]):
-        return Origin("importer or kernel" if spec.can_run_unoptimised else "unknown")
+        return Origin("rewriter" if is_tools else "importer or kernel" if spec.can_run_unoptimised else "unknown")
     # The runtime ignores a name that it does not know, so only a cure counts as proof.
-    names = pair.runner.passes(spec, outcome.case)
+    names = pair.runner.ask_about(spec, "rewriter_passes" if is_tools else "passes", outcome.case) or []
 
     def cures_without(chosen: Sequence[int], /, *_: Sequence[int]) -> bool:
-        return cures(spec.without([names[k] for k in chosen])[0])
+        return cures(without([names[k] for k in chosen])[0])
 
     single = next(((k,) for k in range(len(names)) if cures_without([k])), None)
     everything = range(len(names))
     chosen = single or (minimise(everything, cures_without) if names and cures_without(everything) else ())
     options, level = next(level for level in reversed(levels) if cures(level[0]))
     if not chosen:
-        return Origin("optimiser", (), level, using(options))
+        return Origin(where, (), level, using(options))
     passes = tuple(names[k] for k in chosen)
-    options, how = spec.without(passes)
-    return Origin("optimiser", passes, f"{how}, or {level}", using(options))
+    options, how = without(passes)
+    return Origin(where, passes, f"{how}, or {level}", using(options))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from bisect_nn.backends.abilities import Followable
+from bisect_nn.backends.abilities import FindsRoots, Followable
 from bisect_nn.errors import Stuck
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
@@ -63,6 +63,9 @@ def root_without_chain(outcome: Outcome, spec: Spec | None, pair: Pair) -> onnx.
     """A lone node, the one that the importer raises at, or the first whose result it has wrong."""
     if len(operators := outcome.case.operators) == 1:
         return operators[0]
+    if spec and isinstance(spec.backend, FindsRoots):
+        name = pair.runner.ask_about(spec, "root_in", outcome.case)
+        return next((node for node in operators if name in node.output), None)
     if spec is None or (trace := trace_of(outcome.case, spec, pair)) is None:
         return None
     wrong = trace.first_wrong()

@@ -31,6 +31,7 @@ def title_of(diagnosis: Diagnosis) -> str:
     )
     predicate = "loses precision" if evidence.precision else predicate
     where = names[side] if side else f"{names['a']} and {names['b']}"
+    where = str(pair.spec(side).rewriter) if side and evidence.origin.where == "rewriter" else where
     titles = [
         f"{subject} {predicate} on {where}{because}"
         for because in (f" after {', '.join(passes)}" * bool(passes), "")

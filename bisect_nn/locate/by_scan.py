@@ -57,7 +57,7 @@ def look_inside(search: Search, ledger: Ledger) -> None:
     if search.scanner is None or not search.graph.random.isdisjoint(nodes) or not search.recording.is_trusted:
         return
     search.progress.update("scan")
-    specs = [spec for spec in (pair.a, pair.b) if spec.name != pair.believed.spec.name]
+    specs = [spec for spec in (pair.a, pair.b) if spec.name != pair.believed.spec.name or spec.rewriter]
     others = Scanner(search.graph, nodes, search.feeds, pair, [s for s in specs if s not in search.scanner.specs], {})
     with Scope() as scope:
         started = [scan for each in (search.scanner, others) for scan in each.start(scope, lambda: search.recording)]

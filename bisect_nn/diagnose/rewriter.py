@@ -1,0 +1,28 @@
+"""Tells a rewriter's fault from one of the runtime behind it, by running the file that the tool wrote elsewhere."""
+
+import onnx
+
+from bisect_nn.graph.case import Case
+from bisect_nn.probe.noise import matches
+from bisect_nn.probe.pair import Outcome, Pair
+from bisect_nn.results import Side
+from bisect_nn.runtimes.spec import REFERENCE
+
+
+def is_rewritten_wrongly(outcome: Outcome, side: Side, pair: Pair) -> bool | None:
+    """None where the judges conflict, or none can run the original."""
+    case, runner = outcome.case, pair.runner
+    written = runner.ask_about(pair.spec(side), "rewritten", case)
+    if written is None:  # the tool itself raised, crashed or hung
+        return True if outcome.results[side].failure else None
+    model = onnx.ModelProto.FromString(written.read_bytes())
+    after = Case(model, {e.name: case.feeds[e.name] for e in model.graph.input if e.name in case.feeds}, case.folder)
+    verdicts = set()
+    for judge in pair.believed.spec, REFERENCE:
+        old, new = runner.run(judge, case), runner.run(judge, after)
+        if old.failure or (new.failure and (new.failure.kind == "unsupported" or judge == REFERENCE)):
+            continue  # it may only lack an op
+        if new.failure or len(new.outputs) != len(old.outputs):
+            return True
+        verdicts.add(not matches(case, old.outputs, dict(zip(old.outputs, new.outputs.values(), strict=True)), pair))
+    return verdicts.pop() if len(verdicts) == 1 else None
