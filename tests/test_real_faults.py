@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import bisect_nn
-from tests import sweep
+from benchmarks import sweep
 from tests.conftest import named
 from tests.models import FIXTURES, Builder, cnn, fault, host, quantised, text_model
 

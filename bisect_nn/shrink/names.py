@@ -87,9 +87,7 @@ def renamed(case: Case, keeps_dims: bool = False) -> tuple[Case, dict[str, str]]
         for entries, stem in (graph.input, "x"), (graph.output, "y"):
             for entry in entries:
                 entry.name = name(names, entry.name, role(entry.name, stem) if stem == "x" else stem)
-                for dim in (
-                    dim for dim in tensor_inside(entry.type).shape.dim if dim.dim_param and not keeps_dims
-                ):
+                for dim in (dim for dim in tensor_inside(entry.type).shape.dim if dim.dim_param and not keeps_dims):
                     dim.ClearField("dim_param")
         rename_nodes(graph, names)
 
