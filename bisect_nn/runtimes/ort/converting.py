@@ -1,12 +1,10 @@
-"""ONNX Runtime's tools for float16 and int8. They are plain Python and run no model, so the main process calls them."""
+"""ONNX Runtime's quantiser. It is plain Python and runs no model, so the main process calls it."""
 
 import io
 import logging
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,56 +14,34 @@ from bisect_nn.errors import Stuck
 from bisect_nn.runtimes.ort import OnnxRuntime
 
 Range = tuple[float, float]
-FUNCTIONS = {"fp16": "convert_float_to_float16", "int8": "quantize_static"}
+FUNCTIONS = {"fp16": "convert_float_to_float16", "int8": "quantize_static", "int8-dynamic": "quantize_dynamic"}
 _HISTOGRAM_BINS = 2048  # as in quantize_static
 
 
 @cache
-def _tools() -> tuple[Any, Any]:
-    """They import their own files under bare names such as `onnx_model`, which a user's script may have too."""
+def _tools() -> Any:
     OnnxRuntime.load()
-    import onnxruntime
+    from onnxruntime import quantization
 
-    home = Path(onnxruntime.__file__).with_name("transformers")
-    bare, path = {file.stem for file in home.glob("*.py")}, list(sys.path)
-    shadowed = {name: sys.modules.pop(name) for name in bare & sys.modules.keys()}
-    sys.path.insert(0, str(home))
-    try:
-        from onnxruntime import quantization
-        from onnxruntime.transformers import float16
-    finally:
-        sys.path[:] = path
-        for name in bare:
-            sys.modules.pop(name, None)
-        sys.modules.update(shadowed)
-    return float16, quantization
+    return quantization
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The tools print, and log to the root logger, which would gain a handler for good."""
+def _quantising() -> Iterator[None]:
+    """It logs to the root logger, which would gain a handler for good. Raises Stuck when it gives up."""
     handler = logging.NullHandler()
     logging.root.addHandler(handler)
     try:
-        with redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             yield
+    except (ValueError, TypeError, LookupError, RuntimeError, AssertionError) as error:
+        raise Stuck(f"ONNX Runtime's quantiser fails: {error!r}") from None
     finally:
         logging.root.removeHandler(handler)
 
 
-def float16_values(values: np.ndarray) -> np.ndarray:
-    """Finite values stay finite, and values other than zero stay so."""
-    return np.asarray(_tools()[0].convert_np_to_float16(np.atleast_1d(values))).reshape(values.shape)
-
-
-def float16_node(node: onnx.NodeProto) -> onnx.NodeProto:
-    """A copy with its attributes and bodies converted. Its inputs and outputs keep their names."""
-    model = onnx.helper.make_model(onnx.helper.make_graph([node], "one node", [], []))
-    return _tools()[0].convert_float_to_float16(model, disable_shape_infer=True, op_block_list=[]).graph.node[0]
-
-
 def default_int8_op_types() -> set[str]:
-    registry = _tools()[1].registry
+    registry = _tools().registry
     return {*registry.QLinearOpsRegistry, *registry.QDQRegistry}
 
 
@@ -80,28 +56,35 @@ def quantised(
 ) -> onnx.ModelProto:
     """What `quantize_static` does after calibrating, with no file written. `model` is used up.
 
-    It needs its weights in memory, and a declared type for each tensor. Raises Stuck when the tool gives up.
+    It needs its weights in memory, and a declared type for each tensor.
     """
-    tools = _tools()[1]
+    tools = _tools()
     tools.quant_utils.add_infer_metadata(model)  # or the tool saves the model, to infer the types
     limits = {name: (np.array(low, np.float32), np.array(high, np.float32)) for name, (low, high) in ranges.items()}
     calibration, int8 = tools.TensorsData(tools.CalibrationMethod.MinMax, limits), tools.QuantType.QInt8
     which: tuple[Any, ...] = [], set(excluded), list(op_types)
-    try:
-        with _quietly():
-            quantiser = tools.QDQQuantizer(
-                model, per_channel, reduce_range, int8, int8, calibration, *which, dict(extra_options)
-            )
-            return quantiser.quantize_model()
-    except (ValueError, TypeError, LookupError, RuntimeError, AssertionError) as error:
-        raise Stuck(f"ONNX Runtime's quantiser fails: {error!r}") from None
+    with _quantising():
+        quantiser = tools.QDQQuantizer(
+            model, per_channel, reduce_range, int8, int8, calibration, *which, dict(extra_options)
+        )
+        return quantiser.quantize_model()
+
+
+def dynamically_quantised(model: onnx.ModelProto, per_channel: bool, reduce_range: bool) -> onnx.ModelProto:
+    """What `quantize_dynamic` does, with no file written. `model` is used up."""
+    tools = _tools()
+    tools.quant_utils.add_infer_metadata(model)
+    how = tools.quant_utils.QuantizationMode.IntegerOps, False, tools.QuantType.QInt8, tools.QuantType.QUInt8, None
+    which: tuple[Any, ...] = [], [], list(tools.registry.IntegerOpsRegistry), {"MatMulConstBOnly": True}
+    with _quantising():
+        return tools.onnx_quantizer.ONNXQuantizer(model, per_channel, reduce_range, *how, *which).quantize_model()
 
 
 class Histograms:
     """ONNX Runtime's percentile calibration, on tensors that were recorded elsewhere."""
 
     def __init__(self, extremes: Mapping[str, Range]) -> None:
-        self._collector = _tools()[1].calibrate.HistogramCollector(
+        self._collector = _tools().calibrate.HistogramCollector(
             "percentile", False, _HISTOGRAM_BINS, _HISTOGRAM_BINS, 100, "same"
         )
         for name, limits in extremes.items():  # a histogram that has to grow may take any amount of memory
@@ -112,6 +95,6 @@ class Histograms:
 
     def ranges(self, percentile: float) -> dict[str, Range]:
         self._collector.percentile = percentile
-        with _quietly():
+        with redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
             found = self._collector.compute_percentile()
         return {name: (float(low), float(high)) for name, (low, high, *_) in found.items()}

@@ -12,47 +12,55 @@ from bisect_nn.graph import walk
 from bisect_nn.graph.index import Graph
 from bisect_nn.report.text import count, number
 from bisect_nn.tensors.store import Held
-from bisect_nn.workflows.precision.float16 import Float16
+from bisect_nn.workflows.precision.halves import HalfNodes
 from bisect_nn.workflows.precision.int8 import Int8
-from bisect_nn.workflows.precision.quality import output_qualities
 from bisect_nn.workflows.precision.ranking import PRODUCTS, Suspect, explain, shape_of, terms_summed
-from bisect_nn.workflows.precision.request import FLOAT16_MAX
+from bisect_nn.workflows.precision.request import TITLES
 from bisect_nn.workflows.precision.results import KeptNode, MixedModel, Point, Samples
 from bisect_nn.workflows.precision.search import NOTHING, Search
 from bisect_nn.workflows.precision.trials import Trial
 
 MOSTLY_FLOAT32 = 0.2
+_NARROW = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT8, TensorProto.UINT8
+_FIRST_SETTING = {"QuantizeLinear": 1, "DequantizeLinear": 1, "MatMulInteger": 2, "ConvInteger": 2}
 
 
 def describe(base: MixedModel, search: Search, trial: Trial, generated: bool) -> MixedModel:
-    conversion, graph = trial.conversion, trial.conversion.graph
-    error = trial.error(search.examples)
+    conversion, graph, split = trial.conversion, trial.conversion.graph, search.split
+    error = trial.error(split.examples)
     kept = tuple(_kept_nodes(search, trial))
-    narrow = set() if base.weights_only else set(conversion.candidates) - trial.keep
-    runs = [(example.expected, result.outputs) for example, result in trial.results.items() if not result.failure]
-    held_out = [example for example in search.held_out if example in trial.errors]
+    narrow = set() if conversion.weights_only else set(conversion.candidates) - trial.keep
+    results = trial.results | trial.worse_when_rounded
+    runs = [(example, result.outputs) for example, result in results.items() if not result.failure]
+    unseen = [example for example in split.unseen if trial.has_run([example])]
+    unseen_error = trial.error(unseen) if unseen else None
     plain = search.real.trials.get((search.plain, NOTHING))
+    arguments = conversion.arguments if isinstance(conversion, Int8) else None
     return replace(
         base,
-        met=error <= search.limit and trial.has_run(search.searched),
+        weights_only=conversion.weights_only,
+        met=None if split.why_no_claim else error <= search.limit and trial.has_run(split.examples),
         keep=tuple(entry.node.name for entry in kept),
         error=error,
-        plain_error=plain.error(search.examples) if plain and plain.errors else None,
+        unseen_error=unseen_error,
+        error_on_b=max(trial.errors_on_b.values()),
+        plain_error=plain.error(split.examples) if plain and plain.errors else None,
         minimal=trial is search.found
         and not any(d and d.has_failure("timeout") for d in _drops(search, trial).values()),
         kept=kept,
         candidates=len(conversion.candidates) + len(conversion.fixed),
-        outputs=output_qualities(graph, runs) if runs else (),
+        outputs=search.real.yardstick.qualities(runs) if runs else (),
         samples=Samples(
-            sum(example in trial.errors for example in search.searched),
-            len(held_out),
-            len(search.joined),
+            sum(example in trial.errors and not example.is_added for example in split.searched),
+            len(unseen),
+            len(split.joined),
             generated,
-            trial.error(search.searched),
-            trial.error(held_out) if held_out else None,
+            trial.error(split.searched),
+            unseen_error,
         ),
-        recipe=str(conversion.recipe) if isinstance(conversion, Int8) else None,
-        quantize_static=conversion.arguments if isinstance(conversion, Int8) else None,
+        recipe=str(conversion.recipe) if conversion.recipe else None,
+        quantize_static=arguments if base.to == "int8" else None,
+        quantize_dynamic=arguments if base.to == "int8-dynamic" else None,
         recipes=tuple(search.recipes),
         narrow_arithmetic=narrow_arithmetic(graph, narrow, search.values, search.ranges.extremes.keys()),
         trials=tuple(_points(search, trial)),
@@ -73,16 +81,10 @@ def narrow_arithmetic(
 
 def narrow_weights(model: onnx.ModelProto) -> float | None:
     """The share of the stored values, apart from scales and zero points. None when it stores none."""
-    nodes = [node for node in model.graph.node if node.op_type in ("QuantizeLinear", "DequantizeLinear")]
-    settings, quantised = {name for node in nodes for name in node.input[1:]}, {node.input[0] for node in nodes}
-    counts = {True: 0, False: 0}
-    for tensor in walk.tensors(model):
-        is_narrow = tensor.data_type == TensorProto.FLOAT16 or (
-            tensor.data_type == TensorProto.INT8 and tensor.name in quantised
-        )
-        if tensor.name not in settings and (is_narrow or tensor.data_type == TensorProto.FLOAT):
-            counts[is_narrow] += math.prod(tensor.dims)
-    return counts[True] / total if (total := sum(counts.values())) else None
+    settings = {name for node in model.graph.node for name in node.input[_FIRST_SETTING.get(node.op_type, 99) :]}
+    tensors = [t for t in walk.tensors(model) if t.name not in settings and t.data_type in (*_NARROW, t.FLOAT)]
+    total = sum(math.prod(tensor.dims) for tensor in tensors)
+    return sum(math.prod(tensor.dims) for tensor in tensors if tensor.data_type in _NARROW) / total if total else None
 
 
 def _drops(search: Search, trial: Trial) -> dict[str, Trial | None]:
@@ -95,7 +97,7 @@ def _kept_nodes(search: Search, trial: Trial) -> Iterator[KeptNode]:
     conversion, graph, drops = trial.conversion, trial.conversion.graph, _drops(search, trial)
     for i, node in enumerate(graph.nodes):
         if node.name in conversion.fixed:
-            yield KeptNode(graph.describe([i])[0], "unsupported", conversion.fixed[node.name], None, None)
+            yield KeptNode(graph.describe([i])[0], *conversion.fixed[node.name], None, None)
         elif node.name in trial.keep:
             suspect = search.suspects.get(node.name, Suspect())
             dropped = drops[node.name]
@@ -106,16 +108,23 @@ def _kept_nodes(search: Search, trial: Trial) -> Iterator[KeptNode]:
 
 def _points(search: Search, result: Trial) -> Iterator[Point]:
     """The trials with the result's recipe."""
-    recipe = getattr(result.conversion, "recipe", None)
+    recipe = result.conversion.recipe, result.conversion.weights_only
     for judge in filter(None, (search.stand_in, search.real)):
         for trial in judge.trials.values():
-            if trial.errors and getattr(trial.conversion, "recipe", None) == recipe:
-                error = trial.error(search.examples)
+            if trial.errors and (trial.conversion.recipe, trial.conversion.weights_only) == recipe:
+                error = trial.error(search.split.examples)
                 is_partial = error > search.limit and not trial.has_run(search.searched)
                 yield Point(len(trial.keep) + len(trial.conversion.fixed), error, is_partial, judge is not search.real)
 
 
-def why_unmet(result: MixedModel, trial: Trial, float32_error: float | None) -> str:
+def why_unmet(result: MixedModel, search: Search, trial: Trial, float32_error: float | None) -> str | None:
+    split = search.split
+    is_missed = trial.error(split.examples) > search.limit or not trial.has_run(split.examples)
+    reasons = [_why_missed(result, search, trial, float32_error) if is_missed else None, split.why_no_claim]
+    return " ".join(filter(None, reasons)) or None
+
+
+def _why_missed(result: MixedModel, search: Search, trial: Trial, float32_error: float | None) -> str:
     a, b = (backend.spec for backend in result.backends.values())
     if float32_error is not None and float32_error > result.max_error:
         return (
@@ -124,67 +133,83 @@ def why_unmet(result: MixedModel, trial: Trial, float32_error: float | None) -> 
         )
     if result.stopped:
         return f"The search ended early, since {result.stopped}. Give it more time."
+    if trial is search.found:
+        worst = max(search.split.unseen, key=lambda example: trial.errors.get(example, 0))
+        return (
+            f"It meets the limit on the samples that guided the search, but errs by {number(trial.errors[worst])} on "
+            f"the unseen {worst.source}. Give more samples, with others like that one."
+        )
     if trial.failure:
-        return f"{b} cannot run any narrow model that was tried. It says: {trial.failure[-300:]}"
-    other = ["--to fp16"] * (result.to == "int8") + ["--weights-only"] * (
-        result.to == "int8" and not result.weights_only
-    )
+        return f"{b} cannot run any converted model that was tried. It says: {trial.failure[-300:]}"
+    inexact = [q.name for q in result.outputs if q.error == 1 and q.cosine_similarity is None and not result.metric]
+    whole = f" {listing(inexact, most=3)} must match exactly, since it holds no floats." * bool(inexact)
     return (
-        f"Every model tried with a narrow node in it misses the limit, and the best errs by {number(result.error)}. "
-        f"Raise --max-error{''.join(f', or try {flag}' for flag in reversed(other))}."
+        f"Every model tried misses the limit unless all of it is float32, and the best errs by {number(result.error)}."
+        f"{whole} Raise --max-error{' or measure your task with --metric' * (not result.metric)}{_others(result)}."
     )
+
+
+def _others(result: MixedModel) -> str:
+    flags = {"int8": ["--to int8-dynamic"], "int8-dynamic": ["--to int8 --weights-only"]}.get(result.to, [])
+    flags += ["--weights-only"] * (
+        result.to != "int8-dynamic" and not result.weights_only and result.narrow_weights is not None
+    )
+    return f", or try {' or '.join(flags)}" * bool(flags)
 
 
 def warnings(result: MixedModel, search: Search, trial: Trial) -> Iterator[str]:
-    b = result.backends["b"].spec
+    b, graph, split = result.backends["b"].spec, trial.conversion.graph, search.split
     shares = [result.narrow_weights, None if result.weights_only else result.narrow_arithmetic]
     if max((share for share in shares if share is not None), default=0) < MOSTLY_FLOAT32:
-        yield "The result is nearly all float32, so it gains little. A higher --max-error would narrow more."
+        yield "The result is nearly all float32, so it gains little. A higher --max-error would convert more."
+    if not result.bytes.is_gain and not result.seconds.is_gain:
+        speed = f"no faster on {b}" if result.seconds.after and result.seconds.before else "its speed was not measured"
+        yield f"It is no smaller, and {speed}. Keep the float32 model{_others(result)}."
+    if result.weights_only and not search.request.weights_only:
+        yield f"{b} cannot compute in {TITLES[result.to]}, so only the weights are stored that way."
     if all(run.coverage.untested for run in trial.results.values()):
         yield next(iter(trial.results.values())).coverage.untested
-    if result.samples and result.samples.generated:
-        yield "The inputs were generated. Real ones have other ranges: run again with --inputs before you ship this."
-    elif len(search.examples) == 1:
-        yield "One sample guided the search and none was held out. Give several --inputs before you ship this."
-    graph = trial.conversion.graph
-    if blank := [name for name in graph.outputs if name in search.ranges and not search.ranges.peak(name)]:
-        yield f"Every value of {listing(blank, most=3)} in float32 is zero or not finite, so its error says little."
+    if result.met and trial.likely_error(split.searched) > search.limit:
+        yield "No model left a margin below the limit, so some new inputs may miss it."
+    if untested := [entry.node.name for entry in result.kept if entry.cause == "untested"]:
+        yield f"A branch that no sample runs keeps {count(len(untested), 'node')} in float32. Add samples that run it."
+    if empty := [name for name in graph.outputs if name in search.ranges and not search.ranges.peak(name)]:
+        yield f"Every value of {listing(empty, most=3)} in float32 is zero or not finite, so its error says little."
     if graph.random:
         drawn = listing((graph.nodes[i].name for i in sorted(graph.random)), most=3)
         yield f"The random draws of {drawn} count as error. Export the model with the noise as an input."
-    if search.joined:
+    if split.joined:
         yield (
-            f"{count(len(search.joined), 'held-out sample')} missed the limit at first, by erring up to "
-            f"{number(max(search.joined))}, and then joined the search. New inputs may miss it too: give more "
-            "samples, or a lower --max-error for a margin."
+            f"An earlier result erred by {number(split.first_miss)} on an unseen sample, so "
+            f"{count(len(split.joined), 'sample')} joined the search. Your inputs vary: more samples would be safer."
         )
-    if isinstance(trial.conversion, Float16) and math.isfinite(trial.error(search.examples)):
-        narrow = set(trial.conversion.candidates) - trial.keep
-        peaks = {
-            node.name: search.ranges.peak(name)
-            for node in graph.nodes
-            for name in node.output
-            if node.name in narrow and name in search.ranges and search.ranges.peak(name) > FLOAT16_MAX
-        }
-        if peaks:
-            yield (
-                f"In float32, the outputs of {listing(peaks, most=3)} reach {number(max(peaks.values()))}, past "
-                f"float16's 65504. They are narrow, since {b} meets the limit all the same. Another backend may not."
-            )
 
 
 def notes(result: MixedModel, search: Search, trial: Trial) -> Iterator[str]:
-    spec = search.real.spec
-    if result.to == "fp16" and spec.float16_caveat:
-        yield spec.float16_caveat
+    spec, yardstick, examples = search.real.spec, search.real.yardstick, search.split.examples
+    for name, mask in list(yardstick.padded.items())[:1]:
+        others = f" and {len(yardstick.padded) - 1} more" * (len(yardstick.padded) > 1)
+        yield f"Padding, where '{mask}' is 0, is left out of the figures for '{name}'{others}."
+    for (name, axis, _), scales in list(yardstick.parts.items())[: 0 if yardstick.metric else 3]:
+        least = number(scales.min())
+        yield f"Along axis {axis}, '{name}' has parts as small as {least}. Each has its own relative error."
+    is_hidden = isinstance(trial.conversion, HalfNodes) and (plain := search.real.trials[search.plain, NOTHING]).errors
+    if is_hidden and max(plain.errors_on_b.values()) <= search.limit < max(plain.errors.values()):
+        yield (
+            f"{spec.public} would meet the limit with no node kept, as it skips some rounding to {TITLES[result.to]}. "
+            "Hardware that rounds each result would not, so the search counted that too."
+        )
+    if added := next((example for example in examples if example.is_added), None):
+        yield f"The samples were also run with a boolean input inverted, to reach the other branch: {added.source}."
     nested = [node.name for node in trial.conversion.graph.nodes if walk.subgraphs(node)]
-    if nested and (result.to == "int8" or not result.met or not trial.keep.isdisjoint(nested)):
-        how = "stay in float32" if result.to == "int8" else "are narrow or kept as a whole"
+    is_whole = isinstance(trial.conversion, HalfNodes)
+    if nested and (not is_whole or result.met is False or not trial.keep.isdisjoint(nested)):
+        how = "are converted or kept as a whole" if is_whole else "stay in float32"
         yield f"The bodies of {listing(nested, most=3)} {how}. Export a model without them for a finer result."
     if result.minimal and trial.keep and search.proof is not search.real:
         yield (
             "The drops were run on one switchable copy of the model, which gave the very values of the real "
             f"models on {spec.public}."
         )
-    if spec.backend.slow and (shapes := len({example.shapes for example in search.examples})) > 1:
+    if spec.backend.slow and (shapes := len({example.shapes for example in examples})) > 1:
         yield f"The samples have {shapes} sets of shapes, and each costs its own compiles. Pad them to save time."

@@ -1,7 +1,9 @@
 """Makes the float32 model ready to convert, and says what a format and a runtime's tools must offer for that."""
 
+import math
 import re
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,31 +19,54 @@ from bisect_nn.graph import walk, weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.runtimes.spec import TRUSTED
+from bisect_nn.workflows.precision.request import TITLES, Request
+from bisect_nn.workflows.precision.results import Cause
 
 Range = tuple[float, float]
 # Marks the outputs of a node's copy that reads the recorded float32 tensors, and so shows its own error.
 ALONE = "/bisect_nn/alone"
-PER_CHANNEL_OPSET = 13
+# Per-channel weights and bfloat16 came with the first, and convolutions in bfloat16 with the second.
+LEAST_OPSET, BFLOAT16_CONV_OPSET = 13, 22
 _QUANTISED_OP = re.compile(r"\w*(Quantize|Dequantize|QLinear|Integer|NBits|Bnb4)\w*|QGemm|QAttention")
 
 
 class Tools(Protocol):
     FUNCTIONS: Mapping[str, str]  # for each format, the one that takes a keep list
-    float16_values: Callable[[np.ndarray], np.ndarray]
-    float16_node: Callable[[onnx.NodeProto], onnx.NodeProto]
     default_int8_op_types: Callable[[], set[str]]
     quantised: Callable[..., onnx.ModelProto]
+    dynamically_quantised: Callable[..., onnx.ModelProto]
     Histograms: Callable[[Mapping[str, Range]], Any]
 
 
 TOOLS: Tools = TRUSTED.part("converting")
 
 
-class Conversion(Protocol):
-    graph: Graph
-    candidates: list[str]  # the names of the nodes that may be narrow or kept, in graph order
-    fixed: dict[str, str]  # the nodes that have no narrow form, and why
+class Conversion(ABC):
+    """One way to lower the precision of any set of a model's nodes. A node so converted is called narrow."""
 
+    weights_only = False
+    recipe: object = None  # the choices that were made within the format
+
+    def __init__(self, graph: Graph, untested: Mapping[str, str]) -> None:
+        self.graph, self._untested = graph, untested
+        self.candidates: list[str] = []  # the names of the nodes that may be narrow or kept, in graph order
+        self.fixed: dict[str, tuple[Cause, str]] = {}  # the nodes that must be kept, and why
+
+    def offer(self, node: str, obstacle: str | None = None) -> None:
+        if obstacle:
+            self.fixed[node] = "unsupported", obstacle
+        elif node in self._untested:
+            self.fixed[node] = "untested", self._untested[node]
+        else:
+            self.candidates.append(node)
+
+    def stored_values(self) -> dict[str, int]:
+        """The elements of float32 weights that each candidate, and each node that must be kept, reads."""
+        graph, listed = self.graph, {*self.candidates, *self.fixed}
+        sizes = {name: math.prod(t.dims) for name, t in graph.initializers.items() if t.data_type == t.FLOAT}
+        return {n.name: sum(sizes.get(name, 0) for name in n.input) for n in graph.nodes if n.name in listed}
+
+    @abstractmethod
     def convert(self, graph: Graph, keep: Collection[str]) -> Case:
         """`graph` is the model, or holds copies of its nodes. The case has no feeds, and lasts until the next call."""
 
@@ -62,23 +87,25 @@ def require_float32(graph: Graph) -> None:
     narrow += sorted({f"{node.op_type} nodes" for node in nodes if _QUANTISED_OP.fullmatch(node.op_type)})
     if narrow:
         raise UsageError(
-            f"The model is already narrow: it has {' and '.join(narrow[:2])}. Give the float32 model that it was made "
-            "from. To see where the two part, run `bisect-nn compare FLOAT32.onnx --model-b NARROW.onnx`."
+            f"The model is already in low precision: it has {' and '.join(narrow[:2])}. Give the float32 model that "
+            "it was made from. To see where the two part, run `bisect-nn compare FLOAT32.onnx --model-b OTHER.onnx`."
         )
     if "float" not in names:
-        raise UsageError("The model has no float32 inputs, weights or casts to narrow. Give a float32 model.")
+        raise UsageError("The model has no float32 inputs, weights or casts to convert. Give a float32 model.")
 
 
-def prepare(original: Graph, to: str, scratch: Path) -> Source:
+def prepare(original: Graph, request: Request, scratch: Path) -> Source:
     model, changes = walk.copy_of(original.model), []
     del model.graph.value_info[:]
     walk.set_nodes(model.graph, original.nodes)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
         changes.append("its local functions were inlined")
-    if to == "int8" and (opset := walk.opset_of(model)) < PER_CHANNEL_OPSET:
-        model = _upgraded(model, opset)
-        changes.append(f"its opset was raised from {opset} to {PER_CHANNEL_OPSET}, which per-channel weights need")
+    convolves = request.to == "bf16" and not request.weights_only and any("Conv" in n.op_type for n in original.nodes)
+    opset, needed = walk.opset_of(model), BFLOAT16_CONV_OPSET if convolves else LEAST_OPSET
+    if request.to != "fp16" and opset < needed:
+        model = _upgraded(model, needed, TITLES[request.to])
+        changes.append(f"its opset was raised from {opset} to {needed}, which {TITLES[request.to]} needs")
     model = weights.with_weights(model, original.folder)
     _store_constants(model)
     if _name_nodes(model):
@@ -87,13 +114,13 @@ def prepare(original: Graph, to: str, scratch: Path) -> Source:
     return Source(Graph(weights.spill(model, folder / "weights.bin"), folder), tuple(changes))
 
 
-def _upgraded(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+def _upgraded(model: onnx.ModelProto, opset: int, title: str) -> onnx.ModelProto:
     try:
-        upgraded = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+        upgraded = onnx.version_converter.convert_version(model, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise UsageError(
-            f"int8 needs opset {PER_CHANNEL_OPSET}, and ONNX cannot convert this model from opset {opset} "
-            f"({str(error)[-200:]}). Export it again with opset {PER_CHANNEL_OPSET} or later."
+            f"{title} needs opset {opset}, and ONNX cannot convert this model from opset {walk.opset_of(model)} "
+            f"({str(error)[-200:]}). Export it again with opset {opset} or later."
         ) from None
     del upgraded.graph.value_info[:]
     upgraded.ir_version = max(upgraded.ir_version, helper.find_min_ir_version_for(upgraded.opset_import, True))
@@ -105,7 +132,7 @@ def _store_constants(model: onnx.ModelProto) -> None:
     graph, kept = model.graph, []
     outputs = {entry.name for entry in graph.output}
     for node in graph.node:
-        tensor = _float_literal(node) if outputs.isdisjoint(node.output) else None
+        tensor = float_literal(node) if outputs.isdisjoint(node.output) else None
         if tensor is None:
             kept.append(node)
         else:
@@ -122,7 +149,7 @@ def _store_constants(model: onnx.ModelProto) -> None:
     model.ir_version = max(model.ir_version, 4)  # IR 3 lists every weight as an input
 
 
-def _float_literal(node: onnx.NodeProto) -> TensorProto | None:
+def float_literal(node: onnx.NodeProto) -> TensorProto | None:
     if node.op_type != "Constant" or len(node.attribute) != 1:
         return None
     attribute = node.attribute[0]
@@ -148,6 +175,14 @@ def fresh_name(wanted: str, taken: set[str]) -> str:
         wanted += "_"
     taken.add(wanted)
     return wanted
+
+
+def names_in(graph: Graph) -> set[str]:
+    """Of nodes and tensors, also inside bodies."""
+    nodes = list(walk.nested_nodes(graph.nodes))
+    graphs = [graph.model.graph, *(body for node in nodes for body in walk.subgraphs(node))]
+    names = {name for node in nodes for name in (node.name, *node.input, *node.output)}
+    return names | {entry.name for each in graphs for entry in (*each.input, *each.initializer)}
 
 
 def original_name(tensor: str) -> str:

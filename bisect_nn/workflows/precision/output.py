@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -12,7 +12,9 @@ from bisect_nn.report.files import write_json, write_text
 from bisect_nn.report.templating import render
 from bisect_nn.runtimes.spec import TRUSTED
 from bisect_nn.workflows.precision.conversion import TOOLS
-from bisect_nn.workflows.precision.results import Cost, KeptNode, MixedModel
+from bisect_nn.workflows.precision.halves import HALVES
+from bisect_nn.workflows.precision.request import TITLES
+from bisect_nn.workflows.precision.results import BeforeAndAfter, KeptNode, MixedModel
 
 MIXED, NAMED = "mixed.onnx", "float32.onnx"
 NAMES = ("report.json", "report.html", MIXED)
@@ -28,7 +30,7 @@ def write_files(folder: Path, result: MixedModel) -> None:
         facts=list(_facts(result, len(result.outputs))),
         kept=_worst_first(result),
         code=code(result),
-        function=TOOLS.FUNCTIONS[result.to],
+        function=None if result.weights_only else TOOLS.FUNCTIONS.get(result.to),
         runtime=TRUSTED.title,
         chart=_chart(result) if result.trials else None,
     )
@@ -37,39 +39,43 @@ def write_files(folder: Path, result: MixedModel) -> None:
 
 
 def headline(result: MixedModel) -> str:
-    what = "float16" if result.to == "fp16" else "weight-only int8" if result.weights_only else "int8"
+    what = "weight-only " * result.weights_only + TITLES[result.to]
     subject, limit = f"{what} on {text.plain(result.backends['b'].spec)}", f"the limit of {result.max_error:g}"
+    kept = f"with {text.count(len(result.keep), 'node')} kept in float32"
+    if result.met is None:
+        is_within = result.error is not None and result.error <= result.max_error
+        return f"Unproven: {subject} {'is within' if is_within else 'misses'} {limit} on these inputs, {kept}"
     if not result.met:
         return f"{subject} misses {limit}"
-    return f"{subject} meets {limit}, with {text.count(len(result.keep), 'node')} kept in float32"
+    is_useless = result.seconds.before and result.seconds.after and not (result.bytes.is_gain or result.seconds.is_gain)
+    return f"{subject} meets {limit}, {kept}" + ", but is neither smaller nor faster" * bool(is_useless)
 
 
 def _error(value: float | None) -> str:
     return "∞ (NaN, infinity or a failure)" if value == math.inf else text.number(value)
 
 
-def _cost(before: Cost, after: Cost) -> Iterator[tuple[str, str]]:
-    yield "size", f"{decimal(before.size)} in float32, {decimal(after.size)} mixed"
-    times = [
-        f"{1000 * cost.seconds:,.{2 if cost.seconds < 0.01 else 0}f} ms" for cost in (before, after) if cost.seconds
-    ]
-    yield "run time", "{} in float32, {} mixed".format(*times) if len(times) == 2 else "not measured"
+def _change(cost: BeforeAndAfter, shown: Callable[[float], str]) -> str:
+    if not (cost.before and cost.after):
+        return "not measured"
+    return f"{shown(cost.before)} in float32, {shown(cost.after)} converted ({cost.after / cost.before:.0%})"
 
 
 def _facts(result: MixedModel, most_outputs: int) -> Iterator[tuple[str, str]]:
     yield "model", f"{text.plain(result.model)}, {text.count(result.nodes, 'node')}"
     if result.reason:
         yield "reason", text.plain(result.reason)
-    if not (result.samples and result.float32 and result.mixed):
+    if not (samples := result.samples):
         return
-    samples, against = result.samples, f"against float32 on {text.plain(result.backends['a'].spec)}"
+    how = f"by {text.plain(result.metric)} " if result.metric else ""
+    against = f"{how}against float32 on {text.plain(result.backends['a'].spec)}"
     yield "error", f"{_error(result.error)} {against}; the plain conversion's is {_error(result.plain_error)}"
     if samples.held_out:
         searched = f"{_error(samples.searched_error)} on the {samples.searched:,} that guided the search"
-        yield "held out", f"{_error(samples.held_out_error)} on {text.count(samples.held_out, 'sample')}; {searched}"
+        yield "unseen", f"{_error(result.unseen_error)} on {text.count(samples.held_out, 'sample')}; {searched}"
     for quality in sorted(result.outputs, key=lambda quality: -quality.error)[:most_outputs]:
         cosine, top1 = quality.cosine_similarity, quality.top1_agreement
-        parts = [f"error {text.number(quality.error)}"]
+        parts = [f"relative error {text.number(quality.error)}"]
         parts += [] if cosine is None or math.isnan(cosine) else [f"cosine similarity {cosine:.6f}"]
         parts += [] if top1 is None else [f"top-1 agreement {top1:.1%}"]
         yield "output", f"'{text.plain(quality.name, 120)}': {', '.join(parts)}"
@@ -80,17 +86,18 @@ def _facts(result: MixedModel, most_outputs: int) -> Iterator[tuple[str, str]]:
     if result.keep:
         types = Counter(text.plain(entry.node.op_type) for entry in result.kept).most_common()
         which = f"{len(result.keep):,} of {result.candidates:,}: {', '.join(f'{n} {op}' for op, n in types)}"
-        proof = "Dropping any one breaks the limit." if result.minimal else "Fewer may do." * result.met
+        proof = "None can be spared." if result.minimal else "Fewer may do." * bool(result.met)
         yield "kept", f"{which}. {proof}".strip()
     shares = ("weights", result.narrow_weights), ("arithmetic", result.narrow_arithmetic)
     yield (
-        "narrow",
+        "converted",
         " and ".join(
             f"{math.floor(1000 * share) / 10:g}% of the {what}" for what, share in shares if share is not None
         ),
     )
-    yield from _cost(result.float32, result.mixed)
-    if result.stopped and result.met:
+    yield "size", _change(result.bytes, lambda size: decimal(int(size)))
+    yield "run time", _change(result.seconds, lambda seconds: f"{1000 * seconds:,.{2 if seconds < 0.1 else 0}f} ms")
+    if result.stopped and result.met is not False:
         yield "stopped", f"This is the best model so far, since {result.stopped}."
     yield from (("warning", text.plain(warning)) for warning in result.warnings)
     yield from (("note", text.plain(note)) for note in result.notes)
@@ -102,22 +109,26 @@ def _worst_first(result: MixedModel) -> list[KeptNode]:
 
 def code(result: MixedModel) -> str:
     """Python to paste. `ascii` leaves nothing of a name that a terminal could act on."""
-    if result.to == "fp16":
+    if result.to in HALVES:
         return f"node_block_list={list(result.keep)!a}" * bool(result.keep)
+    arguments = result.quantize_static or result.quantize_dynamic or {}
     lines = [f"nodes_to_exclude={list(result.keep)!a},"]
-    for name, value in (result.quantize_static or {}).items():
+    for name, value in arguments.items():
         lines.append(f"{name}=CalibrationMethod.{value}," if name == "calibrate_method" else f"{name}={value!a},")
-    return "\n".join(lines) * bool(result.keep or result.quantize_static)
+    return "\n".join(lines) * bool(result.keep or arguments)
 
 
 def print_result(result: MixedModel) -> None:
-    terminal.say(headline(result), "bold green" if result.met else "bold red")
+    terminal.say(headline(result), {True: "bold green", False: "bold red", None: "bold yellow"}[result.met])
     terminal.rows(_facts(result, MOST_OUTPUTS))
     if result.kept:
         terminal.say()
         terminal.say("Kept in float32", "bold")
     for entry in _worst_first(result)[:MOST_EXPLAINED]:
-        dropped = f" Without it the error is {text.number(entry.error_if_dropped)}." * bool(entry.error_if_dropped)
+        dropped = ""
+        if entry.error_if_dropped:
+            close = ", too close to the limit" * (entry.error_if_dropped <= result.max_error)
+            dropped = f" Without it the error is {text.number(entry.error_if_dropped)}{close}."
         terminal.say(f"  {text.node_label(entry.node)}")
         terminal.say(f"    {entry.cause}: {text.plain(entry.why)}.{dropped}", "dim")
     if len(result.kept) > MOST_EXPLAINED:
@@ -128,7 +139,7 @@ def print_result(result: MixedModel) -> None:
     terminal.say()
     paths = ", ".join(text.plain(result.out / name) for name in filter(None, (result.result, "report.html")))
     compiles = f"{text.count(result.compiles['b'], 'compile')} on {text.plain(result.backends['b'].spec)}"
-    terminal.say(f"{paths} ({result.seconds:.1f} s; {compiles})", "dim")
+    terminal.say(f"{paths} ({result.elapsed:.1f} s; {compiles})", "dim")
 
 
 def _chart(result: MixedModel) -> dict[str, object]:

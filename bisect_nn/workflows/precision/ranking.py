@@ -1,8 +1,9 @@
 """Ranks the nodes by the harm that each does when it is the only narrow one, and says where that harm comes from."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx
 
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import ops, walk, weights
+from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.injection import Injector
@@ -17,19 +19,17 @@ from bisect_nn.probe.recording import chunks
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor, tensors_in
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workflows.precision.conversion import ALONE, TOOLS, Conversion
+from bisect_nn.workflows.precision.conversion import ALONE, Conversion
+from bisect_nn.workflows.precision.halves import Half, HalfConversion, HalfNodes
 from bisect_nn.workflows.precision.int8 import Int8
-from bisect_nn.workflows.precision.quality import output_errors, relative_errors
+from bisect_nn.workflows.precision.quality import Example, relative_errors
 from bisect_nn.workflows.precision.ranges import Ranges, Recorder
-from bisect_nn.workflows.precision.request import FLOAT16_MAX
 from bisect_nn.workflows.precision.results import Cause
-from bisect_nn.workflows.precision.trials import unconverted
+from bisect_nn.workflows.precision.trials import Judge, unconverted
 
-# Each costs a run of the float32 model. The others, whose local errors are smaller, rank below them.
-MOST_FOLLOWED = 400
+# Each costs a run of the float32 model. The others, whose own errors are smaller, rank below them.
+MOST_TRACED = 400
 Reason = tuple[Cause, str]
-LEAST_NORMAL = 2.0**-14
-ONE_ROUNDING = 2.0**-12  # a little over the root mean square of float16's relative error
 INT8_STEPS = 255
 OUTLIER_RATIO = 8
 LARGE_GAIN = 3
@@ -39,52 +39,62 @@ PRODUCTS = {"Conv", "ConvTranspose", "MatMul", "Gemm"}
 @dataclass(frozen=True)
 class Suspect:
     local_error: float = 0.0  # of its own outputs, as a share of their root mean square
-    harm: float = 0.0  # the same, of the model's outputs
+    harm: float = 0.0  # what it is ranked by: `spread`, or the user's metric
     error_alone: float | None = None
+    spread: float = 0.0  # as `local_error`, of the model's outputs
     refusal: str | None = None  # what the backend says when it cannot run the narrow node
 
 
 def suspects(
-    conversion: Conversion, values: Mapping[str, Held], spec: Spec, recorder: Recorder, is_refused: bool
+    conversion: Conversion,
+    recorded: Example,
+    values: Mapping[str, Held],
+    judge: Judge,
+    recorder: Recorder,
+    is_refused: bool,
 ) -> dict[str, Suspect]:
-    """`values` are one sample's float32 tensors, and `spec` runs the narrow nodes.
+    """`values` are the float32 tensors of the example `recorded`, and the judge's backend runs the narrow nodes.
 
     A node that fails alone counts only if the whole narrow model `is_refused`. Otherwise the cut is to blame.
     """
-    graph, wanted = conversion.graph, set(conversion.candidates)
+    graph, wanted, believed = conversion.graph, set(conversion.candidates), recorder.believed.spec
     nodes = [i for i, n in enumerate(graph.nodes) if n.name in wanted and not graph.static.issuperset(graph.writes[i])]
     found, narrow = dict.fromkeys(conversion.candidates, Suspect()), {}
-    for part in chunks(graph, nodes):
-        for i, outputs in _run_alone(conversion, part, values, spec, recorder.runner):
+    ways = [(conversion.convert, judge.spec, is_refused)]
+    ways += [(conversion.with_explicit_rounding, believed, False)] if isinstance(conversion, HalfNodes) else []
+    for part, (convert, spec, failures_count) in itertools.product(chunks(graph, nodes), ways):
+        for i, outputs in _run_alone(graph, convert, part, values, spec, recorder.runner):
+            name = graph.nodes[i].name
             if isinstance(outputs, str):
-                found[graph.nodes[i].name] = Suspect(math.inf, math.inf, refusal=outputs) if is_refused else Suspect()
+                found[name] = Suspect(math.inf, math.inf, refusal=outputs) if failures_count else found[name]
                 continue
-            local = max(relative_errors(fetch_tensor(values[t]), fetch_tensor(v))[1] for t, v in outputs.items())
-            found[graph.nodes[i].name], narrow[i] = Suspect(local, error_alone=None if local else 0.0), outputs
-    erring = sorted(
-        (i for i in narrow if found[graph.nodes[i].name].local_error),
-        key=lambda i: -found[graph.nodes[i].name].local_error,
-    )
-    followed = erring[:MOST_FOLLOWED]
-    injector = Injector(
-        graph, values, [t for i in followed for t in narrow[i]], recorder.runner, recorder.believed.spec
-    )
-    exact = {name: values[name] for name in injector.ends}
-    for i in followed:
-        suspect = found[graph.nodes[i].name]
-        error, harm = None, suspect.local_error
-        if not injector.baseline.failure:
-            result = injector.run(narrow[i])
-            error, harm = (math.inf, math.inf) if result.failure else output_errors(exact, result.outputs)
-        found[graph.nodes[i].name] = replace(suspect, harm=harm, error_alone=error)
+            own = max(relative_errors(fetch_tensor(values[t]), fetch_tensor(v))[1] for t, v in outputs.items())
+            if own >= found[name].local_error and not found[name].refusal:
+                found[name], narrow[i] = Suspect(own, own, None if own else 0.0), outputs
+    erring = [i for i in narrow if found[graph.nodes[i].name].local_error]
+    traced = sorted(erring, key=lambda i: -found[graph.nodes[i].name].local_error)[:MOST_TRACED]
+    injector = Injector(graph, values, [t for i in traced for t in narrow[i]], recorder.runner, believed)
+    exact = replace(recorded, expected={name: values.get(name, value) for name, value in recorded.expected.items()})
+    for i in () if injector.baseline.failure else traced:
+        result, error, spread = injector.run(narrow[i]), math.inf, math.inf
+        if not result.failure:
+            error, spread = judge.yardstick.errors(exact, {**exact.expected, **result.outputs})
+        name, harm = graph.nodes[i].name, error if judge.yardstick.metric else spread
+        found[name] = replace(found[name], harm=harm, error_alone=error, spread=spread)
+    for i in set(erring).difference(traced):
+        found[graph.nodes[i].name] = replace(found[graph.nodes[i].name], harm=0.0)
     return found
 
 
 def _run_alone(
-    conversion: Conversion, nodes: Sequence[int], values: Mapping[str, Held], spec: Spec, runner: Runner
+    graph: Graph,
+    convert: Callable[[Graph, Collection[str]], Case],
+    nodes: Sequence[int],
+    values: Mapping[str, Held],
+    spec: Spec,
+    runner: Runner,
 ) -> Iterator[tuple[int, dict[str, Held] | str]]:
     """Each node's narrow outputs from exact inputs, all in one compile, or else why the backend refuses it."""
-    graph = conversion.graph
     shown = {i: [t for t in graph.used_writes(i) if isinstance(values.get(t), TENSOR)] for i in nodes}
     model = walk.copy_of(graph.model)
     for i in nodes:
@@ -96,7 +106,7 @@ def _run_alone(
         outputs = {t + ALONE: values[t] for i in part for t in shown[i]}
         case = cut(doubled, {doubled.producer[t] for t in outputs}, {**values, **outputs}, list(outputs))
         try:
-            result = runner.run(spec, replace(conversion.convert(Graph(case.model, case.folder), ()), feeds=case.feeds))
+            result = runner.run(spec, replace(convert(Graph(case.model, case.folder), ()), feeds=case.feeds))
         except Stuck as error:
             result = unconverted(error)
         if result.failure is None:
@@ -114,18 +124,19 @@ def _run_alone(
 def explain(conversion: Conversion, node: int, suspect: Suspect, values: Mapping[str, Held], ranges: Ranges) -> Reason:
     graph = conversion.graph
     if suspect.refusal:
-        return "unsupported", f"the backend cannot run it narrow: {suspect.refusal[-200:]}"
+        return "unsupported", f"the backend cannot run it once it is converted: {suspect.refusal[-200:]}"
     tensors = _float_tensors(graph, node, values, ranges)
     terms = terms_summed(graph, node, values)
     if isinstance(conversion, Int8):
         found = _in_int8(conversion, graph.nodes[node], tensors)
         is_summed = terms > 1 and bool(suspect.local_error)
     else:
-        found = _in_float16(tensors, suspect, ranges, graph.nodes[node].op_type)
-        is_summed = terms > 1 and suspect.local_error > 2 * ONE_ROUNDING
+        assert isinstance(conversion, HalfConversion)
+        found = _in_16_bits(conversion.half, tensors, suspect, ranges, graph.nodes[node].op_type)
+        is_summed = terms > 1 and suspect.local_error > 2 * conversion.half.one_rounding
     if found:
         return found
-    gain = suspect.harm / suspect.local_error if suspect.local_error else 0
+    gain = suspect.spread / suspect.local_error if suspect.local_error else 0
     size = f"errs by {suspect.local_error:.2g} of its result"
     size += f", which later nodes amplify {gain:.3g} times" * (gain > LARGE_GAIN)
     if is_summed:
@@ -134,7 +145,7 @@ def explain(conversion: Conversion, node: int, suspect: Suspect, values: Mapping
         return "rounding", f"no value is out of range, but it {size}"
     if suspect.error_alone is None:
         return "rounding", "no value is out of range, and its own error could not be measured"
-    return "rounding", "it is exact alone, but narrowing it rounds the tensors of its neighbours"
+    return "rounding", "it is exact alone, but converting it rounds the tensors of its neighbours"
 
 
 def shape_of(graph: Graph, name: str, values: Mapping[str, Held]) -> tuple[int, ...]:
@@ -178,26 +189,29 @@ def _float_tensors(
     return {key: np.nan_to_num(x, nan=0, posinf=0, neginf=0) for key, x in found.items() if x.size}
 
 
-def _in_float16(
-    tensors: Mapping[tuple[str, str], np.ndarray], suspect: Suspect, ranges: Ranges, op_type: str
+def _in_16_bits(
+    half: Half, tensors: Mapping[tuple[str, str], np.ndarray], suspect: Suspect, ranges: Ranges, op_type: str
 ) -> Reason | None:
     for name, role in tensors:
-        if ranges.peak(name) > FLOAT16_MAX:
-            return "overflow", f"its {role} '{name}' reaches {ranges.peak(name):.3g}, and float16 ends at 65504"
-    is_wild = suspect.local_error > 40 * ONE_ROUNDING
+        if ranges.peak(name) > half.largest:
+            return (
+                "overflow",
+                f"its {role} '{name}' reaches {ranges.peak(name):.3g}, and {half.name} ends at {half.largest:.5g}",
+            )
+    is_wild = suspect.local_error > 40 * half.one_rounding
     for (name, role), x in tensors.items():
         sizes = np.abs(x[x != 0])
-        tiny = sizes[sizes < LEAST_NORMAL]
+        tiny = sizes[sizes < half.least_normal]
         if tiny.size and (
-            relative_errors(x, TOOLS.float16_values(x))[1] > 4 * ONE_ROUNDING
+            relative_errors(x, half.values(x))[1] > 4 * half.one_rounding
             or (is_wild and role != "output" and op_type not in ops.ACCUMULATING)
         ):
-            share = f"{tiny.size:,} of {x.size:,} values of its {role} '{name}' lie below {LEAST_NORMAL:.2g}"
-            return "underflow", f"{share}, down to {tiny.min():.2g}, where float16 loses its digits"
+            share = f"{tiny.size:,} of {x.size:,} values of its {role} '{name}' lie below {half.least_normal:.2g}"
+            return "underflow", f"{share}, down to {tiny.min():.2g}, where {half.name} loses its digits"
     peak = max((ranges.peak(name) for name, role in tensors if role != "output"), default=0)
     if op_type in ops.ACCUMULATING and suspect.local_error > 0.5:
         largest = max(float(np.square(x, dtype=np.float64).sum()) for x in tensors.values())
-        if math.isinf(suspect.local_error) or largest > FLOAT16_MAX:
+        if math.isinf(suspect.local_error) or largest > half.largest:
             return (
                 "overflow",
                 f"its operands fit, up to {peak:.3g}, but it breaks down on the sums or squares inside it",

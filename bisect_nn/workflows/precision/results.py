@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from bisect_nn.results import BackendInfo, Node, Side
+from bisect_nn.results import BackendInfo, CommandResult, Node, Side
+from bisect_nn.workflows.precision.request import CLEARLY_LESS
 
-Cause = Literal["overflow", "underflow", "outlier", "accumulation", "rounding", "unsupported"]
+Cause = Literal["overflow", "underflow", "outlier", "accumulation", "rounding", "unsupported", "untested"]
+SCHEMA_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,16 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class BeforeAndAfter:
+    before: float | None = None
+    after: float | None = None
+
+    @property
+    def is_gain(self) -> bool:
+        return bool(self.before and self.after and self.after <= CLEARLY_LESS * self.before)
+
+
+@dataclass(frozen=True)
 class Point:
     """One model that was tried."""
 
@@ -62,30 +74,38 @@ class RecipeTried:
 
 
 @dataclass(frozen=True)
-class MixedModel:
+class MixedModel(CommandResult):
+    answer: ClassVar[str] = "met"
+
     model: str
     nodes: int
     to: str
     weights_only: bool
     backends: dict[Side, BackendInfo]
     max_error: float
-    reason: str | None  # why the limit was not met
+    reason: str | None  # why `met` is not true
     stopped: str | None  # why the search ended early
     out: Path = field(metadata={"json": False})
-    met: bool = False
+    metric: str | None = None  # the user's function
+    met: bool | None = False  # on unseen samples; None when the samples can prove nothing
+    unseen_error: float | None = None
     compiles: dict[str, int] = field(default_factory=dict)
-    seconds: float = 0
+    elapsed: float = 0  # seconds
+    seconds: BeforeAndAfter = BeforeAndAfter()  # of one run on side b
+    bytes: BeforeAndAfter = BeforeAndAfter()
     result: str | None = None  # the mixed model's path in `out`; None when the run was stopped before it had one
     keep: tuple[str, ...] = ()
     error: float | None = None  # over every sample
+    error_on_b: float | None = None  # `error` also counts a run that rounds each 16-bit result, which side b may skip
     plain_error: float | None = None
-    minimal: bool = False  # dropping any one kept node was shown to break the limit
+    minimal: bool = False  # dropping any one kept node was shown to break the limit or its margin
     kept: tuple[KeptNode, ...] = ()
     candidates: int = 0  # the nodes that could be narrow or kept
     outputs: tuple[OutputQuality, ...] = ()
     samples: Samples | None = None
     recipe: str | None = None
     quantize_static: dict[str, Any] | None = None  # the recipe as arguments of that function
+    quantize_dynamic: dict[str, Any] | None = None
     recipes: tuple[RecipeTried, ...] = ()
     float32: Cost | None = None
     mixed: Cost | None = None
@@ -95,8 +115,25 @@ class MixedModel:
     named_model: str | None = None  # in `out`: the float32 model that `keep` fits, when the user's own does not
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    schema_version: int = 1
+    schema_version: int = SCHEMA_VERSION
 
     @property
     def exit_code(self) -> int:
-        return int(not self.met)
+        return 3 if self.met is None else int(not self.met)
+
+
+def upgraded(report: dict[str, Any]) -> dict[str, Any]:
+    """A stored `report.json` in today's form. `met` stays what its own release found."""
+    if report["schema_version"] > 1:
+        return report
+    before, after = report["float32"] or {}, report["mixed"] or {}
+    return report | {
+        "schema_version": SCHEMA_VERSION,
+        "elapsed": report["seconds"],
+        "seconds": {"before": before.get("seconds"), "after": after.get("seconds")},
+        "bytes": {"before": before.get("size"), "after": after.get("size")},
+        "unseen_error": (report["samples"] or {}).get("held_out_error"),
+        "error_on_b": report["error"],
+        "metric": None,
+        "quantize_dynamic": None,
+    }

@@ -1,103 +1,130 @@
-"""Finds a keep set that meets the limit on side b, and from which no node can be dropped."""
+"""Finds a keep set that meets the limit on side b with a margin, and from which no node can be dropped."""
 
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from bisect_nn.bisection import gallop, minimise
+from bisect_nn.graph import walk
 from bisect_nn.progress import ProgressLog
 from bisect_nn.runtimes.spec import Spec
+from bisect_nn.tensors.compare import EXACT, compare_all
 from bisect_nn.tensors.store import Held
 from bisect_nn.workflows.precision import ranking
 from bisect_nn.workflows.precision.conversion import Conversion
-from bisect_nn.workflows.precision.float16 import Float16
-from bisect_nn.workflows.precision.int8 import Int8, Recipe, choose_recipe
-from bisect_nn.workflows.precision.quality import output_errors
+from bisect_nn.workflows.precision.dynamic import DynamicInt8
+from bisect_nn.workflows.precision.halves import HALVES, HalfNodes, HalfWeights
+from bisect_nn.workflows.precision.int8 import Int8, Recipe, StaticInt8, choose_recipe
+from bisect_nn.workflows.precision.quality import Example, Yardstick
 from bisect_nn.workflows.precision.ranges import Ranges, Recorder
-from bisect_nn.workflows.precision.request import CLEARLY_LESS, FLOAT16_MAX, Request
+from bisect_nn.workflows.precision.request import CLEARLY_LESS, Request
 from bisect_nn.workflows.precision.results import RecipeTried
-from bisect_nn.workflows.precision.trials import CONVERT, Example, Judge, Keep, SwitchingJudge, Trial
+from bisect_nn.workflows.precision.samples import Split
+from bisect_nn.workflows.precision.trials import CONVERT, Judge, Keep, SwitchingJudge, Trial
 
-HELD_OUT_EVERY = 4
 NOTHING: Keep = frozenset()
 
 
 class Search:
-    """A slow backend's trials are rehearsed on a stand-in, and the result is then run for real."""
+    """A slow backend's trials run on a stand-in, and the result is then run for real."""
 
     def __init__(
         self,
         request: Request,
-        examples: Sequence[Example],
+        split: Split,
+        yardstick: Yardstick,
         recorder: Recorder,
         spec: Spec,
         cleanup: ExitStack,
         progress: ProgressLog,
     ) -> None:
-        self.request, self.limit, self.examples = request, request.limit, examples
+        self.request, self.limit, self.split, self.searched = request, request.limit, split, split.searched
         self._recorder, self._runner, self._cleanup, self.progress = recorder, recorder.runner, cleanup, progress
-        self.held_out = list(examples[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY] or examples[1:][-1:])
-        self.searched = [example for example in examples if example not in self.held_out]
-        self.joined: list[float] = []  # the errors of the held-out examples that joined the search
-        self.real = Judge(spec, self._runner, progress.update)
+        self._weights_only = request.weights_only
+        self.real = Judge(spec, recorder, yardstick, progress.update)
         self.stand_in: Judge | None = None
         self._switching: SwitchingJudge | None = None
-        if spec.backend.slow and request.to == "int8":  # QDQ nodes say exactly how to round
-            self.stand_in = Judge(recorder.believed.spec, self._runner, progress.update)
         self.recipes: list[RecipeTried] = []
         self.suspects: dict[str, ranking.Suspect] = {}
         self.found: Trial | None = None
         self.proof: Judge | None = None  # has run `found` without each of its nodes
         progress.count_compiles = lambda: self.compiles
         self.progress.update("record ranges")
-        self._calibrate()
         # The float32 tensors of one sample: the one that the ranking used, once there is a ranking.
         self.values: Mapping[str, Held] = recorder.tensors(self.searched[0].feeds)
-        plain_recipe = Recipe(request.weights_only, all_op_types=not request.weights_only)
-        self.conversion: Conversion = (
-            Float16(recorder.graph, self.ranges) if request.to == "fp16" else self._int8(plain_recipe)
-        )
+        self._calibrate(Recipe(request.weights_only, all_op_types=not request.weights_only, dynamic=self._is_dynamic))
         self.plain = self.conversion
+
+    @property
+    def _is_dynamic(self) -> bool:
+        return self.request.to == "int8-dynamic"
 
     @property
     def compiles(self) -> int:
         """On side b."""
         return self._runner.compiles[self.real.spec] + (self._switching.compiles if self._switching else 0)
 
-    def _calibrate(self) -> None:
-        self.ranges = Ranges(self._recorder, [example.feeds for example in self.searched])
+    def _calibrate(self, recipe: object) -> None:
+        graph = self._recorder.graph
+        needs_all = not (self._weights_only or self._is_dynamic) or any(map(walk.subgraphs, graph.nodes))
+        self.ranges = Ranges(self._recorder, [example.feeds for example in self.searched[: None if needs_all else 1]])
         self._by_recipe: dict[Recipe, Int8] = {}
+        self.suspects = {}
+        if self.request.to in HALVES:
+            kind = HalfWeights if self._weights_only else HalfNodes
+            self.conversion: Conversion = kind(graph, self.ranges, HALVES[self.request.to])
+        else:
+            assert isinstance(recipe, Recipe)
+            self.conversion = self._int8(recipe)
+        if self.real.spec.backend.slow and not isinstance(self.conversion, HalfNodes):  # its nodes say how to round
+            self.stand_in = Judge(
+                self._recorder.believed.spec, self._recorder, self.real.yardstick, self.progress.update
+            )
 
     def _int8(self, recipe: Recipe) -> Int8:
         if recipe not in self._by_recipe:
-            self._by_recipe[recipe] = Int8(self._recorder.graph, self.ranges, recipe)
+            kind = DynamicInt8 if recipe.dynamic else StaticInt8
+            self._by_recipe[recipe] = kind(self._recorder.graph, self.ranges, recipe)
         return self._by_recipe[recipe]
 
     def try_plain(self) -> Trial:
         self.progress.update("try the plain conversion")
-        shapes = {example.shapes for example in self.searched}  # others are not worth a slow compile
-        also = [example for example in self.held_out if example.shapes in shapes or not self.real.spec.backend.slow]
-        return self.real.measure(self.plain, NOTHING, [*self.searched, *also])
+        return self.real.measure(self.plain, NOTHING, self.searched)
+
+    def _lacks_16_bit_kernels(self, plain: Trial) -> bool:
+        """Whether side b refuses even the node with the most weights, where it is the only narrow one."""
+        if not isinstance(self.plain, HalfNodes) or not plain.failure or plain.has_failure("timeout"):
+            return False
+        graph, sizes = self.plain.graph, self.plain.stored_values()
+        products = [n.name for n in graph.nodes if n.op_type in ranking.PRODUCTS and n.name in self.plain.candidates]
+        heaviest = max(products, key=sizes.__getitem__, default=None)
+        if heaviest is None or not sizes[heaviest]:
+            return False
+        return bool(self.real.measure(self.plain, Keep(self.plain.candidates) - {heaviest}, self.searched[:1]).failure)
 
     def run(self) -> None:
         plain, keep = self.try_plain(), NOTHING
+        if self._lacks_16_bit_kernels(plain):
+            self._weights_only = True
+            self._calibrate(None)
+            self.plain = self.conversion
+            plain = self.try_plain()
         self._worst = max(self.searched, key=lambda example: plain.errors[example])
         self._rehearsed = {self._worst.shapes}
         while (found := self._solve_with_best_recipe(keep)) is not None:
-            self.progress.update("check the held-out samples")
-            errors = self.real.measure(self.conversion, found, self.held_out).errors
-            missed = [example for example in self.held_out if errors[example] > self.limit]
-            if not missed:
-                self.found = self.real.trials[self.conversion, found]
+            self.progress.update("check the unseen samples")
+            trial = self.real.trials[self.conversion, found]
+            for group in self.split.unseen_groups:
+                if self.real.measure(self.conversion, found, group).error(group) > self.limit:
+                    break
+            else:
+                self.found = trial
                 return
-            # A model that is known to miss the limit is no answer.
-            self.joined += [errors[example] for example in missed]
-            self.held_out = [example for example in self.held_out if example not in missed]
-            self.searched += missed
-            self._worst, keep = max(missed, key=lambda example: errors[example]), found
-            self._calibrate()
-            if isinstance(self.conversion, Int8):
-                self.conversion = self._int8(self.conversion.recipe)
+            if not self.split.give_to_search(group, trial.error(group)):
+                self.found = trial
+                return
+            self._worst, keep = max(group, key=lambda example: trial.errors[example]), found
+            self._calibrate(self.conversion.recipe)
 
     def _solve_with_best_recipe(self, start: Keep) -> Keep | None:
         if not isinstance(self.conversion, Int8):
@@ -108,17 +135,21 @@ class Search:
             if self.stand_in and self.real.measure(self.conversion, NOTHING, self.searched, self.limit).failure:
                 self.stand_in = None  # side b refuses what the stand-in runs
                 self._choose_recipe(plain, NOTHING)
-        keep, first = self._solve(start), self.conversion
+        keep = self._solve(start)
         if not keep or start:
             return keep
-        # The weak places drowned the differences between the recipes, so compare them again without those.
-        known = self.suspects, self.proof
-        self._choose_recipe(first, keep)
-        if self.conversion is not first:
-            other = self._solve(keep)
-            if other is not None and len(other) < len(keep):
-                return other
-            self.conversion, (self.suspects, self.proof) = first, known
+        # The weak places drowned the differences between the recipes, so compare them again without those. The worst
+        # few come first, since the others may be kept only for the recipe's fault.
+        weakest = [name for name in self._order() if name in keep][: len(keep) // 4]
+        for left_out in filter(None, (Keep(weakest), keep)):
+            first, known = self.conversion, (self.suspects, self.proof)
+            assert isinstance(first, Int8)
+            self._choose_recipe(first, left_out)
+            if self.conversion is not first:
+                other = self._solve(left_out)
+                if other is not None and len(other) < len(keep):
+                    return other
+                self.conversion, (self.suspects, self.proof) = first, known
         return keep
 
     def _choose_recipe(self, current: Int8, keep: Keep) -> None:
@@ -132,7 +163,7 @@ class Search:
             trial = judge.measure(conversion, keep.intersection(conversion.candidates), self.searched)
             tried = RecipeTried(str(recipe), len(trial.keep), trial.error(self.searched))
             self.recipes += [tried] * (tried not in self.recipes)
-            return tried.error
+            return trial.likely_error(self.searched)
 
         best = choose_recipe(current.recipe, error, None if keep else self.limit)
         if self._int8(best) is not self.conversion:
@@ -155,6 +186,8 @@ class Search:
             self.progress.update("run the result for real")
             trial = self.real.measure(self.conversion, keep, self.searched, self.limit)
             missed = {e.shapes for e in self.searched if trial.errors.get(e, 0) > self.limit}
+            is_met = trial.likely_error(self.searched) <= self.limit
+            missed = missed or (set() if is_met else {example.shapes for example in self.searched})
             if not missed and self._is_faithful(keep) and not self._can_drop_refused(keep):
                 self.proof = self.stand_in
                 return keep if trial.is_narrow else None
@@ -187,21 +220,23 @@ class Search:
             for example, rehearsed in self.stand_in.trials[key].results.items()
             if example in real.results and not real.failure
         ]
-        return bool(pairs) and all(not b.failure and not output_errors(a.outputs, b.outputs)[0] for a, b in pairs)
+        return bool(pairs) and all(not b.failure and not compare_all(a.outputs, b.outputs, EXACT) for a, b in pairs)
 
     def _rank(self) -> None:
         if self.suspects:
             return
         self.progress.update("rank the nodes")
         self.values = self._recorder.tensors(self._worst.feeds)
-        spec = (self.stand_in or self.real).spec
+        if self.stand_in is self._switching:
+            self.stand_in = None
+        judge = self.stand_in or self.real
         is_refused = any(trial.failure for (own, _), trial in self.real.trials.items() if own is self.conversion)
-        self.suspects = ranking.suspects(self.conversion, self.values, spec, self._recorder, is_refused)
-        if isinstance(self.conversion, Float16) and self.real.spec.backend.slow:
+        self.suspects = ranking.suspects(self.conversion, self._worst, self.values, judge, self._recorder, is_refused)
+        if isinstance(self.conversion, HalfNodes) and self.real.spec.backend.slow:
             self.progress.update("compile a switchable model")
-            judge = SwitchingJudge(self.real, self.conversion, self._refused, self._runner.timeout, self._cleanup)
-            self.stand_in = self._switching = judge
-            if judge.measure(self.conversion, self._refused, [self._worst]).failure:
+            self._switching = SwitchingJudge(self.real, self.conversion, self._refused, self._cleanup)
+            self.stand_in = self._switching
+            if self.stand_in.measure(self.conversion, self._refused, [self._worst]).failure:
                 self.stand_in = None
 
     @property
@@ -209,7 +244,8 @@ class Search:
         return frozenset(name for name, suspect in self.suspects.items() if suspect.refusal)
 
     def _order(self) -> list[str]:
-        graph = self.conversion.graph
+        graph, sizes = self.conversion.graph, self.conversion.stored_values()
+        usual_size = sum(sizes.values()) / (sum(map(bool, sizes.values())) or 1) or 1
         peaks = {
             node.name: max((self.ranges.peak(t) for t in graph.writes[i] if t in self.ranges), default=0)
             for i, node in enumerate(graph.nodes)
@@ -218,14 +254,16 @@ class Search:
         def badness(name: str) -> tuple[float, ...]:
             suspect = self.suspects[name]
             # The ranking saw one sample, and the ranges saw them all.
-            overflows = isinstance(self.conversion, Float16) and peaks[name] > FLOAT16_MAX
+            overflows = isinstance(self.conversion, HalfNodes) and peaks[name] > self.conversion.half.largest
             is_unseen = overflows and math.isfinite(suspect.local_error)
-            return math.inf if is_unseen else suspect.harm, suspect.local_error
+            # Errors add up as squares, and keeping a very large weight costs as much as keeping several others.
+            cost = math.sqrt(max(1, sizes[name] / usual_size))
+            return math.inf if is_unseen else suspect.harm / cost, suspect.spread / cost, suspect.local_error
 
         return sorted(self.conversion.candidates, key=badness, reverse=True)
 
     def _meets(self, judge: Judge, keep: Keep, examples: Sequence[Example]) -> bool:
-        return judge.measure(self.conversion, keep, examples, self.limit).error(examples) <= self.limit
+        return judge.measure(self.conversion, keep, examples, self.limit).likely_error(examples) <= self.limit
 
     def _fewest(self, judge: Judge, examples: Sequence[Example], start: Keep) -> Keep | None:
         """Adds the worst suspects to `start` until the limit is met, and then drops what it can."""
@@ -270,7 +308,7 @@ class Search:
 
 def best_of(trials: Sequence[Trial], examples: Sequence[Example], limit: float) -> Trial | None:
     trials = [trial for trial in trials if not trial.has_failure(CONVERT)]
-    least = min((trial.error(examples) for trial in trials), default=0.0)
+    least = min((trial.likely_error(examples) for trial in trials), default=0.0)
     good_enough = limit if least <= limit else least / CLEARLY_LESS
-    close = [trial for trial in trials if trial.error(examples) <= good_enough]
+    close = [trial for trial in trials if trial.likely_error(examples) <= good_enough]
     return min(close, key=lambda t: (bool(t.failure), len(t.keep), t.error(examples)), default=None)

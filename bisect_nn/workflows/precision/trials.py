@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -12,26 +12,16 @@ from bisect_nn.errors import Stuck
 from bisect_nn.graph.case import Case
 from bisect_nn.results import Failure
 from bisect_nn.runtimes.spec import Spec
-from bisect_nn.tensors.store import tensors_in
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Result, Runner
 from bisect_nn.workflows.precision.conversion import Conversion
-from bisect_nn.workflows.precision.float16 import Float16, switch_name
-from bisect_nn.workflows.precision.quality import Outputs, output_errors
-from bisect_nn.workflows.precision.ranges import Feeds
+from bisect_nn.workflows.precision.halves import HalfNodes, switch_name
+from bisect_nn.workflows.precision.quality import Example, Yardstick
+from bisect_nn.workflows.precision.ranges import Recorder, likely_largest
 
 Keep = frozenset[str]
 CONVERT = "convert"
-
-
-@dataclass(frozen=True, eq=False)
-class Example:
-    feeds: Feeds
-    expected: Outputs  # from the float32 model on side a
-
-    @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(tensor.shape for value in self.feeds.values() for tensor in tensors_in(value))
+LEAST_MARGIN = 0.1  # of the worst error that was seen
 
 
 @dataclass(eq=False)
@@ -40,13 +30,22 @@ class Trial:
     keep: Keep
     errors: dict[Example, float] = field(default_factory=dict)
     results: dict[Example, Result] = field(default_factory=dict)
+    worse_when_rounded: dict[Example, Result] = field(default_factory=dict)
+    errors_on_b: dict[Example, float] = field(default_factory=dict)
+    unrounded: set[Example] = field(default_factory=set)  # still to be run with explicit rounding
 
     def error(self, examples: Iterable[Example]) -> float:
         """The worst of those that have been run."""
         return max((self.errors[example] for example in examples if example in self.errors), default=math.inf)
 
     def has_run(self, examples: Iterable[Example]) -> bool:
-        return all(example in self.errors for example in examples)
+        return all(example in self.errors and example not in self.unrounded for example in examples)
+
+    def likely_error(self, examples: Iterable[Example]) -> float:
+        """What a new sample will seldom exceed. The search holds this to the limit, which leaves a margin."""
+        errors = [self.errors[example] for example in examples if example in self.errors] or [math.inf]
+        deviations = 3 + 5 / len(errors)  # the search picks what was lucky on these, which matters most with few
+        return max(likely_largest(errors, deviations), max(errors) + LEAST_MARGIN * abs(max(errors)))
 
     @property
     def failure(self) -> str | None:
@@ -69,8 +68,9 @@ def unconverted(error: Stuck) -> Result:
 class Judge:
     """Runs the very model that the user would get, on one backend."""
 
-    def __init__(self, spec: Spec, runner: Runner, on_trial: Callable[[], None]) -> None:
-        self.spec, self._runner, self._on_trial = spec, runner, on_trial
+    def __init__(self, spec: Spec, recorder: Recorder, yardstick: Yardstick, on_trial: Callable[[], None]) -> None:
+        self.spec, self._recorder, self.yardstick, self._on_trial = spec, recorder, yardstick, on_trial
+        self._runner = recorder.runner
         self.trials: dict[tuple[Conversion, Keep], Trial] = {}
         self._misses: Counter[Example] = Counter()
         self._built: tuple[Trial, Case] | None = None
@@ -82,18 +82,33 @@ class Judge:
         trial = self.trials.setdefault((conversion, keep), Trial(conversion, keep))
         by_misses = sorted(examples, key=lambda example: -self._misses[example])
         shapes = [example.shapes for example in by_misses]  # a new shape may cost a compile
-        for example in sorted(by_misses, key=lambda example: shapes.index(example.shapes)):
-            if any(trial.errors.get(known, 0) > limit for known in examples):
-                break
-            if example not in trial.errors:
-                refusal = next((r for r in trial.results.values() if r.failure and r.failure.stage != "run"), None)
-                result = trial.results[example] = refusal or self._run(trial, example)
-                trial.errors[example] = (
-                    math.inf if result.failure else output_errors(example.expected, result.outputs)[0]
-                )
+        ordered = sorted(by_misses, key=lambda example: shapes.index(example.shapes))
+
+        def until_a_miss(wanted: Callable[[Example], bool]) -> Iterator[Example]:
+            for example in filter(wanted, ordered):
+                if trial.errors.keys() & examples and trial.error(examples) > limit:
+                    return
+                yield example
                 self._misses[example] += trial.errors[example] > limit
                 self._on_trial()
+
+        for example in until_a_miss(lambda example: example not in trial.errors):
+            refusal = next((r for r in trial.results.values() if r.failure and r.failure.stage != "run"), None)
+            result = trial.results[example] = refusal or self._run(trial, example)
+            trial.errors[example] = trial.errors_on_b[example] = self.error(example, result)
+            if isinstance(conversion, HalfNodes) and not result.failure:
+                trial.unrounded.add(example)
+        if isinstance(conversion, HalfNodes) and trial.unrounded:
+            rounding = conversion.with_explicit_rounding(conversion.graph, keep)
+            for example in until_a_miss(trial.unrounded.__contains__):
+                result = self._recorder.run(replace(rounding, feeds=example.feeds))
+                if (error := self.error(example, result)) > trial.errors[example]:
+                    trial.errors[example], trial.worse_when_rounded[example] = error, result
+                trial.unrounded.remove(example)
         return trial
+
+    def error(self, example: Example, result: Result) -> float:
+        return math.inf if result.failure else self.yardstick.errors(example, result.outputs)[0]
 
     def case(self, trial: Trial, example: Example) -> Case:
         if self._built is None or self._built[0] is not trial or not self._built[1].folder.exists():
@@ -108,18 +123,18 @@ class Judge:
 
 
 class SwitchingJudge(Judge):
-    """For float16 on a slow backend: one compile of a switchable model serves every keep set."""
+    """For 16 bits on a slow backend: one compile of a switchable model serves every keep set."""
 
-    def __init__(self, real: Judge, conversion: Float16, always: Keep, timeout: float, cleanup: ExitStack) -> None:
-        super().__init__(real.spec, real._runner, real._on_trial)
-        self._case, self._timeout, self._cleanup = conversion.switchable(always), timeout, cleanup
+    def __init__(self, real: Judge, conversion: HalfNodes, always: Keep, cleanup: ExitStack) -> None:
+        super().__init__(real.spec, real._recorder, real.yardstick, real._on_trial)
+        self._case, self._cleanup = conversion.switchable(always), cleanup
         self._switched = [name for name in conversion.candidates if name not in always]
         self._lanes: dict[object, Runner] = {}
 
     def _run(self, trial: Trial, example: Example) -> Result:
         # A worker holds one large model at a time, so each set of shapes gets a worker of its own.
         if example.shapes not in self._lanes:
-            self._lanes[example.shapes] = Runner(self._cleanup.enter_context(Pool(1)), self._timeout)
+            self._lanes[example.shapes] = Runner(self._cleanup.enter_context(Pool(1)), self._runner.timeout)
         switches = {switch_name(name): np.array(name in trial.keep) for name in self._switched}
         return self._lanes[example.shapes].run(self.spec, replace(self._case, feeds={**example.feeds, **switches}))
 

@@ -3,8 +3,8 @@
 import math
 import time
 from contextlib import ExitStack, nullcontext, suppress
+from contextvars import Context
 from dataclasses import replace
-from pathlib import Path
 
 from bisect_nn.errors import CannotRun, Stopped, UsageError
 from bisect_nn.graph import weights
@@ -20,15 +20,19 @@ from bisect_nn.scope import Scope, in_parallel, overtime
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workflows.precision import conclusion, output
-from bisect_nn.workflows.precision.conversion import Source, prepare, require_float32
-from bisect_nn.workflows.precision.quality import output_errors
+from bisect_nn.workflows.precision.conversion import Conversion, Source, prepare, require_float32
+from bisect_nn.workflows.precision.metric import MetricArgument, UserMetric
+from bisect_nn.workflows.precision.quality import Example, Yardstick
 from bisect_nn.workflows.precision.ranges import Recorder
-from bisect_nn.workflows.precision.request import Request
-from bisect_nn.workflows.precision.results import Cost, MixedModel
+from bisect_nn.workflows.precision.request import TITLES, Request
+from bisect_nn.workflows.precision.results import BeforeAndAfter, Cost, MixedModel
+from bisect_nn.workflows.precision.samples import drop_repeats, run_float32
 from bisect_nn.workflows.precision.search import Search, best_of
-from bisect_nn.workflows.precision.trials import Example, Trial
+from bisect_nn.workflows.precision.trials import Trial
 
 _MOST_FINALISTS = 3
+# Left of the budget for the best model so far: to run it on every sample, to save it and to write the report.
+TRIALS_TO_FINISH, SECONDS_TO_PUBLISH = 3, 1.0
 
 
 def precision(
@@ -39,6 +43,7 @@ def precision(
     inputs: InputsArgument = None,
     *,
     max_error: float | None = None,
+    metric: MetricArgument | None = None,
     weights_only: bool = False,
     shapes: ShapesArgument = None,
     python: str | None = None,
@@ -49,21 +54,23 @@ def precision(
     out: PathArgument | None = None,
     progress: Listener | None = None,
 ) -> MixedModel:
-    """Convert a float32 `model` to "fp16" or "int8", so that it meets `max_error` on the backend `b`.
+    """Convert a float32 `model` to "fp16", "bf16", "int8" or "int8-dynamic", within `max_error` on the backend `b`.
 
-    The arguments are the command's flags. The model and the report go to `out`, or to a new temporary folder; see
-    `MixedModel.out`. Raises UsageError for bad input. After Ctrl-C the best model so far is saved before
-    KeyboardInterrupt goes on.
+    The arguments are the command's flags, and `metric` may also be a function. The model and the report go to `out`,
+    or to a new temporary folder; see `MixedModel.out`. Raises UsageError for bad input. After Ctrl-C the best model so
+    far is saved before KeyboardInterrupt goes on.
     """
     request = Request(to, max_error, weights_only)
     settings = Settings(a, b, seed, timeout=timeout, budget=budget, python=python, jobs=jobs)
     with open_run(settings, out, output.NAMES, progress) as run, ExitStack() as cleanup:
+        own_metric = UserMetric(metric) if metric else None
         session = Session.load(run, model, inputs, shapes)
         require_float32(session.graph)
         with suppress(Stopped):
             session.use_accepted_inputs()
-        source = prepare(session.graph, to, run.runner.scratch)
-        search, stopped = _search(session, source, request, cleanup)
+        drop_repeats(session)
+        source = prepare(session.graph, request, run.runner.scratch)
+        search, stopped = _search(session, source, request, own_metric, cleanup)
         versions = {side: run.runner.pool.versions.get(session.pair.spec(side), "unknown") for side in SIDES}
         result = MixedModel(
             model=session.name,
@@ -72,6 +79,7 @@ def precision(
             weights_only=weights_only,
             backends={side: replace(session.backends[side], version=versions[side]) for side in SIDES},
             max_error=request.limit,
+            metric=own_metric.name if own_metric else None,
             reason=f"No model was tried, since {stopped}. Give it more time."
             if stopped
             else f"No model could be made: {TRUSTED.title}'s quantiser fails on every recipe. Try --to fp16.",
@@ -80,44 +88,55 @@ def precision(
         )
         if search and (trial := search.found or _best_run_for_real(search)):
             result = _finish(result, session, source, search, trial)
-        result = replace(result, compiles={"b": search.compiles if search else 0}, seconds=run.seconds)
+        result = replace(result, compiles={"b": search.compiles if search else 0}, elapsed=run.seconds)
         output.write_files(run.staging, result)
         return run.finish(result)
 
 
-def _search(session: Session, source: Source, request: Request, cleanup: ExitStack) -> tuple[Search | None, str | None]:
+def _search(
+    session: Session, source: Source, request: Request, metric: UserMetric | None, cleanup: ExitStack
+) -> tuple[Search | None, str | None]:
     """Also returns why it ended early."""
-    search, budget = None, session.settings.budget
+    search = None
     try:
         with overtime():  # without one trial there is no model to keep
+            in_parallel(session.runner.version, [session.pair.a, session.pair.b])
+            split = run_float32(session)
+            yardstick = Yardstick(session.graph, split.examples, metric)
+            _require_an_error(yardstick, split.searched[0], request.limit)
             recorder = Recorder(source.graph, session.runner, session.pair.believed)
-            search = Search(request, _examples(session), recorder, session.pair.b, cleanup, session.progress)
-            if not search.plain.candidates:
-                what = "weights of Conv, MatMul, Gemm or Gather nodes" if request.weights_only else "nodes"
-                raise UsageError(f"The model has no {what} outside bodies that can be {request.to}. Use it as it is.")
+            search = Search(request, split, yardstick, recorder, session.pair.b, cleanup, session.progress)
+            _require_candidates(search.plain, request)
             before = time.monotonic()
             _require_side_b_to_work(session, search.try_plain())
-        # The last trial and its checks take about as long as the first.
-        with Scope(budget and session.run.started + budget - (time.monotonic() - before)):
+        with Scope(_deadline(session, spare=TRIALS_TO_FINISH * (time.monotonic() - before))):
             search.run()
     except Stopped as reason:
         return search, str(reason)
     return search, None
 
 
-def _examples(session: Session) -> list[Example]:
-    session.progress.update("run the float32 model", len(session.graph.operators))
-    a, examples = session.pair.a, []
-    in_parallel(session.runner.version, [a, session.pair.b])
-    for sample in session.samples:
-        result = session.runner.run(a, whole(session.graph, sample.feeds))
-        if result.failure:
-            raise CannotRun(
-                f"{a} cannot run the float32 model on {sample.source}: {result.failure.message[:400]}. "
-                "Check the model and its inputs, or give another --a."
-            )
-        examples.append(Example(sample.feeds, result.outputs))
-    return examples
+def _deadline(session: Session, spare: float = 0.0) -> float | None:
+    budget = session.settings.budget
+    return budget and session.run.started + budget - SECONDS_TO_PUBLISH - spare
+
+
+def _require_an_error(yardstick: Yardstick, example: Example, limit: float) -> None:
+    if yardstick.metric and (least := yardstick.errors(example, example.expected)[0]) > limit:
+        raise UsageError(
+            f"The metric {yardstick.metric.name} gives {least:g} for the float32 model's own outputs, which is over "
+            f"--max-error {limit:g}. It must return an error, such as 1 - similarity: lower is better."
+        )
+
+
+def _require_candidates(plain: Conversion, request: Request) -> None:
+    if plain.candidates:
+        return
+    for name, (cause, why) in plain.fixed.items():
+        if cause == "untested":
+            raise UsageError(f"No node can be converted safely. For {name!r}, {why}. Add samples that run it.")
+    what = "weights" if request.weights_only or request.to == "int8-dynamic" else "nodes"
+    raise UsageError(f"The model has no {what} outside bodies that can be {TITLES[request.to]}. Use it as it is.")
 
 
 def _require_side_b_to_work(session: Session, plain: Trial) -> None:
@@ -133,39 +152,48 @@ def _require_side_b_to_work(session: Session, plain: Trial) -> None:
 
 def _finish(base: MixedModel, session: Session, source: Source, search: Search, trial: Trial) -> MixedModel:
     runner, b, graph, samples = session.runner, session.pair.b, session.graph, session.samples
-    example = max(trial.errors, key=lambda example: trial.errors[example])
-    case, original = search.real.case(trial, example), whole(graph, example.feeds)
-    size = _save(case, session.run.staging / output.MIXED)
-    mixed_seconds = float32_seconds = float32_error = None
-    with suppress(Stopped), nullcontext() if b.backend.slow else overtime():
-        session.progress.update("time both models")
-        mixed_seconds = seconds_per_run(runner, b, case)
-        plain_run = runner.run(b, original)
-        float32_error = math.inf if plain_run.failure else output_errors(example.expected, plain_run.outputs)[0]
-        float32_seconds = seconds_per_run(runner, b, original)
-    result = replace(
-        conclusion.describe(base, search, trial, generated=any(sample.recipe for sample in samples)),
-        result=output.MIXED,
-        mixed=Cost(size, mixed_seconds),
-        float32=Cost(graph.model.ByteSize() + weights.external_bytes(graph.model, graph.folder), float32_seconds),
-        narrow_weights=conclusion.narrow_weights(case.model),
+    worst = max(trial.errors, key=lambda example: trial.errors[example])
+    # In a context of its own nothing stops the conversion, without which all the work would be lost.
+    case = Context().run(search.real.case, trial, worst)
+    sizes = (
+        graph.model.ByteSize() + weights.external_bytes(graph.model, graph.folder),
+        _save(case, session, output.MIXED),
     )
-    notes = [*dict.fromkeys(note for sample in samples for note in sample.notes), *trial.results[example].notes]
-    if source.changes and (result.keep or result.quantize_static):
-        _save(Case(source.graph.model, {}, source.graph.folder), session.run.staging / output.NAMED)
+    result = conclusion.describe(base, search, trial, generated=any(sample.recipe for sample in samples))
+    notes = [*dict.fromkeys(note for sample in samples for note in sample.notes), *trial.results[worst].notes]
+    if source.changes and (result.keep or result.recipe):
+        _save(Case(source.graph.model, {}, source.graph.folder), session, output.NAMED)
         result = replace(result, named_model=output.NAMED)
         changes = " and ".join(source.changes)
         notes.append(f"To convert again yourself, start from {output.NAMED}. It is your model, but {changes}.")
+    before = after = float32_error = None
+    with suppress(Stopped), Scope(_deadline(session)), nullcontext() if b.backend.slow else overtime():
+        session.progress.update("time both models")
+        usual = sorted(trial.errors, key=lambda e: sum(map(math.prod, e.shapes)))[len(trial.errors) // 2]
+        after = seconds_per_run(runner, b, replace(case, feeds=usual.feeds))
+        before = seconds_per_run(runner, b, whole(graph, usual.feeds))
+        if trial.errors[worst] > search.limit:
+            float32_error = search.real.error(worst, runner.run(b, whole(graph, worst.feeds)))
+    result = replace(
+        result,
+        result=output.MIXED,
+        bytes=BeforeAndAfter(*sizes),
+        seconds=BeforeAndAfter(before, after),
+        float32=Cost(sizes[0], before),
+        mixed=Cost(sizes[1], after),
+        narrow_weights=conclusion.narrow_weights(case.model),
+    )
     return replace(
         result,
-        reason=None if result.met else conclusion.why_unmet(result, trial, float32_error),
+        reason=conclusion.why_unmet(result, search, trial, float32_error),
         warnings=tuple(conclusion.warnings(result, search, trial)),
         notes=(*notes, *conclusion.notes(result, search, trial)),
     )
 
 
-def _save(case: Case, path: Path) -> int:
+def _save(case: Case, session: Session, name: str) -> int:
     """Returns its size."""
+    path = session.run.staging / name
     weights.save(case.model, case.folder, path)
     return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
 
@@ -183,5 +211,5 @@ def _best_run_for_real(search: Search) -> Trial | None:
     trial = best_of(whole_runs or [t for t in search.real.trials.values() if t.errors], search.searched, search.limit)
     with suppress(Stopped), overtime():
         if trial:
-            search.real.measure(trial.conversion, trial.keep, search.examples)
+            search.real.measure(trial.conversion, trial.keep, search.split.examples)
     return trial
