@@ -121,7 +121,7 @@ def _finding_rows(finding: Finding, report: Report) -> list[tuple[str, str]]:
     return [
         ("stage", finding.stage or ""),
         ("where", text.nodes_label(finding.nodes)),
-        ("also", f"{text.count(len(others), 'more place')}: {also}" if others else ""),
+        ("also", f"{len(others):,} more with this bug: {also}" if others else ""),
         ("root", text.root_sentence(finding)),
         *(("" if k else "your code", line) for k, line in enumerate(text.user_lines(finding))),
         ("sizes", text.dims_sentence(finding)),
