@@ -28,6 +28,7 @@ STAGES = {
         "--iree-global-opt-propagate-transposes=false",
     ),
 }
+_KEEP_FLOAT64 = "--iree-input-demote-f64-to-f32=false"
 _LACKS = re.compile(r"failed to legalize operation 'torch\.operator'")
 
 
@@ -63,6 +64,7 @@ class Iree(Backend):
         Option("opt", "the level of optimisation", ("O0", "O1", "O2", "O3"), "O0"),
         Option("disable", f"stages to run without their optional work: {'+'.join(STAGES)}", harmless=r"[a-z+-]+"),
         Option("opset", "convert an older model to this opset first", harmless=r"\d\d"),
+        Option("float64", "what becomes of float64", ("demote", "keep"), "demote"),
         Option("driver", "local-sync has one thread", ("local-task", "local-sync"), "local-task"),
     )
 
@@ -79,6 +81,7 @@ class Iree(Backend):
             f"--iree-hal-local-target-device-backends={self.values['backend']}",
             f"--iree-llvmcpu-target-cpu={self.values['cpu']}",
             f"--iree-opt-level={self.values['opt']}",
+            *[_KEEP_FLOAT64] * (self.values["float64"] == "keep"),
             *(flag for stage in self.disabled for flag in STAGES[stage]),
         ]
         self.flags = list({flag.partition("=")[0]: flag for flag in flags}.values())
@@ -116,9 +119,15 @@ class Iree(Backend):
 
     def switches(self, op_types: Collection[str]) -> list[Switch]:
         """Both code generators get the same input, so one that is right clears the stages before them."""
-        how = "iree-compile --iree-hal-local-target-device-backends=vmvx"
-        cause = "in the stage executable-targets, which generates code for the CPU"
-        return [Switch({"backend": "vmvx"}, how, cause)] * (self.values["backend"] != "vmvx")
+        switches = (
+            Switch({"float64": "keep"}, f"iree-compile {_KEEP_FLOAT64}", "the stage input, which demotes float64"),
+            Switch(
+                {"backend": "vmvx"},
+                "iree-compile --iree-hal-local-target-device-backends=vmvx",
+                "the stage executable-targets, which generates code for the CPU",
+            ),
+        )
+        return [switch for switch in switches if not switch.options.items() <= self.values.items()]
 
     def one_thread(self) -> Switch | None:
         is_single = self.values["driver"] == "local-sync"
