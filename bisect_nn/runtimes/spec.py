@@ -142,10 +142,6 @@ class Spec:
         return bool(self.input_files)
 
     @property
-    def float16_caveat(self) -> str:
-        return getattr(self.backend, "float16_caveat", "")
-
-    @property
     def can_run_unoptimised(self) -> bool:
         """Whether no optional pass runs at the first of `levels()`, or with these options where that is empty."""
         return getattr(self.backend, "can_run_unoptimised", bool(self.levels()))

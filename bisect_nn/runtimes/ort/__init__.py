@@ -54,10 +54,6 @@ _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _MODULE = "onnxruntime as ort"
 _READS_WEIGHTS_FOLDER = (1, 21)
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_WIDENS_FLOAT16 = (
-    "On a CPU, ONNX Runtime computes most float16 ops in float32, which hides overflows. If a GPU or another "
-    "runtime will run this model, name it with --b."
-)
 
 
 class OnnxRuntime(Backend):
@@ -100,7 +96,6 @@ class OnnxRuntime(Backend):
         self.user_code = (os.path.abspath(self.library),) if self.library else ()
         self.uses_device = self.provider != _CPU
         self.can_run_unoptimised = self.provider in (_CPU, _CUDA)  # the others have an optimiser of their own
-        self.float16_caveat = "" if self.uses_device else _WIDENS_FLOAT16
 
     @classmethod
     def load(cls) -> None:
