@@ -122,6 +122,9 @@ class Option:
         return f"{self.help}: {self.hint}" if self.choices else self.hint
 
 
+DIMS = Option("dims", "the model's open dims, when it is compiled", ("fixed", "symbolic"), "fixed")
+
+
 @dataclass(frozen=True)
 class Traits:
     """How a runtime behaves in its process."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.distribution import Distribution
 from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
-from bisect_nn.backends.protocol import Backend, Job, Option, Options, Run, Script, source_of
+from bisect_nn.backends.protocol import DIMS, Backend, Job, Option, Options, Run, Script, source_of
 from bisect_nn.runtimes import telemetry_off
 
 if TYPE_CHECKING:
@@ -51,11 +51,16 @@ class LiteRt(Backend):
     option_table = (
         Option("simplify", "whether the converter simplifies the model first", ("on", "off"), "on"),
         Option("xnnpack", "whether the interpreter hands ops to XNNPACK", ("on", "off"), "on"),
+        DIMS,
     )
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.simplifies, self.delegates = self.values["simplify"] == "on", self.values["xnnpack"] == "on"
+        self.is_symbolic = self.values["dims"] == "symbolic"
+
+    def symbolic(self) -> Options | None:
+        return None if self.is_symbolic else {**self.options, "dims": "symbolic"}
 
     @classmethod
     def load(cls) -> None:
@@ -68,7 +73,7 @@ class LiteRt(Backend):
 
     def compile(self, job: Job) -> Run:
         job.stage("import")
-        model = with_plain_ends(job.model(), job.shapes)
+        model = with_plain_ends(job.model(), {} if self.is_symbolic else job.shapes)
         converted = convert(model, self.simplifies, job.scratch)
         job.stage("compile")
         runner = load_runner(converted, self.delegates)
@@ -95,9 +100,10 @@ class LiteRt(Backend):
         return {**self.options, **dict.fromkeys(passes, "off")}, " and ".join(_WITHOUT[step] for step in passes)
 
     def script(self, model: onnx.ModelProto) -> Script:
+        shapes = "{}" if self.is_symbolic else "{name: x.shape for name, x in feeds.items()}"
         lines = [
             source_of(with_plain_ends) + source_of(convert) + source_of(load_runner) + source_of(invoke),
-            "model = with_plain_ends(model, {name: x.shape for name, x in feeds.items()})",
+            f"model = with_plain_ends(model, {shapes})",
             f"runner = load_runner(convert(model, {self.simplifies}, None), {self.delegates})",
         ]
         return Script(
@@ -113,14 +119,15 @@ BACKEND = LiteRt
 
 
 def with_plain_ends(original: Any, shapes: Any) -> Any:
-    """The inputs get their sizes. Inputs and outputs get names that the converter leaves alone."""
+    """The inputs get these shapes. Inputs and outputs get names that the converter leaves alone."""
     import onnx
 
     model = onnx.ModelProto.FromString(original.SerializeToString())
-    fed = [entry for entry in model.graph.input if entry.name in shapes]
+    weights = {tensor.name for tensor in model.graph.initializer}
+    fed = [entry for entry in model.graph.input if entry.name not in weights]
     names = {entry.name: f"result{k}" for k, entry in enumerate(model.graph.output)}
     names |= {entry.name: f"feed{k}" for k, entry in enumerate(fed)}
-    for entry in fed:
+    for entry in (entry for entry in fed if entry.name in shapes):
         entry.type.CopyFrom(onnx.helper.make_tensor_type_proto(entry.type.tensor_type.elem_type, shapes[entry.name]))
 
     def rename(graph: Any) -> Any:
@@ -141,9 +148,12 @@ def convert(model: Any, simplifies: Any, scratch: Any) -> Any:
     import onnx
     import onnx2tf
 
-    # Where moving the channels would leave an input's shape as it is, only this makes its layout certain.
+    def could_stay(dims: Any) -> Any:
+        return all(x == y or min(x, y) <= 0 for x, y in zip(dims, dims[1:] + dims[:1], strict=True))
+
+    # Where moving the channels could leave an input's shape as it is, only this makes its layout certain.
     shapes = {entry.name: [dim.dim_value for dim in entry.type.tensor_type.shape.dim] for entry in model.graph.input}
-    kept = [name for name, dims in shapes.items() if 3 <= len(dims) <= 5 and len(set(dims[1:])) == 1]
+    kept = [name for name, dims in shapes.items() if 3 <= len(dims) <= 5 and could_stay(dims[1:])]
     options = {"not_use_onnxsim": not simplifies, "keep_ncw_or_nchw_or_ncdhw_input_names": kept or None}
     if not os.environ["PATH"].startswith(programs := os.path.dirname(sys.executable) + os.pathsep):
         os.environ["PATH"] = programs + os.environ["PATH"]  # it starts its simplifier by name
@@ -178,10 +188,13 @@ def invoke(runner: Any, model: Any, feeds: Any) -> Any:
     import onnx
     from onnx.reference import ReferenceEvaluator
 
+    def fits(value: Any, dims: Any) -> Any:
+        return value.ndim == len(dims) and all(n in (m, -1) for n, m in zip(dims, value.shape, strict=True))
+
     fed, inputs, outputs = {f"feed{k}": x for k, x in enumerate(feeds.values())}, {}, []
     evaluated: Any = {}
     for name, wanted in runner.get_input_details().items():
-        is_moved = 3 <= fed[name].ndim <= 5 and list(fed[name].shape) != list(wanted["shape"])
+        is_moved = 3 <= fed[name].ndim <= 5 and not fits(fed[name], wanted["shape_signature"])
         value = np.moveaxis(fed[name], 1, -1) if is_moved else fed[name]
         inputs[name] = np.array(value, np.float32 if value.dtype == np.float16 else value.dtype, order="C")
     results = runner(**inputs)
@@ -190,8 +203,8 @@ def invoke(runner: Any, model: Any, feeds: Any) -> Any:
         if value is None:
             raise RuntimeError("the converted model lacks one of the outputs")
         layouts = [value, np.moveaxis(value, -1, 1)] if 3 <= value.ndim <= 5 and entry.name in results else [value]
-        dims = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in declared.shape.dim)
-        layouts = [y for y in layouts if y.shape == dims] or layouts
+        dims = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in declared.shape.dim]
+        layouts = [y for y in layouts if fits(y, dims)] or layouts
         if len(layouts) > 1 and not np.array_equal(*layouts):
             with contextlib.suppress(Exception):
                 evaluated = evaluated or ReferenceEvaluator(model).run(None, fed, intermediate=True)

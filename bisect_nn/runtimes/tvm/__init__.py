@@ -11,7 +11,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.abilities import Following, See, WatchedJob, WatchedRun
-from bisect_nn.backends.protocol import Backend, Job, Option, Options, Run, Script, Traits, content_id, require_a_relu
+from bisect_nn.backends.protocol import (
+    DIMS,
+    Backend,
+    Job,
+    Option,
+    Options,
+    Run,
+    Script,
+    Traits,
+    content_id,
+    require_a_relu,
+)
 from bisect_nn.errors import CannotRun, UsageError, listing
 from bisect_nn.results import Failure, Source
 from bisect_nn.runtimes.tvm import codegen, importing, tuning
@@ -54,7 +65,7 @@ class Tvm(Backend):
         Option("pipeline", "FILE.py:FUNCTION, or a stock one", ("default", "fused"), "default", names="code"),
         Option("disable", "passes to switch off, as A+B", harmless=r"[\w.]+(\+[\w.]+)*"),
         Option("tuning", "a MetaSchedule database folder to apply, after fusing", names="data"),
-        Option("dims", "the model's open dims, when it compiles", ("fixed", "symbolic"), "fixed"),
+        DIMS,
         Option("frontend", "what it imports; torch takes a PyTorch module, without ONNX", ("onnx", "torch"), "onnx"),
     )
 
