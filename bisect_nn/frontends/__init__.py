@@ -1,0 +1,1 @@
+"""Ways to start from a framework's own model, before there is an ONNX file."""

@@ -1,0 +1,1 @@
+"""Starts from a PyTorch module. `method.py` is the way in."""

@@ -1,0 +1,1 @@
+"""What runs beside the module, under the user's interpreter. Only these modules import PyTorch."""

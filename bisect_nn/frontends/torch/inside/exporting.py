@@ -1,0 +1,88 @@
+"""Exports a module just as the user does, and keeps what the exporter captured."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from bisect_nn.frontends.torch.inside import captured
+from bisect_nn.frontends.torch.inside.arrays import to_array
+from bisect_nn.frontends.torch.inside.example import Example
+
+# For each input that the file may have: the number of an argument, or the value of a plain number in the example.
+Inputs = list[int | np.ndarray]
+
+
+def to_onnx(example: Example, file: Path, **changes: Any) -> tuple[Callable[[], captured.Captured], Inputs]:
+    args, kwargs = example.copied()
+    options = example.options | changes
+    with example.left_as_it_is(), _keeping_traces() as traces:
+        program = torch.onnx.export(example.module, args, str(file), kwargs=kwargs, **options)
+    if program is not None:
+        return partial(captured.of_exported_program, program.exported_program), _inputs_of(program, (args, kwargs))
+    if not traces:  # a ScriptModule is not traced
+        return _nothing_captured, list(range(len(example.tensors)))
+    graph, flat = traces[0]
+    own = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    numbers = {id(tensor): k for k, tensor in enumerate(own)}
+    positions = [k for k, tensor in enumerate(flat) if id(tensor) in numbers]
+    state = list(torch.jit._unique_state_dict(example.module).values())
+    read = [tensor for tensor, value in zip(flat, graph.inputs(), strict=False) if value.uses()]
+    inputs: Inputs = [numbers[id(tensor)] if id(tensor) in numbers else to_array(tensor) for tensor in read]
+    return partial(captured.of_trace, graph, [*flat, *state], positions), inputs
+
+
+def _inputs_of(program: Any, arguments: Any) -> Inputs:
+    """An int that is declared dynamic becomes an input too."""
+    specs = program.exported_program.graph_signature.input_specs
+    kinds = [type(spec.arg).__name__ for spec in specs if spec.kind.name == "USER_INPUT"]
+    numbers = iter(range(len(kinds)))
+    return [
+        next(numbers) if isinstance(leaf, torch.Tensor) else np.array(leaf)
+        for leaf, kind in zip(pytree.tree_leaves(arguments), kinds, strict=False)
+        if kind != "ConstantArgument"
+    ]
+
+
+def _nothing_captured() -> captured.Captured:
+    raise NotImplementedError("a ScriptModule is exported without tracing")
+
+
+@contextmanager
+def _keeping_traces() -> Iterator[list[tuple[torch.Graph, list[torch.Tensor]]]]:
+    """The older exporter rewrites its trace in place, and hands out none."""
+    traces = []
+    trace = torch.jit._get_trace_graph
+
+    def keeping(module: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        result = trace(module, args, *rest, **options)
+        traces.append((result[0].copy(), torch.jit._flatten(args)[0]))
+        return result
+
+    with patch.object(torch.jit, "_get_trace_graph", keeping):
+        yield traces
+
+
+def to_program(example: Example) -> torch.export.ExportedProgram:
+    """For a compiler that takes PyTorch's own program. Of the options only the dynamic dims concern it."""
+    args, kwargs = example.copied()
+    axes = [argument.axes for argument in example.arguments()]
+    shapes = example.options.get("dynamic_shapes")
+    if any(axes) and (shapes is None or any(isinstance(leaf, str) for leaf in pytree.tree_leaves(shapes))):
+        shapes = torch.export.ShapesCollection()
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        for tensor, own in zip(tensors, axes, strict=True):
+            shapes[tensor] = {axis.position: torch.export.Dim.DYNAMIC for axis in own}
+    with example.left_as_it_is():
+        return torch.export.export(example.module, args, kwargs, dynamic_shapes=shapes)
+
+
+def has_option(name: str) -> bool:
+    return name in inspect.signature(torch.onnx.export).parameters

@@ -1,0 +1,269 @@
+"""Holds the user's module, or an excerpt of it, and answers the search's questions about it."""
+
+import contextlib
+import io
+import os
+import runpy
+import tempfile
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bisect_nn.errors import Stuck, UsageError
+from bisect_nn.frontends.torch.flow import Computed, Dataflow, Description, Entries, Excerpt, Exported, Raised
+from bisect_nn.frontends.torch.inside import captured, exporting
+from bisect_nn.frontends.torch.inside.arrays import read_tensors, tensors_of, to_array
+from bisect_nn.frontends.torch.inside.example import Example, users_errors
+from bisect_nn.frontends.torch.inside.lines import raised
+from bisect_nn.frontends.torch.inside.recorder import Recorder, Rounder
+from bisect_nn.results import Failure
+from bisect_nn.runtimes.spec import Spec
+from bisect_nn.tensors import store
+from bisect_nn.tensors.compare import error_of
+
+ROUNDING_DRAWS = 3
+# The exporter's options that bear on single operators, and that a script can spell.
+_FOR_EXCERPTS = ("dynamo", "opset_version", "optimize", "do_constant_folding")
+
+
+class Host:
+    def __init__(self, example: Example, scratch: Path) -> None:
+        self._example, self._scratch = example, scratch
+        self._names = {id(module): name for name, module in example.module.named_modules()}
+        self._in_eval = False
+        self._capture: Callable[[], captured.Captured] | None = None
+        self._weights: dict[int, tuple[torch.Tensor, Any]] = {}  # each is written once
+        self._excerpt: Host | None = None
+
+    def describe(self) -> Description:
+        example, versions = self._example, [torch.__version__]
+        with contextlib.suppress(PackageNotFoundError):
+            versions += [f"onnxscript {version('onnxscript')}"] * example.options["dynamo"]
+        arguments = tuple(example.arguments())
+        if len(names := [argument.name for argument in arguments]) > len(set(names)):
+            raise UsageError(f"Two inputs share a name, among {names}. Give other input_names in the options.")
+        return Description(
+            type(example.module).__name__,
+            ", ".join(versions),
+            arguments,
+            self._write(zip(names, example.tensors, strict=True)),
+            {key: example.options[key] for key in _FOR_EXCERPTS if key in example.options},
+            tuple(name for name, module in example.module.named_modules() if module.training),
+        )
+
+    def use_eval(self, in_eval: bool) -> None:
+        """For this search alone: the user's module keeps its modes."""
+        self._in_eval, self._capture = in_eval, None
+        for name in "_program", "_lowered", "_captured":
+            vars(self).pop(name, None)
+
+    def run(self, feeds: Entries, must_work: bool = False, in_float64: bool = False) -> Entries | Raised:
+        """With `must_work`, an error is the user's, and ends the search."""
+        try:
+            with users_errors("The module raises an error on these inputs") if must_work else contextlib.nullcontext():
+                inputs = self._inputs(feeds)
+                if in_float64:  # only ever asked of an excerpt, which is not used again
+                    self._example.module.double()
+                    inputs = [each.double() if each.is_floating_point() else each for each in inputs]
+                with self._running():
+                    return self._write((str(k), each) for k, each in enumerate(tensors_of(self._call(inputs))))
+        except UsageError:
+            raise
+        except Exception as error:
+            return raised(error, "run", self._names)
+
+    def record(self, feeds: Entries) -> tuple[Dataflow, Entries]:
+        values, path = {}, self._new_file()
+
+        def keep(name: str, tensor: torch.Tensor) -> None:
+            if not isinstance(tensor, torch.nn.Parameter) or not name.startswith("w"):
+                values.update(store.write({name: to_array(tensor)}, path))
+                return
+            if id(tensor) not in self._weights:
+                self._weights[id(tensor)] = tensor, store.write({name: to_array(tensor)}, path)[name]
+            values[name] = self._weights[id(tensor)][1]
+
+        try:
+            return self._record(Recorder(self._example.module, keep), feeds), values
+        except (UsageError, OSError):
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            raise Stuck(f"the module's operators cannot be recorded ({raised(error, '', {}).failure.message})") from None
+
+    def rounding(self, feeds: Entries, recorded: Entries) -> dict[str, float]:
+        """How far each tensor of a recording moves, over its largest value, when every operator rounds differently."""
+        values, moves = store.read(recorded), dict[str, float]()
+
+        def keep(name: str, tensor: torch.Tensor) -> None:
+            if name in values and name.startswith("t"):
+                moves[name] = max(moves.get(name, 0.0), error_of(values[name], to_array(tensor)))
+
+        for seed in range(ROUNDING_DRAWS):
+            with contextlib.suppress(Exception):  # it may take a branch that fails
+                self._record(Rounder(self._example.module, keep, seed), feeds)
+        return moves
+
+    def export(self, **changes: Any) -> Exported | Raised:
+        """To ONNX, with these options changed."""
+        file = Path(tempfile.mkdtemp(dir=self._scratch), "model.onnx")
+        try:
+            with self._mode():
+                capture, inputs = exporting.to_onnx(self._example, file, **changes)
+        except ModuleNotFoundError as error:
+            raise UsageError(f"The exporter needs {error.name}. Install it beside PyTorch.") from None
+        except Exception as error:
+            traceback.print_exc()
+            return raised(error, "export", self._names)
+        self._capture = self._capture or capture
+        path = self._new_file()
+        return Exported(file, tuple(k if isinstance(k, int) else store.write({"": k}, path) for k in inputs))
+
+    def export_program(self) -> Exported | Raised:
+        """For a compiler that needs no ONNX."""
+        try:
+            self._capture = lambda: captured.of_exported_program(self._program)
+            _ = self._program
+        except Exception as error:
+            traceback.print_exc()
+            return raised(error, "export", self._names)
+        return Exported(None)
+
+    def captured_flow(self) -> Dataflow:
+        try:
+            return self._captured.flow
+        except Exception as error:
+            raise Stuck(f"what the exporter captured cannot be read ({error})") from None
+
+    def run_captured(self, feeds: Entries, put: Entries, wanted: Sequence[str]) -> Computed:
+        with self._running():
+            return self._computed(self._captured.run(self._inputs(feeds), read_tensors(put), wanted), "run")
+
+    def compiler_version(self, side: Spec) -> str:
+        try:
+            side.part("from_torch").load()
+        except ImportError as error:
+            raise UsageError(f"{side.title} must be installed beside PyTorch, and is not ({error}).") from None
+        return side.backend.version()
+
+    def lowered_flow(self, side: Spec) -> Dataflow:
+        """The program as the compiler's importer walks it."""
+        return captured.of_exported_program(self._lowered_for(side)).flow
+
+    def run_compiled(self, side: Spec, feeds: Entries) -> Entries | Raised:
+        stages = ["import"]
+        try:
+            outputs = side.part("from_torch").run(side.backend, self._program, _arrays(feeds), stages.append)
+        except (UsageError, OSError):
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            return Raised(raised(error, stages[-1], {}).failure)
+        return store.write({str(k): output for k, output in enumerate(outputs)}, self._new_file())
+
+    def run_lowered(self, side: Spec, feeds: Entries, put: Entries, wanted: Sequence[str]) -> Computed | Raised:
+        stages, arrays = ["import"], dict(zip(put, _arrays(put), strict=True))
+        try:
+            run = side.part("from_torch").run_opened
+            results = run(side.backend, self._lowered_for(side), _arrays(feeds), arrays, wanted, stages.append)
+        except (UsageError, OSError):
+            raise
+        except Exception as error:
+            return Raised(raised(error, stages[-1], {}).failure)
+        return self._computed(results.items(), "import")
+
+    def compiler_passes(self, side: Spec) -> list[str]:
+        return side.part("from_torch").passes(side.backend, self._program)
+
+    def take_excerpt(self, excerpt: Excerpt, values: Entries, options: Mapping[str, Any]) -> None:
+        """It replaces the one before, and is reached with `on_excerpt`."""
+        tensors, scope = read_tensors(values), {"torch": torch}
+        exec(excerpt.source, scope)
+        module = scope["Repro"]({name: tensors[name] for name in excerpt.weights}).eval()
+        example = Example(module, tuple(tensors[name] for name in excerpt.inputs), {}, dict(options))
+        self._excerpt = Host(example, self._scratch)
+
+    def on_excerpt(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._excerpt, method)(*args, **kwargs)
+
+    def run_script(self, path: Path) -> tuple[int, str]:
+        """Its exit status, and what it printed. A new process would spend seconds on importing PyTorch."""
+        printed = io.StringIO()
+        with contextlib.redirect_stdout(printed), torch.random.fork_rng(devices=[]):
+            try:
+                runpy.run_path(str(path), run_name="__main__")
+            except SystemExit as end:
+                return (end.code if isinstance(end.code, int) else 2), printed.getvalue()
+            except Exception as error:
+                return 2, f"{printed.getvalue()}\n{error!r}"
+        return 0, printed.getvalue()
+
+    @cached_property
+    def _program(self) -> torch.export.ExportedProgram:
+        with self._mode():
+            return exporting.to_program(self._example)
+
+    def _lowered_for(self, side: Spec) -> torch.export.ExportedProgram:
+        if "_lowered" not in vars(self):
+            self._lowered = side.part("from_torch").lowered(self._program)
+        return self._lowered
+
+    @cached_property
+    def _captured(self) -> captured.Captured:
+        if self._capture is None and isinstance(failed := self.export(), Raised):
+            raise RuntimeError(failed.failure.message)
+        assert self._capture is not None
+        return self._capture()
+
+    @contextlib.contextmanager
+    def _mode(self) -> Iterator[None]:
+        with self._example.left_as_it_is():
+            if self._in_eval:
+                self._example.module.eval()
+            yield
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._mode(), torch.no_grad():
+            yield
+
+    def _inputs(self, feeds: Entries) -> list[torch.Tensor]:
+        pairs = zip(read_tensors(feeds).values(), self._example.tensors, strict=True)
+        return [(torch.view_as_complex(new) if old.is_complex() else new).to(old.device) for new, old in pairs]
+
+    def _call(self, inputs: Sequence[torch.Tensor]) -> Any:
+        args, kwargs = self._example.holding(inputs)
+        return self._example.module(*args, **kwargs)
+
+    def _record(self, recorder: Recorder, feeds: Entries) -> Dataflow:
+        inputs = self._inputs(feeds)
+        args, kwargs = self._example.holding(inputs)
+        with self._running():
+            return recorder.record(inputs, lambda: self._example.module(*args, **kwargs))
+
+    def _computed(self, results: Iterable[tuple[str, Any]], stage: str) -> Computed:
+        values, failures, path = {}, dict[str, Failure](), self._new_file()
+        for name, result in results:
+            if isinstance(result, Exception):
+                failures[name] = raised(result, stage, {}).failure
+            else:
+                values |= store.write({name: result if isinstance(result, np.ndarray) else to_array(result)}, path)
+        return Computed(values, failures)
+
+    def _write(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Entries:
+        return store.write({name: to_array(tensor) for name, tensor in tensors}, self._new_file())
+
+    def _new_file(self) -> str:
+        handle, path = tempfile.mkstemp(dir=self._scratch)
+        os.close(handle)
+        return path
+
+
+def _arrays(entries: Entries) -> list[np.ndarray]:
+    return [store.fetch_tensor(held) for held in store.read(entries).values()]
