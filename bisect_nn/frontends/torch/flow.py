@@ -58,6 +58,7 @@ class Description:
     arguments: tuple[Argument, ...]
     example: Entries
     options: dict[str, Any]  # those for the exporter that a repro needs too
+    output_names: tuple[str, ...]
     training: tuple[str, ...]  # the modules in training mode
 
 
@@ -82,7 +83,6 @@ class Excerpt:
     inputs: tuple[str, ...]
     weights: tuple[str, ...]
     outputs: tuple[str, ...]
-    dynamic: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the axes of inputs that it is exported with
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,9 @@ a tensor of the program. If later tensors become twins, the two stand for each o
 the twins before them is a gap: the program is right up to it, and right again behind it.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-
-import numpy as np
 
 from bisect_nn.frontends.torch.programs import Eager, Program, Results, Values
 from bisect_nn.graph.index import Graph
@@ -47,7 +45,9 @@ def fitted(value: Held, model: Held) -> Held:
 
 
 def _is_same_kind(a: object, b: object) -> bool:
-    return isinstance(a, TENSOR) and isinstance(b, TENSOR) and (a.size, is_float(a.dtype)) == (b.size, is_float(b.dtype))
+    return (
+        isinstance(a, TENSOR) and isinstance(b, TENSOR) and (a.size, is_float(a.dtype)) == (b.size, is_float(b.dtype))
+    )
 
 
 class GapSearch:
@@ -156,7 +156,9 @@ class GapSearch:
             failures = (results.get(each) for node in above for each in graph.writes[node])
             return next((f for f in failures if isinstance(f, Failure)), Failure("error", "run", "no result"))
         got = results[name]
-        return got if isinstance(got, Failure) else compare(self._names[k], self.eager.values[right], got, self.tolerance)
+        return (
+            got if isinstance(got, Failure) else compare(self._names[k], self.eager.values[right], got, self.tolerance)
+        )
 
     def _after(self, name: str) -> list[int]:
         graph = self.program.graph
@@ -204,11 +206,15 @@ class GapSearch:
 
     def _mends(self, right: str, results: Results) -> bool:
         graph = self.eager.graph
-        later = {name for node in graph.descendants([graph.producer[right]], graph.operators) for name in graph.writes[node]}
+        later = {
+            name for node in graph.descendants([graph.producer[right]], graph.operators) for name in graph.writes[node]
+        }
         for name, value in results.items():
             for twin in set(self._twins_of(value)).difference(self.twins.get(name, ())):
                 # Through an operator that changes nothing, a guess meets itself.
-                is_news = twin in later and twin not in self._blank and not self._is_twin(twin, self.eager.values[right])
+                is_news = (
+                    twin in later and twin not in self._blank and not self._is_twin(twin, self.eager.values[right])
+                )
                 if is_news or (twin, name) in self._outputs:
                     return True
         return False
@@ -238,4 +244,6 @@ def _back_from(graph: Graph, names: Iterable[str], stops: Collection[str]) -> li
             if name in graph.producer and name not in found and name not in stops:
                 found.add(name)
                 pending.append(name)
-    return sorted((name for name in found if graph.producer[name] not in graph.literals), key=lambda n: (graph.producer[n], n))
+    return sorted(
+        (name for name in found if graph.producer[name] not in graph.literals), key=lambda n: (graph.producer[n], n)
+    )

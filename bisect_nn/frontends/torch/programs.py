@@ -101,7 +101,10 @@ class OnnxProgram(Program):
         """Those that can run. A node with one of several results replaced ends a part, so that none reads its own."""
         graph, part, made = self.graph, [], set[str]()
         for node in left:
-            if all(name in known or name in made or graph.literal(name) or self._is_kept(name) for name in graph.reads[node]):
+            if all(
+                name in known or name in made or graph.literal(name) or self._is_kept(name)
+                for name in graph.reads[node]
+            ):
                 part.append(node)
                 made.update(graph.writes[node])
                 if not put.keys().isdisjoint(graph.writes[node]):

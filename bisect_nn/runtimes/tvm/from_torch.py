@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bisect_nn.backends.protocol import Job, Script, source_of
-from bisect_nn.runtimes.tvm.script import build_lines, pack, type_of, unpack, with_pipeline_files
+import onnx
+
+from bisect_nn.backends.protocol import Job, Script
+from bisect_nn.runtimes.tvm.script import build_lines, pack, type_of, unpack
 
 if TYPE_CHECKING:
     from bisect_nn.runtimes.tvm import Tvm
@@ -31,7 +34,7 @@ def run(side: Tvm, program: Any, feeds: Sequence[Any], stage: Stage) -> list[Any
 def passes(side: Tvm, program: Any) -> list[str]:
     from tvm.relax.frontend.torch import from_exported_program
 
-    return side.passes_of(lambda: from_exported_program(program))
+    return side.passes_of(from_exported_program(program))
 
 
 def lowered(program: Any) -> Any:
@@ -67,7 +70,9 @@ def run_opened(
                     self.env[node] = getattr(module, node.target)
                 elif node.op == "call_function" and all(each in self.env for each in node.all_input_nodes):
                     self._convert(node)
-            tensors = {node.name: value for node, value in self.env.items() if node.name in wanted and _is_tensor(value)}
+            tensors = {
+                node.name: value for node, value in self.env.items() if node.name in wanted and _is_tensor(value)
+            }
             shown.extend(tensors)
             return tuple(tensors.values()) or (relax.const(0),)
 
@@ -86,7 +91,6 @@ def run_opened(
 
 
 def _run(side: Tvm, module: Any, feeds: Sequence[Any], stage: Stage) -> list[Any]:
-    import onnx
     import tvm
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -107,4 +111,5 @@ def script(side: Tvm) -> Script:
         "return [y.numpy() for y in result]",
     ]
     imports = "import tvm\nfrom tvm.relax.frontend.torch import from_exported_program"
-    return with_pipeline_files(side, Script(imports, "\n".join(lines)))
+    for_onnx = side.script(onnx.ModelProto())  # which knows the files that the options name
+    return replace(for_onnx, imports=imports, body="\n".join(lines), compile="")

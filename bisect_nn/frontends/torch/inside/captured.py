@@ -67,7 +67,9 @@ def of_exported_program(program: torch.export.ExportedProgram) -> Captured:
             operations.append(Operation(tuple(each.name for each in node.all_input_nodes), (node.name,), line))
             computes.append(partial(_call_node, node))
     results = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
-    outputs = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, torch.fx.Node)]
+    outputs = [
+        node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, torch.fx.Node)
+    ]
     tensors = tuple(node.name for node in outputs if isinstance(node.meta.get("val"), torch.Tensor))
     return Captured(Dataflow(tuple(operations), tuple(inputs), tensors, dict.fromkeys(fixed, "")), computes, fixed)
 

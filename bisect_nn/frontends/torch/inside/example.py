@@ -38,7 +38,9 @@ class Example:
         options = {key: value for key, value in (options or {}).items() if key not in _SIDE_EFFECTS}
         known = inspect.signature(torch.onnx.export).parameters
         if unknown := [key for key in options if key not in known or key in ("model", "args")]:
-            raise UsageError(f"torch.onnx.export has no option {listing(unknown)}. Its options are {listing(known, 30)}.")
+            raise UsageError(
+                f"torch.onnx.export has no option {listing(unknown)}. Its options are {listing(known, 30)}."
+            )
         options.setdefault("dynamo", known["dynamo"].default)
         kwargs = dict(options.pop("kwargs", None) or {})
         if isinstance(args, Mapping):
@@ -61,7 +63,8 @@ class Example:
         """New arguments, since a module may change those that it is given, as it does a cache."""
         given = iter(tensors)
         return pytree.tree_map(
-            lambda leaf: next(given) if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf), (self.args, self.kwargs)
+            lambda leaf: next(given) if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf),
+            (self.args, self.kwargs),
         )
 
     def copied(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

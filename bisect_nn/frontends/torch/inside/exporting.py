@@ -1,6 +1,5 @@
 """Exports a module just as the user does, and keeps what the exporter captured."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -82,7 +81,3 @@ def to_program(example: Example) -> torch.export.ExportedProgram:
             shapes[tensor] = {axis.position: torch.export.Dim.DYNAMIC for axis in own}
     with example.left_as_it_is():
         return torch.export.export(example.module, args, kwargs, dynamic_shapes=shapes)
-
-
-def has_option(name: str) -> bool:
-    return name in inspect.signature(torch.onnx.export).parameters

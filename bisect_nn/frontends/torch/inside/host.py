@@ -23,6 +23,7 @@ from bisect_nn.frontends.torch.inside.example import Example, users_errors
 from bisect_nn.frontends.torch.inside.lines import raised
 from bisect_nn.frontends.torch.inside.recorder import Recorder, Rounder
 from bisect_nn.results import Failure
+from bisect_nn.rewriters.onnxscript import REWRITER, leaving_out
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors import store
 from bisect_nn.tensors.compare import error_of
@@ -54,6 +55,7 @@ class Host:
             arguments,
             self._write(zip(names, example.tensors, strict=True)),
             {key: example.options[key] for key in _FOR_EXCERPTS if key in example.options},
+            tuple(example.options.get("output_names") or ()),
             tuple(name for name, module in example.module.named_modules() if module.training),
         )
 
@@ -95,7 +97,9 @@ class Host:
             raise
         except Exception as error:
             traceback.print_exc()
-            raise Stuck(f"the module's operators cannot be recorded ({raised(error, '', {}).failure.message})") from None
+            raise Stuck(
+                f"the module's operators cannot be recorded ({raised(error, '', {}).failure.message})"
+            ) from None
 
     def rounding(self, feeds: Entries, recorded: Entries) -> dict[str, float]:
         """How far each tensor of a recording moves, over its largest value, when every operator rounds differently."""
@@ -124,6 +128,19 @@ class Host:
         self._capture = self._capture or capture
         path = self._new_file()
         return Exported(file, tuple(k if isinstance(k, int) else store.write({"": k}, path) for k in inputs))
+
+    def optimiser_rules(self) -> list[str]:
+        return REWRITER.passes()
+
+    def optimise(self, file: Path, without: Sequence[str]) -> Path:
+        """As the exporter does it, less these rules."""
+        import onnx_ir
+
+        program = torch.onnx.ONNXProgram(onnx_ir.load(file), None)
+        with leaving_out(without):
+            program.optimize()
+        program.save(optimised := Path(tempfile.mkdtemp(dir=self._scratch), file.name))
+        return optimised
 
     def export_program(self) -> Exported | Raised:
         """For a compiler that needs no ONNX."""
@@ -185,7 +202,9 @@ class Host:
         """It replaces the one before, and is reached with `on_excerpt`."""
         tensors, scope = read_tensors(values), {"torch": torch}
         exec(excerpt.source, scope)
-        module = scope["Repro"]({name: tensors[name] for name in excerpt.weights}).eval()
+        module = scope["Repro"]().eval()
+        for name in excerpt.weights:
+            module.register_buffer(name, tensors[name])
         example = Example(module, tuple(tensors[name] for name in excerpt.inputs), {}, dict(options))
         self._excerpt = Host(example, self._scratch)
 

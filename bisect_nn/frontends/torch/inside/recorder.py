@@ -53,7 +53,10 @@ class Recorder(TorchDispatchMode):
             return function(*args, **kwargs)
         read = list(tensors_of((args, kwargs)))
         reads = tuple(dict.fromkeys(map(self._read, read)))
-        shown = [*map(self._literal, args), *(f"{k}={self._literal(v)}" for k, v in kwargs.items() if k not in _PLACEMENT)]
+        shown = [
+            *map(self._literal, args),
+            *(f"{k}={self._literal(v)}" for k, v in kwargs.items() if k not in _PLACEMENT),
+        ]
         changed = _written_into(function, args, kwargs)
         changes = tuple(map(self._read, changed))
         may_draw = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())

@@ -1,0 +1,31 @@
+"""What the search has shown of one fault, and the words for it."""
+
+from dataclasses import dataclass
+
+from bisect_nn.frontends.torch.excerpts import Trial
+from bisect_nn.results import Mismatch, PyTorchLine, Stage
+
+NO_LINE = PyTorchLine(None, "", "", 0)
+
+
+@dataclass(frozen=True)
+class Fault:
+    stage: Stage
+    line: PyTorchLine
+    title: str  # with a trial, it holds none of the user's names
+    mismatch: Mismatch
+    advice: str = ""
+    trial: Trial | None = None  # shows it without the user's code
+    passes: tuple[str, ...] = ()
+    also: tuple[PyTorchLine, ...] = ()
+    proof: str = ""  # on the whole model
+    notes: tuple[str, ...] = ()
+
+
+def short(op: str | None) -> str:
+    """aten.add.Tensor is add."""
+    return (op or "").split(".")[1] if "." in (op or "") else op or "an operator"
+
+
+def place(line: PyTorchLine) -> str:
+    return f"{line.file}:{line.line}" + f" in {line.module}" * bool(line.module)

@@ -1,0 +1,391 @@
+"""The method: run both ends, and where they differ find each gap, its stage, and its effect on the whole model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bisect_nn.errors import Stuck, listing
+from bisect_nn.frontends.torch import culprits, runtime_stage
+from bisect_nn.frontends.torch.excerpts import Trial, with_views
+from bisect_nn.frontends.torch.faults import NO_LINE, Fault, place, short
+from bisect_nn.frontends.torch.flow import Axis, Raised
+from bisect_nn.frontends.torch.gaps import Gap, GapSearch
+from bisect_nn.frontends.torch.preparation import preparation_of, read_deployed
+from bisect_nn.frontends.torch.programs import Eager, Values
+from bisect_nn.frontends.torch.routes import OnnxRoute, Outputs, Route, eager_outputs, mismatch_of, open_route
+from bisect_nn.frontends.torch.samples import ModuleInputs, dynamic_axes, given_inputs, other_sizes
+from bisect_nn.frontends.torch.stages import (
+    ROUNDING_SHARE,
+    Rounding,
+    RuntimesFault,
+    Setting,
+    StageFinder,
+    modules_that_train,
+)
+from bisect_nn.graph.inputs import InputsArgument
+from bisect_nn.results import Failure, Mismatch, Node, Noise, PyTorchLine, Report, Tried
+from bisect_nn.run.opening import Run
+from bisect_nn.runtimes.spec import REFERENCE, Spec
+from bisect_nn.tensors import store
+from bisect_nn.tensors.compare import Tolerance, error_of, is_blank
+from bisect_nn.tensors.shapes import ShapesArgument, parse_shapes
+
+if TYPE_CHECKING:
+    from bisect_nn.frontends.torch.inside.host import Host
+
+LEAST_SIZES, MOST_PROPOSALS = 3, 40
+MOST_GAPS = 100
+# With another checkpoint every layer is a gap, and the first few say all.
+MOST_WEIGHT_GAPS = 3
+
+
+@dataclass
+class Answer:
+    """What is known so far. It stays true when the search is stopped."""
+
+    faults: list[Fault] = field(default_factory=list)
+    runtime: Report | None = None  # of the search in the ONNX file, with each finding's line
+    symptom: Mismatch | None = None
+    noise: Noise | None = None
+    doubt: str = "the search did not begin"
+    inputs: ModuleInputs | None = None  # those that the verdict rests on
+    tried: list[Tried] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class Inquiry:
+    def __init__(self, run: Run, host: "Host", side: Spec, file: Path | None) -> None:
+        self.run, self.host, self.side, self.file = run, host, side, file
+        self.tolerance = Tolerance(run.settings.rtol, run.settings.atol)
+        self.description = host.describe()
+        self.example = store.read(self.description.example)
+        self.answer = Answer()
+        self.route: Route | None = None
+        self.axes: dict[str, list[Axis]] = {}
+        self._trains = bool(self.description.training)
+
+    def carry_out(self, inputs: InputsArgument, shapes: ShapesArgument, deployed: InputsArgument) -> None:
+        """Raises Stuck or Stopped when it cannot finish."""
+        route = self._export()
+        self.axes = dynamic_axes(self.description.arguments, self.example, route)
+        samples = given_inputs(self.example, self.axes, route, inputs, shapes)
+        self.axes = {name: axes for name, axes in self.axes.items() if axes and name not in self._pinned(shapes)}
+        if deployed is not None:
+            self._check_preparation(samples[0], deployed)
+        if all(self._agrees(sample, self._expected(sample)) for sample in samples) and self._other_sizes_agree(
+            samples[0]
+        ):
+            self.answer.inputs = self.answer.inputs if self.answer.noise else samples[0]
+            if isinstance(self.route, OnnxRoute) and self.axes and self.side.symbolic:
+                self._search_the_file(samples[0], self.route.believed)
+        if self._trains and not self.answer.symptom:
+            self.answer.notes.append("The module is in training mode. That made no difference to this comparison.")
+        self.answer.doubt = ""
+
+    def _pinned(self, shapes: ShapesArgument) -> set[str]:
+        names = self.route.arguments if isinstance(self.route, OnnxRoute) else {}
+        return {names.get(name, name) for name in parse_shapes(shapes)}
+
+    def _expected(self, sample: ModuleInputs) -> list[store.Held]:
+        outputs = eager_outputs(self.host, sample.feeds, self.run.runner, must_work=True)
+        if isinstance(outputs, Failure) or not outputs:
+            raise Stuck("the module returns no tensor")
+        return outputs
+
+    def _export(self) -> Route:
+        count = len(self._expected(ModuleInputs(self.example, "")))
+        self.run.progress.update("export")
+        route = open_route(self.host, self.run.runner, self.side, self.example, count, self.file)
+        if isinstance(route, Raised):
+            self.answer.symptom = Mismatch("error", "b", failure=route.failure)
+            eager = Eager.record(self.host, self.example, self.run.runner)
+            if fault := culprits.failed_export(route, eager, self._trials(eager)):
+                self.answer.faults.append(replace(fault, proof="The export of the whole module fails with this error."))
+                raise Stuck("the export fails, so there is nothing to compare")
+            raise Stuck("the export fails, but not when it is given the module's operators alone")
+        route.names = route.names or [f"output {k}" for k in range(count)]
+        self.route = route
+        return route
+
+    def _trials(self, eager: Eager) -> culprits.TrialOf:
+        @cache
+        def trial(operations: tuple[int, ...]) -> Trial:
+            return Trial(eager, operations, self.host, self.run.runner, self.side, self.description.options)
+
+        return lambda some: trial(tuple(sorted(with_views(eager, some))))
+
+    def _mismatch(self, expected: Outputs, feeds: Values, spec: Spec, closer: bool = False) -> Mismatch | None:
+        assert self.route is not None
+        tolerance = self.tolerance.closer if closer else self.tolerance
+        return mismatch_of(expected, self.route.outputs(feeds, spec), tolerance, self.route.names)
+
+    def _check_preparation(self, sample: ModuleInputs, inputs: InputsArgument) -> None:
+        names = {alias: each.name for each in self.description.arguments for alias in (*each.aliases, each.name)}
+        deployed = read_deployed(inputs, names | (self.route.arguments if isinstance(self.route, OnnxRoute) else {}))
+        found = {
+            name: preparation_of(store.fetch_tensor(sample.feeds[name]), value) for name, value in deployed.items()
+        }
+        assert self.route is not None
+        wanted, differing = self.route.outputs(sample.feeds, self.side), {n: p for n, p in found.items() if p}
+        for name, preparation in differing.items():
+            if isinstance(wanted, Failure):
+                return  # the search finds out why
+            if (mismatch := self._mismatch(wanted, sample.feeds | {name: deployed[name]}, self.side)) is None:
+                self.answer.notes.append(f"--b-inputs holds other values for {name!r}, but they give the same outputs.")
+                continue
+            title = f"The deployed program's input {name!r} differs from the example, and not by layout, order or scale"
+            proof = "Side b gives other outputs on it than on the example."
+            advice = "Check that both come from the same data, and are resized, cropped or tokenised in the same way."
+            if preparation.undone is not None and preparation.differences:
+                left = self._mismatch(wanted, sample.feeds | {name: preparation.undone}, self.side)
+                error = left and left.difference and left.difference.error
+                before = (mismatch.difference and mismatch.difference.error) or 1.0
+                if left is None or (error and error < 0.1 * before):
+                    title = f"The deployed program's input {name!r} has {', and '.join(preparation.differences)}"
+                    rest = f", but for a relative error of {error:.1g} from the input's fewer bits" if error else ""
+                    proof = f"With that undone, side b gives the outputs that it gives on the example{rest}."
+                    advice = "Prepare the input in the deployed program as the example is prepared."
+            self.answer.symptom = self.answer.symptom or mismatch
+            self.answer.faults.append(Fault("input", NO_LINE, title, mismatch, advice, proof=proof))
+
+    def _other_sizes_agree(self, base: ModuleInputs) -> bool:
+        unvaried = {(name, axis.position): axis.name for name, axes in self.axes.items() for axis in axes}
+        for _, sample in zip(range(MOST_PROPOSALS), other_sizes(base, self.axes), strict=False):
+            varied = {key for key in unvaried if _size(sample, *key) != _size(base, *key)}
+            if len(self.answer.tried) >= LEAST_SIZES and not varied:
+                continue
+            if isinstance(expected := eager_outputs(self.host, sample.feeds, self.run.runner), Failure):
+                continue  # the module itself does not take these sizes
+            if not self._agrees(sample, expected):
+                return False
+            unvaried = {key: name for key, name in unvaried.items() if key not in varied}
+        if unvaried:
+            names = listing(dict.fromkeys(unvaried.values()))
+            self.answer.notes.append(f"No other size of {names} was found that the module takes. Give --inputs of one.")
+        return True
+
+    def _agrees(self, sample: ModuleInputs, expected: list[store.Held]) -> bool:
+        """Rounding aside. It searches where they do not."""
+        assert self.route is not None
+        self.run.progress.update("compare")
+        route, answer, before = self.route, self.answer, len(self.answer.faults)
+        got = route.outputs(sample.feeds, self.side)
+        symptom = mismatch_of(expected, got, self.tolerance, route.names)
+        if sample.dims:
+            error = float("inf") if isinstance(got, Failure) else max(map(error_of, expected, got))
+            answer.tried.append(Tried(sample.dims, error if error < float("inf") else None))
+        if not mismatch_of(expected, got, self.tolerance.closer):
+            if any(map(is_blank, expected)):
+                self._require_more_than_blanks(sample)
+            return True
+        answer.inputs, answer.symptom = sample, symptom or answer.symptom
+        plain = got if route.believed == self.side else route.outputs(sample.feeds, route.believed)
+        tolerance = self.tolerance if symptom else self.tolerance.closer
+        if in_export := mismatch_of(expected, plain, tolerance, route.names):
+            if not self._search_the_export(sample, tolerance, in_export):
+                answer.faults.append(self._in_eval(sample))
+                return False
+        if not isinstance(plain, Failure) and mismatch_of(plain, got, tolerance):
+            self._search_side_b(sample, plain)
+        elif not in_export:
+            self._require_rounding(sample, expected, got)
+        is_faulty = len(answer.faults) > before or bool(answer.runtime and answer.runtime.findings)
+        answer.symptom = answer.symptom or (mismatch_of(expected, got, tolerance, route.names) if is_faulty else None)
+        answer.noise = answer.noise if answer.symptom else None
+        return not is_faulty
+
+    def _search(self, sample: ModuleInputs, tolerance: Tolerance) -> tuple[GapSearch, StageFinder]:
+        assert self.route is not None
+        eager = Eager.record(self.host, sample.feeds, self.run.runner)
+        self.run.progress.update("find the line", len(eager.flow.operations))
+        search = GapSearch(eager, self.route.program(sample.feeds), tolerance, self.route.names)
+        runs = cache(partial(self._runs_at_two_sizes, sample, eager))
+        setting = Setting(self.host, self.route, self.description.options, self.file is not None, runs)
+        return search, StageFinder(setting, search, sample.feeds)
+
+    def _runs_at_two_sizes(self, sample: ModuleInputs, eager: Eager) -> tuple[Eager, Eager] | None:
+        example, runner = ModuleInputs(self.example, ""), self.run.runner
+        for _, other in zip(range(MOST_PROPOSALS), other_sizes(example, self.axes), strict=False):
+            if not isinstance(eager_outputs(self.host, other.feeds, runner), Failure):
+                return Eager.record(self.host, example.feeds, runner), Eager.record(self.host, other.feeds, runner)
+        return None
+
+    def _search_the_export(self, sample: ModuleInputs, tolerance: Tolerance, symptom: Mismatch) -> bool:
+        """False when training mode is in the way."""
+        assert self.route is not None
+        search, finder = self._search(sample, tolerance)
+        if search.mismatch() is None:
+            self.answer.faults.append(self._refused_size(sample, symptom))
+            return True
+        training = list(modules_that_train(self.host, search.eager, sample.feeds, self.route)) if self._trains else []
+        found: dict[object, tuple[Fault | Rounding | RuntimesFault, list[Gap]]] = {}
+        try:
+            while search.mismatch():
+                gap = search.close_next()
+                modules = {search.eager.line(k).module for k in gap.operations} if gap else None
+                if lines := [line for line in training if modules is None or line.module in modules]:
+                    self._training = culprits.training_mode(lines[0], symptom)
+                    found.clear()
+                    return False
+                if gap is None:
+                    raise Stuck(_lost(search))
+                self._file_gap(gap, search, finder, found)
+        finally:
+            self._settle(search, finder, list(found.values()), symptom)
+        if any(isinstance(cause, RuntimesFault) for cause, _ in found.values()):
+            self._search_the_file(sample, REFERENCE)
+            if (
+                not (self.answer.runtime and self.answer.runtime.findings)
+                and self.side.name == self.route.believed.name
+            ):
+                line = next(cause.line for cause, _ in found.values() if isinstance(cause, RuntimesFault))
+                raise Stuck(
+                    f"{self.side.public} runs {place(line)} wrongly, but the search in the file did not show it"
+                )
+        return True
+
+    def _file_gap(
+        self,
+        gap: Gap,
+        search: GapSearch,
+        finder: StageFinder,
+        found: dict[object, tuple[Fault | Rounding | RuntimesFault, list[Gap]]],
+    ) -> None:
+        """A line that runs in every layer is explained once."""
+        lines = [search.eager.line(k) for k in gap.operations]
+        key: object = tuple((line.op, line.file, line.line) for line in lines)
+        known = found[key][0] if key in found else None
+        cause = known if isinstance(known, Fault) and known.stage != "weights" else finder.explain(gap)
+        if not isinstance(cause, Fault) or cause.stage == "weights":
+            key = type(cause)
+        gaps = found.setdefault(key, (cause, []))[1]
+        gaps.append(gap)
+        if (
+            isinstance(cause, Fault)
+            and cause.stage == "weights"
+            and len(gaps) == MOST_WEIGHT_GAPS
+            and search.mismatch()
+        ):
+            raise Stuck(f"the search ends at {MOST_WEIGHT_GAPS} places with other weights, and there may be many more")
+        if len(search.put) == MOST_GAPS and search.mismatch():
+            raise Stuck(f"the search ends at {MOST_GAPS} places that differ")
+
+    def _settle(
+        self,
+        search: GapSearch,
+        finder: StageFinder,
+        found: Sequence[tuple[Fault | Rounding | RuntimesFault, list[Gap]]],
+        symptom: Mismatch,
+    ) -> None:
+        """A gap is a cause only if the outputs are wrong while it alone is open."""
+        is_mended = search.mismatch() is None
+        for cause, gaps in found:
+            if is_mended and len(found) > 1 and search.mismatch(without=gaps) is None:
+                search.reopen(gaps)
+                self.answer.notes.append(
+                    f"Not a cause: {place(cause.line)} differs too, but the outputs do not show it."
+                )
+            elif isinstance(cause, Fault):
+                lines = dict.fromkeys(culprits.first_line(search.eager, gap.operations) for gap in gaps[1:])
+                proof = "The export is right up to this line. With its result replaced by PyTorch's"
+                proof += " in each place" * (len(gaps) > 1) + ", and likewise for the other causes" * (len(found) > 1)
+                proof += ", the whole model is right." if is_mended else ", the operators behind it are right again."
+                self.answer.faults.append(replace(cause, also=tuple(lines), proof=proof))
+            elif isinstance(cause, Rounding) and is_mended:
+                self.answer.noise = _noise(cause.line, symptom, search.eager, finder)
+
+    def _in_eval(self, sample: ModuleInputs) -> Fault:
+        """Goes on with the module in eval mode."""
+        fault, position = self._training, len(self.answer.faults)
+        self.host.use_eval(True)
+        self._trains = False
+        self.answer.faults.append(fault)
+        if self.file is None:
+            self._export()
+        agrees = self._agrees(sample, self._expected(sample))
+        del self.answer.faults[position]
+        proof = "In eval mode the whole model agrees." if agrees else "The other findings are for eval mode."
+        return replace(fault, proof=proof)
+
+    def _refused_size(self, sample: ModuleInputs, symptom: Mismatch) -> Fault:
+        assert self.route is not None
+        declared = {name: self.route.declared_dims(name) or [] for name in self.axes}
+        frozen = [
+            axis.name
+            for name, axes in self.axes.items()
+            for axis in axes
+            if declared[name] and isinstance(size := declared[name][axis.position], int)
+            if size != _size(sample, name, axis.position)
+        ]
+        if not frozen:
+            raise Stuck(
+                "each part of the export is right, and only the whole file is not. Its annotations may be wrong"
+            )
+        return culprits.frozen_dim(list(dict.fromkeys(frozen)), symptom, None)
+
+    def _search_side_b(self, sample: ModuleInputs, plain: list[store.Held]) -> None:
+        assert self.route is not None
+        if isinstance(self.route, OnnxRoute):
+            self._search_the_file(sample, self.route.believed)
+            return
+        eager = Eager.record(self.host, sample.feeds, self.run.runner)
+
+        def is_mended(spec: Spec) -> bool:
+            return self._mismatch(plain, sample.feeds, spec) is None
+
+        if (fault := culprits.compiler_options(self.route, eager, self._trials(eager), is_mended)) is None:
+            raise Stuck(f"{self.side.public} is right without its options, but no excerpt of the module shows why")
+        self.answer.faults.append(fault)
+
+    def _search_the_file(self, sample: ModuleInputs, believed: Spec) -> None:
+        assert isinstance(self.route, OnnxRoute)
+        answer = self.answer
+        report = runtime_stage.search(self.run, self.route, sample, believed)
+        if report.findings:
+            report = runtime_stage.with_lines(report, self._search(sample, self.tolerance)[0])
+        answer.runtime, answer.noise = report, answer.noise or report.noise
+        answer.symptom = answer.symptom or report.symptom
+        if report.verdict == "unresolved" or report.unresolved:
+            raise Stuck(report.unresolved.reason if report.unresolved else "the search in the ONNX file did not finish")
+
+    def _require_rounding(self, sample: ModuleInputs, expected: list[store.Held], got: Outputs) -> None:
+        """The export is near enough to both ends, and yet they are too far apart."""
+        assert self.route is not None
+        search, finder = self._search(sample, self.tolerance)
+        symptom = mismatch_of(expected, got, self.tolerance.closer, self.route.names)
+        assert symptom is not None
+        last = search.eager.graph.producer.get(search.eager.flow.outputs[0], 0)
+        noise = _noise(search.eager.line(last), symptom, search.eager, finder)
+        if ROUNDING_SHARE * noise.observed > noise.self_difference:
+            raise Stuck("the export and side b each stay within the tolerance, but together they do not")
+        self.answer.noise = noise
+
+    def _require_more_than_blanks(self, sample: ModuleInputs) -> None:
+        search = self._search(sample, self.tolerance)[0]
+        if unseen := search.unseen():
+            line = search.eager.line(search.eager.graph.producer[unseen[0]])
+            raise Stuck(
+                f"an output can show little on these inputs, being empty, NaN or one value, and the result of "
+                f"{place(line)} before it is not found in the export. Give other --inputs"
+            )
+
+
+def _size(sample: ModuleInputs, name: str, axis: int) -> int:
+    return store.tensors_in(sample.feeds[name])[0].shape[axis]
+
+
+def _lost(search: GapSearch) -> str:
+    if (first := search.first_in_doubt()) is None:
+        return "no operator of the module leads to the output that differs"
+    line = search.eager.line(first)
+    return f"the export is right up to {place(line)} ({short(line.op)}), and no tensor of it stands for what follows"
+
+
+def _noise(line: PyTorchLine, symptom: Mismatch, eager: Eager, finder: StageFinder) -> Noise:
+    node = Node(place(line), short(line.op), ())
+    observed = (symptom.difference and symptom.difference.error) or float("inf")
+    own = max(finder.rounding.get(name, 0.0) for name in eager.flow.outputs)
+    summary = f"The module moves by a relative error of {own:.2g} itself when its operators round differently."
+    return Noise(node, None, observed, own, summary)

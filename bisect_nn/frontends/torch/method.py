@@ -1,0 +1,197 @@
+"""Opens a search on a PyTorch module, and writes its report."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from bisect_nn.errors import Stopped, Stuck, UsageError
+from bisect_nn.frontends.torch import repro, runtime_stage
+from bisect_nn.frontends.torch.faults import Fault, place
+from bisect_nn.frontends.torch.inquiry import Inquiry
+from bisect_nn.frontends.torch.routes import OnnxRoute, is_direct
+from bisect_nn.frontends.torch.source import Function, Given, hosting
+from bisect_nn.graph.inputs import InputsArgument, input_files
+from bisect_nn.probe.recording import Believed
+from bisect_nn.report.bisect_page import write_page
+from bisect_nn.report.files import write_json
+from bisect_nn.results import BackendInfo, Effect, Finding, Report, Retained, Side, Stage, Unresolved, Verdict
+from bisect_nn.run.opening import PathArgument, Run
+from bisect_nn.run.session import environment
+from bisect_nn.runtimes.spec import parse_spec
+from bisect_nn.scope import overtime
+from bisect_nn.tensors.files import require_content
+from bisect_nn.tensors.shapes import ShapesArgument
+
+MOST_PLACES = 4
+_ALWAYS_WALKED: tuple[Stage, ...] = ("capture", "translation", "optimiser", "runtime")
+
+
+@dataclass(frozen=True)
+class Request:
+    """`model` is FILE.py:FUNCTION, or a module whose example is then `inputs`."""
+
+    model: Any
+    inputs: Any = None
+    shapes: ShapesArgument = None
+    onnx: PathArgument | None = None
+    b_inputs: InputsArgument = None
+    export_options: Mapping[str, Any] | None = None
+
+    @property
+    def is_function(self) -> bool:
+        return isinstance(self.model, str | Path)
+
+    @property
+    def files(self) -> InputsArgument:
+        return self.inputs if self.is_function else None
+
+
+def bisect_module(run: Run, request: Request) -> Report:
+    """Writes the report and the repros into the run's staging folder."""
+    with inquiring(run, request) as inquiry:
+        report = concluded(inquiry, request)
+    write_json(run.staging / "report.json", report)
+    write_page(run.staging / "report.html", report)
+    return report
+
+
+@contextmanager
+def inquiring(run: Run, request: Request) -> Iterator[Inquiry]:
+    """The module stays loaded inside it."""
+    side, file = parse_spec(run.settings.b), Path(request.onnx) if request.onnx else None
+    source: Function | Given
+    if request.is_function:
+        if request.export_options is not None:
+            raise UsageError("export_options goes with a module. Let the function return (module, args, options).")
+        source = Function.parse(str(request.model), run.settings.python or side.options.get("python"))
+    elif request.inputs is None:
+        raise UsageError("A module needs its example: bisect(module, inputs=args).")
+    else:
+        source = Given(request.model, request.inputs, request.export_options)
+    if file and is_direct(side):
+        raise UsageError(f"{side.public} takes the module without ONNX. Leave out --onnx, or frontend=torch.")
+    if file:
+        require_content(file, "model")
+    run.protect([*input_files([file], request.files), *input_files([], request.b_inputs), *side.input_files])
+    run.progress.update("load")
+    if not is_direct(side):
+        run.runner.pool.warm([side, Believed.beside([side]).spec])
+    try:
+        with hosting(source, run.runner.scratch, run.runner.log, run.settings.timeout) as host:
+            yield Inquiry(run, host, side, file)
+    except Stopped:  # before the module was loaded, so there is nothing to report
+        if run.scope.was_interrupted:
+            raise KeyboardInterrupt from None
+        raise UsageError("The budget ran out while the module was loading. Give a larger --budget.") from None
+    finally:
+        if run.runner.log.exists():
+            shutil.copyfile(run.runner.log, run.staging / "backends.log")
+
+
+def concluded(inquiry: Inquiry, request: Request) -> Report:
+    run, side, answer = inquiry.run, inquiry.side, inquiry.answer
+    version = inquiry.host.compiler_version(side) if is_direct(side) else run.runner.version(side)
+    builds: dict[Side, BackendInfo] = {
+        "a": BackendInfo("pytorch", "pytorch", inquiry.description.version),
+        "b": BackendInfo(side.name, side.public, version),
+    }
+    try:
+        inquiry.carry_out(request.files, request.shapes, request.b_inputs)
+    except (Stopped, Stuck) as reason:
+        answer.doubt = str(reason)
+    dims = answer.inputs.dims or None if answer.inputs else None
+    findings = [_finding(fault, run, f"finding-{k}", builds) for k, fault in enumerate(answer.faults, 1)]
+    findings += runtime_stage.move_files(answer.runtime, run.staging, len(findings) + 1) if answer.runtime else []
+    findings = [each if each.stage == "input" else replace(each, dims=each.dims or dims) for each in findings]
+    verdict: Verdict = (
+        "diverges" if findings else "unresolved" if answer.doubt else "noise" if answer.noise else "agree"
+    )
+    unresolved = (answer.runtime and answer.runtime.unresolved) or Unresolved(answer.doubt) if answer.doubt else None
+    counts = run.runner.compiles.copy()
+    return Report(
+        verdict=verdict,
+        exit_code={"agree": 0, "noise": int(inquiry.tolerance.is_users), "diverges": 1, "unresolved": 3}[verdict],
+        model=Path(request.model).name if request.is_function else inquiry.description.name,
+        nodes=len(inquiry.route.graph.nodes) if isinstance(inquiry.route, OnnxRoute) else 0,
+        backends=builds,
+        inputs=answer.inputs.source if answer.inputs else "the example",
+        tolerance=str(inquiry.tolerance),
+        strategy=run.settings.strategy,
+        symptom=None if verdict == "agree" else answer.symptom,
+        findings=tuple(findings),
+        harmless=answer.runtime.harmless if answer.runtime else (),
+        noise=answer.noise if verdict == "noise" else None,
+        unresolved=unresolved,
+        rest_agrees=unresolved is None,
+        notes=(
+            *(answer.inputs.notes if answer.inputs else ()),
+            *answer.notes,
+            *(answer.runtime.notes if answer.runtime else ()),
+        ),
+        compiles={"a": 0, "b": counts[side], "other": sum(counts.values()) - counts[side]},
+        seconds=run.seconds,
+        steps=tuple(run.progress.steps),
+        environment=environment(),
+        out=run.out,
+        tried=tuple(answer.tried),
+        stages=_stages(findings, unresolved is None, is_direct(side)),
+    )
+
+
+def _stages(findings: list[Finding], is_settled: bool, direct: bool) -> dict[str, str]:
+    found = {finding.stage for finding in findings}
+    walked = [stage for stage in _ALWAYS_WALKED if stage != "optimiser" or not direct]
+    shown = [stage for stage in get_args(Stage) if stage in found or stage in walked]
+    return {stage: "differs" if stage in found else "agrees" if is_settled else "not settled" for stage in shown}
+
+
+def _finding(fault: Fault, run: Run, name: str, builds: Mapping[Side, BackendInfo]) -> Finding:
+    written = None
+    if fault.trial:
+        run.progress.update("verify the repro")
+        with suppress(Stopped, Stuck), overtime():
+            written = repro.write_script(fault, run.staging / name)
+        if written is None:
+            shutil.rmtree(run.staging / name, ignore_errors=True)
+    also = [f"also {place(line)}" for line in fault.also[:MOST_PLACES]]
+    also += [f"and {len(fault.also) - MOST_PLACES} more places"] * (len(fault.also) > MOST_PLACES)
+    finding = Finding(
+        kind=fault.mismatch.kind,
+        title=fault.title,
+        nodes=(),
+        places=(),
+        mismatch=fault.mismatch,
+        effect=Effect(True, fault.proof),
+        blame="b",
+        votes=(),
+        origin="optimiser" if fault.stage in ("optimiser", "runtime") else "unknown",
+        passes=fault.passes,
+        workaround=fault.advice,
+        precision_loss=None,
+        rounding_sized=False,
+        notes=(*fault.notes, *["No script could be made that shows it alone."] * bool(fault.trial and not written)),
+        fingerprint=_fingerprint(fault, builds["b"].name),
+        repro=name if written else None,
+        repro_elements=written.elements if written else 0,
+        shrunk=False,
+        retained=written.retained if written else Retained((), (), (), False),
+        exported_from=tuple(also),
+        stage=fault.stage,
+        pytorch=fault.line,
+    )
+    if written:
+        repro.write_issue(fault, finding, written, run.staging / name, builds)
+    return finding
+
+
+def _fingerprint(fault: Fault, side: str) -> str:
+    """A tool's bug has the same one in any model. A fault in the user's code goes by its line's text."""
+    trial = fault.trial
+    tool = (side if is_direct(trial.side) else trial.options["dynamo"]) if trial else fault.line.code or fault.title
+    parts = ["pytorch", fault.stage, tool, fault.passes or fault.line.op, bool(fault.mismatch.failure)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,262 @@
+"""Says which stage made a gap. Each stage has evidence of its own, and none is chosen for lack of another."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bisect_nn.bisection import gallop, minimise
+from bisect_nn.errors import Stuck
+from bisect_nn.frontends.torch import culprits
+from bisect_nn.frontends.torch.excerpts import Trial, leading_to
+from bisect_nn.frontends.torch.faults import Fault, place, short
+from bisect_nn.frontends.torch.gaps import Gap, GapSearch, fitted
+from bisect_nn.frontends.torch.programs import Eager, HostedProgram, Values, entries
+from bisect_nn.frontends.torch.routes import OnnxRoute, Outputs, Route, mismatch_of
+from bisect_nn.results import Failure, Mismatch, PyTorchLine
+from bisect_nn.runtimes.spec import REFERENCE
+from bisect_nn.tensors.compare import Tolerance, compare, error_of, is_float
+from bisect_nn.tensors.store import Held, fetch_tensor
+
+if TYPE_CHECKING:
+    from bisect_nn.frontends.torch.inside.host import Host
+
+# A difference is rounding if the module differs from itself by at least this share of it.
+ROUNDING_SHARE = 0.25
+# Two wrong results are the same if they differ by less than this share of their error.
+SAME_SHARE = 0.1
+MOST_EARLIER_OPERATIONS = 16
+MOST_CAPTURE_GAPS = 64
+
+
+@dataclass(frozen=True)
+class Rounding:
+    line: PyTorchLine
+
+
+@dataclass(frozen=True)
+class RuntimesFault:
+    """The file is right there, and the side that is believed runs it wrongly."""
+
+    line: PyTorchLine
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the excerpts of one eager run need."""
+
+    host: "Host"
+    route: Route
+    options: dict[str, Any]
+    is_given: bool  # the file is the user's own export
+    at_other_sizes: Callable[[], tuple[Eager, Eager] | None]  # the example's run, and one at other sizes
+
+
+class StageFinder:
+    def __init__(self, setting: Setting, search: GapSearch, feeds: Values) -> None:
+        self._setting, self._search, self._feeds = setting, search, feeds
+        self._host, self._route, self._eager = setting.host, setting.route, search.eager
+        self._tolerance = Tolerance(by_parts=search.tolerance.by_parts)
+        self._trials: dict[tuple[tuple[int, ...], bool], Trial] = {}
+
+    def explain(self, gap: Gap) -> Fault | Rounding | RuntimesFault:
+        """Raises Stuck when no stage has evidence."""
+        eager, own = self._eager, self._setting.options["dynamo"]
+        last = eager.graph.producer[gap.right]
+        if random := [k for k in gap.operations if eager.flow.operations[k].is_random]:
+            return culprits.random_operator(eager.line(random[0]), self.mismatch(gap))
+        core = self._trial(gap, gap.operations, own)
+        # Then the program's operators are right on what they were fed, and the cause lies before them.
+        is_amplified = not isinstance(gap.got, Failure) and self._is_same_error(gap, core, core.run_eagerly(gap.fed))
+        if self._is_rounding(gap, core, is_amplified):
+            return Rounding(eager.line(last))
+        # A given file may come from the other exporter than the options say.
+        exporters = [own, not own] if self._setting.is_given else [own]
+        for dynamo in exporters if not is_amplified else ():
+            if self._shows(gap, trial := self._trial(gap, gap.operations, dynamo)):
+                return self._in_the_exporter(gap, self._smallest(gap, trial))
+            if self._setting.is_given and (
+                weights := culprits.other_weights(gap, trial, self._search, self.mismatch(gap))
+            ):
+                return weights
+        if not is_amplified and (found := self._in_the_capture(gap) or self._at_open_dims(gap, core)):
+            return found
+        for dynamo in exporters:
+            if (wider := self._widened(gap, dynamo)) and (not is_amplified or self._is_steady(wider)):
+                return self._in_the_exporter(gap, wider)
+        if is_amplified and all(self._is_by_rounding(name, value) for name, value in gap.fed.items()):
+            return Rounding(eager.line(last))  # a tie that the draws did not flip
+        if is_amplified and (found := self._in_the_capture(gap)):
+            return found
+        raise Stuck(self._unexplained(gap))
+
+    def mismatch(self, gap: Gap) -> Mismatch:
+        right = self._eager.values[gap.right]
+        got = gap.got if isinstance(gap.got, Failure) else [gap.got]
+        name = [f"the result of {short(self._eager.line(self._eager.graph.producer[gap.right]).op)}"]
+        flat = (
+            None if isinstance(got, Failure) else mismatch_of([right], [fitted(got[0], right)], self._tolerance, name)
+        )
+        found = (
+            flat
+            or mismatch_of([right], got, self._tolerance, name)
+            or mismatch_of([right], got, Tolerance(factor=0), name)
+        )
+        if found is None:
+            raise Stuck(self._unexplained(gap))
+        return found
+
+    @cached_property
+    def rounding(self) -> dict[str, float]:
+        runner = self._route.runner
+        return self._host.rounding(entries(self._feeds, runner), entries(self._eager.values, runner))
+
+    def _is_by_rounding(self, name: str, got: Held) -> bool:
+        right = self._eager.values[name]
+        dtype = fetch_tensor(right).dtype
+        least = 4 * float(np.finfo(dtype).eps) if dtype.kind == "f" else 0.0
+        error = error_of(right, fitted(got, right))
+        return error < np.inf and ROUNDING_SHARE * error <= max(self.rounding.get(name, 0.0), least)
+
+    def _is_rounding(self, gap: Gap, core: Trial, is_amplified: bool) -> bool:
+        right = self._eager.values[gap.right]
+        if isinstance(gap.got, Failure) or (error := error_of(right, fitted(gap.got, right))) == np.inf:
+            return False
+        if is_amplified:
+            return self._is_by_rounding(gap.right, gap.got)
+        exact = self._of(gap, core, core.run_eagerly(in_float64=True))
+        return (
+            not isinstance(exact, Failure)
+            and 0 < ROUNDING_SHARE * error <= error_of(right, fitted(exact, right)) < np.inf
+        )
+
+    def _trial(self, gap: Gap, operations: Sequence[int], dynamo: bool) -> Trial:
+        key = leading_to(self._eager, self._eager.graph.producer[gap.right], operations), dynamo
+        if key not in self._trials:
+            options = self._setting.options | {"dynamo": dynamo}
+            self._trials[key] = Trial(self._eager, key[0], self._host, self._route.runner, self._route.side, options)
+        return self._trials[key]
+
+    def _of(self, gap: Gap, trial: Trial, outputs: Outputs) -> Held | Failure:
+        return outputs if isinstance(outputs, Failure) else outputs[trial.results.index(gap.right)]
+
+    def _is_same_error(self, gap: Gap, trial: Trial, outputs: Outputs) -> bool:
+        """An excerpt counts only if it goes wrong as the model does."""
+        got, right = self._of(gap, trial, outputs), self._eager.values[gap.right]
+        if isinstance(gap.got, Failure) or isinstance(got, Failure):
+            both = isinstance(gap.got, Failure) and isinstance(got, Failure)
+            return both and culprits.is_same_failure(gap.got, got)
+        own, theirs = (
+            compare("", right, got, self._tolerance),
+            compare("", right, fitted(gap.got, got), self._tolerance),
+        )
+        if own is None or theirs is None or own.kind != theirs.kind:
+            return False
+        apart = error_of(got, fitted(gap.got, got))
+        return own.kind == "nonfinite" or apart <= SAME_SHARE * min(error_of(right, got), 1.0)
+
+    def _shows(self, gap: Gap, trial: Trial) -> bool:
+        is_faithful = mismatch_of(trial.expected, trial.run_eagerly(), self._tolerance) is None
+        return is_faithful and self._is_same_error(gap, trial, trial.outputs())
+
+    def _smallest(self, gap: Gap, trial: Trial) -> Trial:
+        def of(some: Sequence[int]) -> Trial:
+            return self._trial(gap, some, trial.options["dynamo"])
+
+        if len(trial.operations) == 1 or self._shows(gap, of(())):
+            return of(())
+        return of(minimise(trial.operations[:-1], lambda some, *_: self._shows(gap, of(some))))
+
+    def _widened(self, gap: Gap, dynamo: bool) -> Trial | None:
+        """An optimiser's rule may need operators whose own results look right."""
+        graph = self._eager.graph
+        earlier = graph.all_ancestors(gap.operations)[:MOST_EARLIER_OPERATIONS]
+        needed = gallop(earlier, lambda some, *_: self._shows(gap, self._trial(gap, [*gap.operations, *some], dynamo)))
+        return needed and self._smallest(gap, self._trial(gap, [*gap.operations, *needed], dynamo)) or None
+
+    def _is_steady(self, trial: Trial) -> bool:
+        """A fault stays when the inputs move a little, and a tie goes."""
+        draw, moved = np.random.default_rng(0), {}
+        for old, new in trial.names.items():
+            if new in trial.excerpt.inputs and is_float((value := fetch_tensor(self._eager.values[old])).dtype):
+                moved[old] = np.asarray(value * draw.uniform(0.97, 1.03, value.shape)).astype(value.dtype)
+        return mismatch_of(trial.run_eagerly(moved), trial.outputs(source=moved), self._tolerance) is not None
+
+    def _at_open_dims(self, gap: Gap, core: Trial) -> Fault | RuntimesFault | None:
+        runs = self._setting.at_other_sizes()
+        trial = runs and core.with_dynamic_dims(*runs)
+        return self._in_the_exporter(gap, trial) if trial and self._shows(gap, trial) else None
+
+    def _in_the_exporter(self, gap: Gap, trial: Trial) -> Fault | RuntimesFault:
+        def is_right(outputs: Outputs) -> bool:
+            return mismatch_of(trial.expected, outputs, self._tolerance) is None
+
+        inside = [k for k in trial.operations if k in gap.operations]
+        if isinstance(self._route, OnnxRoute):
+            if is_right(trial.outputs(spec=REFERENCE)):
+                return RuntimesFault(culprits.first_line(self._eager, inside))
+            if is_right(trial.outputs(optimised=False)):
+                return culprits.optimiser_rule(trial, self.mismatch(gap), is_right)
+        return culprits.translation(trial, culprits.first_line(self._eager, inside), self.mismatch(gap))
+
+    @cached_property
+    def _capture_gaps(self) -> list[tuple[Gap, list[PyTorchLine]]]:
+        """Where the captured program, run by PyTorch itself, parts from the eager run. Each with its own lines."""
+        found: list[tuple[Gap, list[PyTorchLine]]] = []
+        with suppress(Stuck):
+            flow = self._host.captured_flow()
+            if (len(flow.inputs), len(flow.outputs)) != (len(self._feeds), len(self._eager.flow.outputs)):
+                return []
+            program = HostedProgram(flow, self._feeds, self._route.runner, self._host.run_captured)
+            search = GapSearch(self._eager, program, self._tolerance, flow.outputs)
+            while len(found) < MOST_CAPTURE_GAPS and search.mismatch() and (gap := search.close_next()):
+                computing = [k for k in gap.nodes if program.graph.writes[k][0] not in program.graph.constant]
+                found.append((gap, [program.lines[k] for k in computing]))
+        return found
+
+    def _in_the_capture(self, gap: Gap) -> Fault | None:
+        for own, lines in self._capture_gaps:
+            if not set(own.operations).isdisjoint(gap.operations) and self._is_same_as(own, gap):
+                eager = [self._eager.line(k) for k in own.operations]
+                return culprits.capture(eager, lines, self.mismatch(gap))
+        return None
+
+    def _is_same_as(self, captured: Gap, gap: Gap) -> bool:
+        """Where both end at one result, the file must hold what was captured."""
+        if captured.right != gap.right or isinstance(captured.got, Failure) or isinstance(gap.got, Failure):
+            return True
+        right, got = self._eager.values[gap.right], fitted(gap.got, captured.got)
+        return error_of(captured.got, got) <= SAME_SHARE * error_of(right, fitted(captured.got, right))
+
+    def _unexplained(self, gap: Gap) -> str:
+        line = culprits.first_line(self._eager, gap.operations)
+        found = f"the export is right up to {place(line)} ({short(line.op)}) and wrong there"
+        if self._setting.is_given:
+            return (
+                f"{found}, but a new export of that line is right. So the file comes from other code or from another "
+                "release of the exporter, or was changed later. Export it again"
+            )
+        return f"{found}, but neither the captured program nor an export of that line alone goes wrong in the same way"
+
+
+def modules_that_train(host: "Host", eager: Eager, feeds: Values, route: Route) -> Iterator[PyTorchLine]:
+    """The operations that are there, or have their arguments, only because a module is in training mode."""
+    host.use_eval(True)
+    try:
+        calm = Eager.record(host, feeds, route.runner)
+    finally:
+        host.use_eval(False)
+    if mismatch_of(*([run.values[name] for name in run.flow.outputs] for run in (eager, calm)), Tolerance()) is None:
+        return
+    counts = [Counter(map(culprits.signature, run.flow.operations)) for run in (eager, calm)]
+    for run in eager, calm:
+        differing = (
+            each
+            for each in run.flow.operations
+            if counts[0][culprits.signature(each)] != counts[1][culprits.signature(each)]
+        )
+        yield from (each.line for each in differing if not each.changes)
