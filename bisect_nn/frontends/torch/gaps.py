@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from bisect_nn.frontends.torch.programs import Eager, Program, Results, Values
+from bisect_nn.frontends.torch.programs import Eager, Program, Result, Results, Values
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.matching import LookAlikes
 from bisect_nn.results import Difference, Failure, Mismatch
@@ -31,7 +31,7 @@ class Gap:
     wrong: str  # the program's tensor that stands for it
     operations: tuple[int, ...]  # of the eager run, from the last twins to `right`
     nodes: tuple[int, ...]  # of the program, from the last twins to `wrong`
-    got: Held | Failure
+    got: Result
     values: Values  # the program's, with the gaps before this one closed
     fed: Values  # for what `operations` read: the program's own twin
 
@@ -127,13 +127,13 @@ class GapSearch:
         self._results |= results
         self.twins |= {name: self._twins_of(value) for name, value in results.items()}
 
-    def _twins_of(self, value: Held | Failure) -> list[str]:
+    def _twins_of(self, value: Result) -> list[str]:
         if not isinstance(value, TENSOR):
             return []
         array = fetch_tensor(value)
         return [name for name in self._alikes.of(array, ALIKE)[:MOST_ALIKE] if self._is_twin(name, array)]
 
-    def _is_twin(self, right: str, value: Held | Failure) -> bool:
+    def _is_twin(self, right: str, value: Result) -> bool:
         own = self.eager.values[right]
         if isinstance(value, Failure) or not _is_same_kind(own, value):
             return False

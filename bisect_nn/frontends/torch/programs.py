@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import onnx
 from onnx import helper
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from bisect_nn.frontends.torch.inside.host import Host
 
 Values = Mapping[str, Held]
-Results = dict[str, Held | Failure]  # what follows from a failure is left out
+Result: TypeAlias = "Held | Failure"
+Results = dict[str, Result]  # what follows from a failure is left out
 
 
 def entries(values: Values, runner: Runner) -> Entries:

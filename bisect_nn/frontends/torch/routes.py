@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from bisect_nn.workers.runner import Runner
 if TYPE_CHECKING:
     from bisect_nn.frontends.torch.inside.host import Host
 
-Outputs = list[Held] | Failure  # in the order of the module's
+Outputs: TypeAlias = "list[Held] | Failure"  # in the order of the module's
 MOST_GUESSED_INPUTS = 12
 
 

@@ -15,7 +15,7 @@ from bisect_nn.frontends.torch import culprits
 from bisect_nn.frontends.torch.excerpts import Trial, leading_to
 from bisect_nn.frontends.torch.faults import Fault, place, short
 from bisect_nn.frontends.torch.gaps import Gap, GapSearch, fitted
-from bisect_nn.frontends.torch.programs import Eager, HostedProgram, Values, entries
+from bisect_nn.frontends.torch.programs import Eager, HostedProgram, Result, Values, entries
 from bisect_nn.frontends.torch.routes import OnnxRoute, Outputs, Route, mismatch_of
 from bisect_nn.results import Failure, Mismatch, PyTorchLine
 from bisect_nn.runtimes.spec import REFERENCE
@@ -141,7 +141,7 @@ class StageFinder:
             self._trials[key] = Trial(self._eager, key[0], self._host, self._route.runner, self._route.side, options)
         return self._trials[key]
 
-    def _of(self, gap: Gap, trial: Trial, outputs: Outputs) -> Held | Failure:
+    def _of(self, gap: Gap, trial: Trial, outputs: Outputs) -> Result:
         return outputs if isinstance(outputs, Failure) else outputs[trial.results.index(gap.right)]
 
     def _is_same_error(self, gap: Gap, trial: Trial, outputs: Outputs) -> bool:
