@@ -19,7 +19,7 @@ from bisect_nn.probe.symptom import Symptom
 from bisect_nn.results import Failure, Mismatch, PyTorchLine
 from bisect_nn.rewriters.onnxscript import OnnxScript
 from bisect_nn.tensors.compare import Tolerance, compare, is_float
-from bisect_nn.tensors.store import fetch_tensor
+from bisect_nn.tensors.store import TENSOR, fetch_tensor
 
 MOST_SUSPECTS = 8
 TrialOf = Callable[[Sequence[int]], Trial]
@@ -86,10 +86,14 @@ def _guilty_rules(trial: Trial, plain: OnnxRoute, is_right: Callable[[Outputs], 
     return tuple(names[k] for k in minimise(halve(everything, cures), cures)) if cures(everything) else ()
 
 
-def capture(eager: Sequence[PyTorchLine], captured: Sequence[PyTorchLine], mismatch: Mismatch) -> Fault:
-    """Of one gap: the lines of the eager run, and those of the captured program."""
-    ran, kept = ({(line.file, line.line) for line in lines} for lines in (eager, captured))
-    if extra := [line for line in captured if line.line and (line.file, line.line) not in ran]:
+def capture(gap: Gap, search: GapSearch, mismatch: Mismatch) -> Fault:
+    """For a gap of the captured program, whose nodes know their lines."""
+    program, eager = search.program, [search.eager.line(k) for k in gap.operations]
+    captured = [program.lines[k] for k in gap.nodes if _computes(program.graph, k, gap)]
+    ran = {replace(each.line, op=None) for each in search.eager.flow.operations}
+    ran |= {replace(line, op=None, module=own.module) for line in eager for own in captured}
+    kept = {(line.file, line.line) for line in program.lines}
+    if extra := [line for line in captured if line.line and replace(line, op=None) not in ran]:
         advice = (
             "Make the export take the path that the module takes. Look above this line for a test of "
             "is_in_onnx_export(), is_tracing() or is_compiling(), or for a branch that a value or a size decides."
@@ -106,6 +110,12 @@ def capture(eager: Sequence[PyTorchLine], captured: Sequence[PyTorchLine], misma
         "and keep it a tensor or a plain x.shape[k]. Or the line takes another path during the export."
     )
     return Fault("capture", eager[0], "The export froze a size, a value or a choice in this line", mismatch, advice)
+
+
+def _computes(graph: Graph, node: int, gap: Gap) -> bool:
+    """An eager run has no operator for a constant or for arithmetic on sizes, so their lines tell nothing."""
+    results = [gap.values.get(name) for name in graph.writes[node] if name not in graph.constant]
+    return any(isinstance(each, TENSOR) and (each.shape or is_float(each.dtype)) for each in results)
 
 
 def random_operator(line: PyTorchLine, mismatch: Mismatch) -> Fault:
@@ -137,7 +147,7 @@ def other_weights(gap: Gap, trial: Trial, search: GapSearch, mismatch: Mismatch)
             missing = [name for name, array in zip(named, raw, strict=True) if not _is_among(array, held)] or [*named]
             reader = next(k for k in trial.operations if missing[0] in eager.graph.reads[k])
             which = ", ".join(named[name] for name in missing)
-            title = f"The file holds other weights than the module: {'one of ' * (len(missing) > 1)}{which}"
+            title = f"The file holds other weights than the module: {'among ' * (len(missing) > 1)}{which}"
             advice = "Load the checkpoint that the file was exported from, or export the module again."
             return Fault("weights", eager.line(reader), title, mismatch, advice)
     return None
@@ -172,6 +182,7 @@ def failed_export(raised: Raised, eager: Eager, trial_of: TrialOf) -> Fault | No
         route = trial_of(some).route()
         return isinstance(route, Raised) and is_same_failure(raised.failure, route.failure)
 
+    some: Sequence[int] | None
     if line:
         at_line = [k for k, each in enumerate(listed) if replace(each.line, op=None) == line]
         some = next(([k] for k in at_line[::-1][:MOST_SUSPECTS] if fails([k])), None)

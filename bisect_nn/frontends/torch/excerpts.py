@@ -1,16 +1,15 @@
 """Cuts a few operations out of an eager run, and takes them along the same route as the module."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from bisect_nn.frontends.torch.flow import Excerpt, Raised
 from bisect_nn.frontends.torch.programs import Eager, Values, entries
-from bisect_nn.frontends.torch.routes import Outputs, Route, eager_outputs, open_route
+from bisect_nn.frontends.torch.routes import DirectRoute, Outputs, Route, eager_outputs, open_route
 from bisect_nn.frontends.torch.source import excerpt_of
-from bisect_nn.results import Failure
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held, fetch_tensor
 from bisect_nn.workers.runner import Runner
@@ -98,9 +97,10 @@ class Trial:
     def route(self, optimised: bool = True) -> Route | Raised:
         """`optimised` is about the exporter's own optimiser."""
         example = self.exported_at.values if self.exported_at else None
-        if (known := self._routes.get(optimised)) is None or not hasattr(known, "file"):
+        # A direct route runs whichever excerpt the host holds, so it is never kept.
+        if (known := self._routes.get(optimised)) is None or isinstance(known, DirectRoute):
             host, changes = self._taken(self.values(example)), {} if optimised else self.unoptimising
-            known = open_route(host, self.runner, self.side, self.feeds(example), len(self.expected), **changes)
+            known = open_route(host, self.runner, self.side, self.feeds(example), len(self.expected), None, **changes)
         self._routes[optimised] = known
         return known
 
@@ -134,7 +134,3 @@ class Trial:
         }
         more = {"dynamic_shapes": dims} if self.options["dynamo"] else {"input_names": list(axes), "dynamic_axes": axes}
         return replace(self, options={**self.options, **more}, exported_at=example)
-
-
-def first_failure(outputs: Sequence[Outputs]) -> Failure | None:
-    return next((each for each in outputs if isinstance(each, Failure)), None)

@@ -34,6 +34,7 @@ class Gap:
     got: Result
     values: Values  # the program's, with the gaps before this one closed
     fed: Values  # for what `operations` read: the program's own twin
+    breaks: bool  # while it is open, the program fails somewhere
 
 
 def fitted(value: Held, model: Held) -> Held:
@@ -75,7 +76,7 @@ class GapSearch:
             failure = next(each for each in differences if isinstance(each, Failure))
             return Mismatch(failure.kind, "b", failure=failure)
         found = worst([each for each in differences if isinstance(each, Difference)])
-        return found and Mismatch(found.kind, difference=found)
+        return Mismatch(found.kind, difference=found) if found else None
 
     def reopen(self, gaps: Iterable[Gap]) -> None:
         """For `mismatch(without=...)`: they turned out not to matter."""
@@ -137,7 +138,9 @@ class GapSearch:
         own = self.eager.values[right]
         if isinstance(value, Failure) or not _is_same_kind(own, value):
             return False
-        return compare("", own, fitted(value, own), self._twin_tolerance) is None
+        return (
+            compare("", own, value if self.program.keeps_shapes else fitted(value, own), self._twin_tolerance) is None
+        )
 
     def _twinned(self) -> set[str]:
         return {right for twins in self.twins.values() for right in twins}
@@ -182,7 +185,11 @@ class GapSearch:
                 same = [name for name in near if _is_same_kind(value, self._results.get(name))]
                 for name in same[:MOST_SAME_SIZE]:
                     is_output = (right, name) in outputs
-                    yield right, name, value if is_output else fitted(value, self._values()[name])
+                    yield (
+                        right,
+                        name,
+                        value if is_output or self.program.keeps_shapes else fitted(value, self._values()[name]),
+                    )
                 others = [name for name in near if self._may_be_misshapen(name, value)]
                 yield from ((right, name, value) for name in others[:MOST_OTHER_SIZE])
                 yield from ((right, name, value) for end, name in outputs if end == right and not by_line)
@@ -226,13 +233,13 @@ class GapSearch:
         results = [self._results.get(name) for node in nodes for name in theirs.writes[node]]
         got = next((each for each in results if isinstance(each, Failure)), values.get(wrong))
         read = {name for operation in operations for name in ours.reads[operation]}
+        inputs = dict.fromkeys(name for node in nodes for name in theirs.reads[node])
         fed = {
             twin: fitted(values[name], self.eager.values[twin])
-            for node in nodes
-            for name in theirs.reads[node]
+            for name in sorted(inputs, key=lambda name: -theirs.producer.get(name, -1))  # the earliest prevails
             for twin in read.intersection(self.twins.get(name, ()))
         }
-        return Gap(right, wrong, tuple(operations), tuple(nodes), got, values, fed)
+        return Gap(right, wrong, tuple(operations), tuple(nodes), got, values, fed, len(values) < len(self._results))
 
 
 def _back_from(graph: Graph, names: Iterable[str], stops: Collection[str]) -> list[str]:

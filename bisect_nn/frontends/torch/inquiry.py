@@ -25,7 +25,7 @@ from bisect_nn.frontends.torch.stages import (
     modules_that_train,
 )
 from bisect_nn.graph.inputs import InputsArgument
-from bisect_nn.results import Failure, Mismatch, Node, Noise, PyTorchLine, Report, Tried
+from bisect_nn.results import Failure, Finding, Mismatch, Node, Noise, Report, Tried
 from bisect_nn.run.opening import Run
 from bisect_nn.runtimes.spec import REFERENCE, Spec
 from bisect_nn.tensors import store
@@ -53,6 +53,10 @@ class Answer:
     inputs: ModuleInputs | None = None  # those that the verdict rests on
     tried: list[Tried] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def in_runtime(self) -> tuple[Finding, ...]:
+        return () if self.runtime is None else self.runtime.findings
 
 
 class Inquiry:
@@ -183,15 +187,15 @@ class Inquiry:
         answer.inputs, answer.symptom = sample, symptom or answer.symptom
         plain = got if route.believed == self.side else route.outputs(sample.feeds, route.believed)
         tolerance = self.tolerance if symptom else self.tolerance.closer
-        if in_export := mismatch_of(expected, plain, tolerance, route.names):
-            if not self._search_the_export(sample, tolerance, in_export):
-                answer.faults.append(self._in_eval(sample))
-                return False
+        in_export = mismatch_of(expected, plain, tolerance, route.names)
+        if in_export and (training := self._search_the_export(sample, tolerance, in_export)):
+            self._go_on_in_eval(sample, training)
+            return False
         if not isinstance(plain, Failure) and mismatch_of(plain, got, tolerance):
             self._search_side_b(sample, plain)
         elif not in_export:
             self._require_rounding(sample, expected, got)
-        is_faulty = len(answer.faults) > before or bool(answer.runtime and answer.runtime.findings)
+        is_faulty = len(answer.faults) > before or bool(answer.in_runtime)
         answer.symptom = answer.symptom or (mismatch_of(expected, got, tolerance, route.names) if is_faulty else None)
         answer.noise = answer.noise if answer.symptom else None
         return not is_faulty
@@ -212,13 +216,13 @@ class Inquiry:
                 return Eager.record(self.host, example.feeds, runner), Eager.record(self.host, other.feeds, runner)
         return None
 
-    def _search_the_export(self, sample: ModuleInputs, tolerance: Tolerance, symptom: Mismatch) -> bool:
-        """False when training mode is in the way."""
+    def _search_the_export(self, sample: ModuleInputs, tolerance: Tolerance, symptom: Mismatch) -> Fault | None:
+        """It returns a fault only when training mode is in the way."""
         assert self.route is not None
         search, finder = self._search(sample, tolerance)
         if search.mismatch() is None:
             self.answer.faults.append(self._refused_size(sample, symptom))
-            return True
+            return None
         training = list(modules_that_train(self.host, search.eager, sample.feeds, self.route)) if self._trains else []
         found: dict[object, tuple[Fault | Rounding | RuntimesFault, list[Gap]]] = {}
         try:
@@ -226,9 +230,8 @@ class Inquiry:
                 gap = search.close_next()
                 modules = {search.eager.line(k).module for k in gap.operations} if gap else None
                 if lines := [line for line in training if modules is None or line.module in modules]:
-                    self._training = culprits.training_mode(lines[0], symptom)
                     found.clear()
-                    return False
+                    return culprits.training_mode(lines[0], symptom)
                 if gap is None:
                     raise Stuck(_lost(search))
                 self._file_gap(gap, search, finder, found)
@@ -236,15 +239,12 @@ class Inquiry:
             self._settle(search, finder, list(found.values()), symptom)
         if any(isinstance(cause, RuntimesFault) for cause, _ in found.values()):
             self._search_the_file(sample, REFERENCE)
-            if (
-                not (self.answer.runtime and self.answer.runtime.findings)
-                and self.side.name == self.route.believed.name
-            ):
+            if not self.answer.in_runtime and self.side.name == self.route.believed.name:
                 line = next(cause.line for cause, _ in found.values() if isinstance(cause, RuntimesFault))
                 raise Stuck(
                     f"{self.side.public} runs {place(line)} wrongly, but the search in the file did not show it"
                 )
-        return True
+        return None
 
     def _file_gap(
         self,
@@ -289,25 +289,26 @@ class Inquiry:
                 )
             elif isinstance(cause, Fault):
                 lines = dict.fromkeys(culprits.first_line(search.eager, gap.operations) for gap in gaps[1:])
-                proof = "The export is right up to this line. With its result replaced by PyTorch's"
+                proof = "The export is right up to this line. With PyTorch's values put in behind it"
                 proof += " in each place" * (len(gaps) > 1) + ", and likewise for the other causes" * (len(found) > 1)
                 proof += ", the whole model is right." if is_mended else ", the operators behind it are right again."
-                self.answer.faults.append(replace(cause, also=tuple(lines), proof=proof))
+                self.answer.faults.append(
+                    replace(cause, also=tuple(line for line in lines if line != cause.line), proof=proof)
+                )
             elif isinstance(cause, Rounding) and is_mended:
-                self.answer.noise = _noise(cause.line, symptom, search.eager, finder)
+                self.answer.noise = _noise(cause, symptom, search.eager, finder)
 
-    def _in_eval(self, sample: ModuleInputs) -> Fault:
-        """Goes on with the module in eval mode."""
-        fault, position = self._training, len(self.answer.faults)
+    def _go_on_in_eval(self, sample: ModuleInputs, fault: Fault) -> None:
+        position = len(self.answer.faults)
         self.host.use_eval(True)
         self._trains = False
-        self.answer.faults.append(fault)
+        self.answer.faults.append(replace(fault, proof="In eval mode the module gives other outputs."))
         if self.file is None:
             self._export()
         agrees = self._agrees(sample, self._expected(sample))
-        del self.answer.faults[position]
+
         proof = "In eval mode the whole model agrees." if agrees else "The other findings are for eval mode."
-        return replace(fault, proof=proof)
+        self.answer.faults[position] = replace(fault, proof=proof)
 
     def _refused_size(self, sample: ModuleInputs, symptom: Mismatch) -> Fault:
         assert self.route is not None
@@ -357,7 +358,7 @@ class Inquiry:
         symptom = mismatch_of(expected, got, self.tolerance.closer, self.route.names)
         assert symptom is not None
         last = search.eager.graph.producer.get(search.eager.flow.outputs[0], 0)
-        noise = _noise(search.eager.line(last), symptom, search.eager, finder)
+        noise = _noise(Rounding(search.eager.line(last), search.eager.line(last)), symptom, search.eager, finder)
         if ROUNDING_SHARE * noise.observed > noise.self_difference:
             raise Stuck("the export and side b each stay within the tolerance, but together they do not")
         self.answer.noise = noise
@@ -383,9 +384,9 @@ def _lost(search: GapSearch) -> str:
     return f"the export is right up to {place(line)} ({short(line.op)}), and no tensor of it stands for what follows"
 
 
-def _noise(line: PyTorchLine, symptom: Mismatch, eager: Eager, finder: StageFinder) -> Noise:
-    node = Node(place(line), short(line.op), ())
+def _noise(rounding: Rounding, symptom: Mismatch, eager: Eager, finder: StageFinder) -> Noise:
+    first, amplifier = (Node(place(line), short(line.op), ()) for line in (rounding.before, rounding.line))
     observed = (symptom.difference and symptom.difference.error) or float("inf")
     own = max(finder.rounding.get(name, 0.0) for name in eager.flow.outputs)
     summary = f"The module moves by a relative error of {own:.2g} itself when its operators round differently."
-    return Noise(node, None, observed, own, summary)
+    return Noise(first, amplifier if amplifier != first else None, observed, own, summary)

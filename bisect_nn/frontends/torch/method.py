@@ -19,7 +19,7 @@ from bisect_nn.graph.inputs import InputsArgument, input_files
 from bisect_nn.probe.recording import Believed
 from bisect_nn.report.bisect_page import write_page
 from bisect_nn.report.files import write_json
-from bisect_nn.results import BackendInfo, Effect, Finding, Report, Retained, Side, Stage, Unresolved, Verdict
+from bisect_nn.results import BackendInfo, Effect, Finding, Harmless, Report, Retained, Side, Stage, Unresolved, Verdict
 from bisect_nn.run.opening import PathArgument, Run
 from bisect_nn.run.session import environment
 from bisect_nn.runtimes.spec import parse_spec
@@ -106,12 +106,16 @@ def concluded(inquiry: Inquiry, request: Request) -> Report:
         answer.doubt = str(reason)
     dims = answer.inputs.dims or None if answer.inputs else None
     findings = [_finding(fault, run, f"finding-{k}", builds) for k, fault in enumerate(answer.faults, 1)]
-    findings += runtime_stage.move_files(answer.runtime, run.staging, len(findings) + 1) if answer.runtime else []
+    unresolved, harmless = Unresolved(answer.doubt) if answer.doubt else None, tuple[Harmless, ...]()
+    notes = [*(answer.inputs.notes if answer.inputs else ()), *answer.notes]
+    if (inner := answer.runtime) is not None:
+        findings += runtime_stage.move_files(inner, run.staging, len(findings) + 1)
+        unresolved, harmless, notes = inner.unresolved or unresolved, inner.harmless, [*notes, *inner.notes]
     findings = [each if each.stage == "input" else replace(each, dims=each.dims or dims) for each in findings]
     verdict: Verdict = (
         "diverges" if findings else "unresolved" if answer.doubt else "noise" if answer.noise else "agree"
     )
-    unresolved = (answer.runtime and answer.runtime.unresolved) or Unresolved(answer.doubt) if answer.doubt else None
+
     counts = run.runner.compiles.copy()
     return Report(
         verdict=verdict,
@@ -124,15 +128,11 @@ def concluded(inquiry: Inquiry, request: Request) -> Report:
         strategy=run.settings.strategy,
         symptom=None if verdict == "agree" else answer.symptom,
         findings=tuple(findings),
-        harmless=answer.runtime.harmless if answer.runtime else (),
+        harmless=harmless,
         noise=answer.noise if verdict == "noise" else None,
         unresolved=unresolved,
         rest_agrees=unresolved is None,
-        notes=(
-            *(answer.inputs.notes if answer.inputs else ()),
-            *answer.notes,
-            *(answer.runtime.notes if answer.runtime else ()),
-        ),
+        notes=tuple(notes),
         compiles={"a": 0, "b": counts[side], "other": sum(counts.values()) - counts[side]},
         seconds=run.seconds,
         steps=tuple(run.progress.steps),

@@ -60,6 +60,10 @@ class Eager:
     def graph(self) -> Graph:
         return graph_of(self.flow)
 
+    @property
+    def outputs(self) -> list[Held]:
+        return [self.values[name] for name in self.flow.outputs]
+
     def line(self, operation: int) -> PyTorchLine:
         return self.flow.operations[operation].line
 
@@ -70,6 +74,7 @@ class Program:
     outputs: Sequence[str]  # one for each of the module's
     lines: Sequence[PyTorchLine] = ()  # of each node, where they are known
     is_slow = False  # every run is a compile of all that comes before
+    keeps_shapes = False  # so a tensor of another shape is no twin
 
     def run(self, nodes: Sequence[int], values: Values, put: Values) -> Results:
         """What these nodes write. `values` holds what they read, and `put` the tensors that are replaced."""
@@ -85,10 +90,14 @@ class OnnxProgram(Program):
         own = {name for node in nodes for name in graph.writes[node]}
         known = {name: value for name, value in values.items() if name not in own} | dict(put)
         left = [node for node in nodes if not put.keys() >= set(graph.used_writes(node))]
+
+        def fails(some: Sequence[int], *_: Sequence[int]) -> bool:
+            return isinstance(self._attempt(some, known, put), Failure)
+
         while part := self._next_part(left, known, put):
             outcome = self._attempt(part, known, put)
             if isinstance(outcome, Failure):
-                part = shortest_prefix(part, lambda some, *_: isinstance(self._attempt(some, known, put), Failure))
+                part = shortest_prefix(part, fails)
                 failure, before = self._attempt(part, known, put), self._attempt(part[:-1], known, put)
                 assert isinstance(failure, Failure) and not isinstance(before, Failure)
                 results |= dict.fromkeys(graph.writes[part[-1]], failure)
@@ -138,6 +147,7 @@ class HostedProgram(Program):
     ) -> None:
         self.graph, self.outputs, self.is_slow = graph_of(flow), flow.outputs, is_slow
         self.feeds = dict(zip(flow.inputs, feeds.values(), strict=True))
+        self.keeps_shapes = not is_slow
         self.lines = [operation.line for operation in flow.operations]
         self._runner, self._compute = runner, compute
 

@@ -120,8 +120,9 @@ def _drawn(array: np.ndarray) -> str | None:
         return f"np.asarray(rng.integers({array.min()}, {int(array.max()) + 1}, {array.shape})){cast}"
     finite = array[np.isfinite(array)].astype(np.float64)
     size = float(f"{np.sqrt(np.mean(finite**2)) if finite.size else 1:.0e}") or 1.0
-    draw = f"uniform({size / 2:g}, {2 * size:g}" if finite.size and finite.min() > 0 else f"normal(0, {size:g}"
-    return f"np.asarray(rng.{draw}, {array.shape})){cast}" if not array.ndim else f"rng.{draw}, {array.shape}){cast}"
+    least = finite.min() if finite.size else -1
+    draw = f"rng.uniform({size / 2:g}, {2 * size:g}" if least > 0 else f"rng.normal(0, {size:g}"
+    return f"{draw}, {array.shape}){'.clip(0)' * bool(least == 0)}{cast}"
 
 
 def _source(

@@ -49,7 +49,7 @@ def mismatch_of(expected: Outputs, got: Outputs, tolerance: Tolerance, names: Se
         return Mismatch("error", "b", failure=Failure("error", "run", f"{len(got)} outputs, not {len(expected)}"))
     labels = names or [f"output {k}" for k in range(len(got))]
     found = worst([compare(name, a, b, tolerance) for name, a, b in zip(labels, expected, got, strict=True)])
-    return found and Mismatch(found.kind, difference=found)
+    return Mismatch(found.kind, difference=found) if found else None
 
 
 class Route:

@@ -108,7 +108,7 @@ def other_sizes(base: ModuleInputs, axes: Mapping[str, Sequence[Axis]]) -> Itera
     free = {axis.name: shapes[name][axis.position] for name, axis in listed if _evaluated(axis.name, plain) is None}
     sizes, seen = plain | free, [shapes]
     for proposal in _proposals(sizes):
-        for name, axis in listed:
+        for _, axis in listed:
             if axis.name in proposal:
                 proposal[axis.name] = min(
                     max(proposal[axis.name], axis.least), axis.most or proposal[axis.name] + axis.least

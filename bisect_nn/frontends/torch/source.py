@@ -1,5 +1,6 @@
 """Where the module comes from, and the way to reach it: in a process of its own, or in the caller's."""
 
+import gc
 import os
 import re
 import sys
@@ -105,7 +106,10 @@ def _ask_here(host: "Host", log: Path, method: str, *args: Any, **kwargs: Any) -
 
 def _open(function: Function, scratch: Path) -> None:
     global _host
+    gc.disable()  # imports make little garbage, and collecting slows them
     _host = _host_of(function, scratch)
+    gc.freeze()
+    gc.enable()
 
 
 def _answer(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, str]:

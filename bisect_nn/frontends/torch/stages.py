@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +14,10 @@ from bisect_nn.errors import Stuck
 from bisect_nn.frontends.torch import culprits
 from bisect_nn.frontends.torch.excerpts import Trial, leading_to
 from bisect_nn.frontends.torch.faults import Fault, place, short
-from bisect_nn.frontends.torch.gaps import Gap, GapSearch, fitted
+from bisect_nn.frontends.torch.gaps import ALIKE, MOST_ALIKE, Gap, GapSearch, fitted
 from bisect_nn.frontends.torch.programs import Eager, HostedProgram, Result, Values, entries
 from bisect_nn.frontends.torch.routes import OnnxRoute, Outputs, Route, mismatch_of
+from bisect_nn.graph.matching import LookAlikes
 from bisect_nn.results import Failure, Mismatch, PyTorchLine
 from bisect_nn.runtimes.spec import REFERENCE
 from bisect_nn.tensors.compare import Tolerance, compare, error_of, is_float
@@ -35,7 +36,8 @@ MOST_CAPTURE_GAPS = 64
 
 @dataclass(frozen=True)
 class Rounding:
-    line: PyTorchLine
+    line: PyTorchLine  # amplifies it
+    before: PyTorchLine  # the operator that feeds that one
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,12 @@ class StageFinder:
         last = eager.graph.producer[gap.right]
         if random := [k for k in gap.operations if eager.flow.operations[k].is_random]:
             return culprits.random_operator(eager.line(random[0]), self.mismatch(gap))
+        rounding = Rounding(eager.line(last), eager.line([*eager.graph.all_ancestors(gap.operations), last][0]))
         core = self._trial(gap, gap.operations, own)
         # Then the program's operators are right on what they were fed, and the cause lies before them.
         is_amplified = not isinstance(gap.got, Failure) and self._is_same_error(gap, core, core.run_eagerly(gap.fed))
         if self._is_rounding(gap, core, is_amplified):
-            return Rounding(eager.line(last))
+            return rounding
         # A given file may come from the other exporter than the options say.
         exporters = [own, not own] if self._setting.is_given else [own]
         for dynamo in exporters if not is_amplified else ():
@@ -89,7 +92,7 @@ class StageFinder:
             if (wider := self._widened(gap, dynamo)) and (not is_amplified or self._is_steady(wider)):
                 return self._in_the_exporter(gap, wider)
         if is_amplified and all(self._is_by_rounding(name, value) for name, value in gap.fed.items()):
-            return Rounding(eager.line(last))  # a tie that the draws did not flip
+            return rounding  # a tie that the draws did not flip
         if is_amplified and (found := self._in_the_capture(gap)):
             return found
         raise Stuck(self._unexplained(gap))
@@ -176,7 +179,7 @@ class StageFinder:
         graph = self._eager.graph
         earlier = graph.all_ancestors(gap.operations)[:MOST_EARLIER_OPERATIONS]
         needed = gallop(earlier, lambda some, *_: self._shows(gap, self._trial(gap, [*gap.operations, *some], dynamo)))
-        return needed and self._smallest(gap, self._trial(gap, [*gap.operations, *needed], dynamo)) or None
+        return self._smallest(gap, self._trial(gap, [*gap.operations, *needed], dynamo)) if needed else None
 
     def _is_steady(self, trial: Trial) -> bool:
         """A fault stays when the inputs move a little, and a tie goes."""
@@ -195,18 +198,22 @@ class StageFinder:
         def is_right(outputs: Outputs) -> bool:
             return mismatch_of(trial.expected, outputs, self._tolerance) is None
 
-        inside = [k for k in trial.operations if k in gap.operations]
+        def is_wrong_up_to(last: int) -> bool:
+            part = replace(trial, operations=leading_to(self._eager, last, trial.operations))
+            return mismatch_of(part.expected, part.outputs(optimised=False), self._tolerance) is not None
+
         if isinstance(self._route, OnnxRoute):
             if is_right(trial.outputs(spec=REFERENCE)):
-                return RuntimesFault(culprits.first_line(self._eager, inside))
+                return RuntimesFault(culprits.first_line(self._eager, trial.operations))
             if is_right(trial.outputs(optimised=False)):
                 return culprits.optimiser_rule(trial, self.mismatch(gap), is_right)
-        return culprits.translation(trial, culprits.first_line(self._eager, inside), self.mismatch(gap))
+        first = next(filter(is_wrong_up_to, trial.operations[:-1]), trial.operations[-1])
+        return culprits.translation(trial, self._eager.line(first), self.mismatch(gap))
 
     @cached_property
-    def _capture_gaps(self) -> list[tuple[Gap, list[PyTorchLine]]]:
-        """Where the captured program, run by PyTorch itself, parts from the eager run. Each with its own lines."""
-        found: list[tuple[Gap, list[PyTorchLine]]] = []
+    def _capture_gaps(self) -> list[tuple[Gap, GapSearch]]:
+        """Where the captured program, run by PyTorch itself, parts from the eager run."""
+        found: list[tuple[Gap, GapSearch]] = []
         with suppress(Stuck):
             flow = self._host.captured_flow()
             if (len(flow.inputs), len(flow.outputs)) != (len(self._feeds), len(self._eager.flow.outputs)):
@@ -214,23 +221,24 @@ class StageFinder:
             program = HostedProgram(flow, self._feeds, self._route.runner, self._host.run_captured)
             search = GapSearch(self._eager, program, self._tolerance, flow.outputs)
             while len(found) < MOST_CAPTURE_GAPS and search.mismatch() and (gap := search.close_next()):
-                computing = [k for k in gap.nodes if program.graph.writes[k][0] not in program.graph.constant]
-                found.append((gap, [program.lines[k] for k in computing]))
+                found.append((gap, search))
         return found
 
     def _in_the_capture(self, gap: Gap) -> Fault | None:
-        for own, lines in self._capture_gaps:
-            if not set(own.operations).isdisjoint(gap.operations) and self._is_same_as(own, gap):
-                eager = [self._eager.line(k) for k in own.operations]
-                return culprits.capture(eager, lines, self.mismatch(gap))
+        near = {*gap.operations, *self._eager.graph.all_ancestors(gap.operations)[:MOST_EARLIER_OPERATIONS]}
+        for own, search in reversed(self._capture_gaps):
+            if not near.isdisjoint(own.operations) and self._was_captured(gap, own):
+                return culprits.capture(own, search, self.mismatch(gap))
         return None
 
-    def _is_same_as(self, captured: Gap, gap: Gap) -> bool:
-        """Where both end at one result, the file must hold what was captured."""
-        if captured.right != gap.right or isinstance(captured.got, Failure) or isinstance(gap.got, Failure):
-            return True
-        right, got = self._eager.values[gap.right], fitted(gap.got, captured.got)
-        return error_of(captured.got, got) <= SAME_SHARE * error_of(right, fitted(captured.got, right))
+    def _was_captured(self, gap: Gap, captured: Gap) -> bool:
+        """Whether the captured program, with that gap of its own open, computes the export's wrong result too."""
+        if isinstance(gap.got, Failure):
+            return not set(gap.operations).isdisjoint(captured.operations) or captured.breaks
+        alikes = LookAlikes(captured.values).of(gap.got, ALIKE)[:MOST_ALIKE]
+        right = self._eager.values[gap.right]
+        limit = SAME_SHARE * min(error_of(right, fitted(gap.got, right)), 1.0)
+        return any(error_of(gap.got, fitted(captured.values[name], gap.got)) <= limit for name in alikes)
 
     def _unexplained(self, gap: Gap) -> str:
         line = culprits.first_line(self._eager, gap.operations)
@@ -250,7 +258,7 @@ def modules_that_train(host: "Host", eager: Eager, feeds: Values, route: Route) 
         calm = Eager.record(host, feeds, route.runner)
     finally:
         host.use_eval(False)
-    if mismatch_of(*([run.values[name] for name in run.flow.outputs] for run in (eager, calm)), Tolerance()) is None:
+    if mismatch_of(eager.outputs, calm.outputs, Tolerance()) is None:
         return
     counts = [Counter(map(culprits.signature, run.flow.operations)) for run in (eager, calm)]
     for run in eager, calm:

@@ -88,7 +88,7 @@ def of_trace(graph: torch.Graph, given: Sequence[Any], positions: Sequence[int])
     for node in graph.nodes():
         frames = re.findall(r"(?m)^(.+?)\((\d+)\): ", node.sourceRange())
         line = line_among(((f, int(n)) for f, n in frames), node.kind().replace("::", "."), _module_of(node))
-        reads = {value.debugName(): value for value in _read_from_outside(node)}
+        reads = {value.debugName(): value for value in _read_from_outside(node) if not _is_constant(value)}
         operations.append(Operation(tuple(reads), tuple(value.debugName() for value in node.outputs()), line))
         computes.append(partial(_call_alone, cache(partial(_as_function, graph, node, reads)), list(reads)))
     outputs = tuple(value.debugName() for value in graph.outputs())
@@ -114,16 +114,22 @@ def _read_from_outside(node: torch.Node) -> Iterator[torch.Value]:
             own |= {value.unique() for value in inner.outputs()}
 
 
+def _is_constant(value: torch.Value) -> bool:
+    """It stays with its reader: on the way through Python, a number that stands for a tensor would lose that mark."""
+    return value.node().kind() == "prim::Constant"
+
+
 def _as_function(_owner: torch.Graph, node: torch.Node, reads: Mapping[str, torch.Value]) -> Callable[..., Any]:
     """A node lives only as long as its graph is held."""
     graph = torch.Graph()
     inputs = {name: graph.addInput().setType(_without_sizes(value.type())) for name, value in reads.items()}
+    for value in filter(_is_constant, _read_from_outside(node)):
+        inputs[value.debugName()] = graph.insertNode(graph.createClone(value.node(), lambda own: own)).output()
     clone = graph.insertNode(graph.createClone(node, lambda value: inputs[value.debugName()]))
     for value in clone.outputs():
         graph.registerOutput(value.setType(_without_sizes(value.type())))
     graph.makeMultiOutputIntoTuple()
-    function = torch._C._create_function_from_graph("operation", graph)
-    return (lambda *args: [function(*args)]) if node.outputsSize() == 1 else function
+    return torch._C._create_function_from_graph("operation", graph)
 
 
 def _without_sizes(kind: Any) -> Any:

@@ -17,12 +17,14 @@ from bisect_nn.frontends.torch.inside.example import Example
 
 # For each input that the file may have: the number of an argument, or the value of a plain number in the example.
 Inputs = list[int | np.ndarray]
+_translations: dict[str, Any] = {}
 
 
 def to_onnx(example: Example, file: Path, **changes: Any) -> tuple[Callable[[], captured.Captured], Inputs]:
     args, kwargs = example.copied()
     options = example.options | changes
-    with example.left_as_it_is(), _keeping_traces() as traces:
+    is_stock = not options.get("custom_translation_table")
+    with example.left_as_it_is(), _keeping_traces() as traces, reusing_translations(options["dynamo"] and is_stock):
         program = torch.onnx.export(example.module, args, str(file), kwargs=kwargs, **options)
     if program is not None:
         return partial(captured.of_exported_program, program.exported_program), _inputs_of(program, (args, kwargs))
@@ -67,6 +69,24 @@ def _keeping_traces() -> Iterator[list[tuple[torch.Graph, list[torch.Tensor]]]]:
 
     with patch.object(torch.jit, "_get_trace_graph", keeping):
         yield traces
+
+
+@contextmanager
+def reusing_translations(is_wanted: bool = True) -> Iterator[None]:
+    """Building the table of translations is two thirds of the time of a small export."""
+    if not is_wanted:
+        yield
+        return
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    build = ONNXRegistry.from_torchlib
+
+    def built_once(**options: Any) -> Any:
+        key = repr(options)
+        return _translations.get(key) or _translations.setdefault(key, build(**options))
+
+    with patch.object(ONNXRegistry, "from_torchlib", staticmethod(built_once)):
+        yield
 
 
 def to_program(example: Example) -> torch.export.ExportedProgram:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import runpy
+import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -214,7 +215,7 @@ class Host:
     def run_script(self, path: Path) -> tuple[int, str]:
         """Its exit status, and what it printed. A new process would spend seconds on importing PyTorch."""
         printed = io.StringIO()
-        with contextlib.redirect_stdout(printed), torch.random.fork_rng(devices=[]):
+        with contextlib.redirect_stdout(printed), exporting.reusing_translations("onnxscript" in sys.modules):
             try:
                 runpy.run_path(str(path), run_name="__main__")
             except SystemExit as end:
@@ -267,7 +268,7 @@ class Host:
             return recorder.record(inputs, lambda: self._example.module(*args, **kwargs))
 
     def _computed(self, results: Iterable[tuple[str, Any]], stage: str) -> Computed:
-        values, failures, path = {}, dict[str, Failure](), self._new_file()
+        values, failures, path = Entries(), dict[str, Failure](), self._new_file()
         for name, result in results:
             if isinstance(result, Exception):
                 failures[name] = raised(result, stage, {}).failure
