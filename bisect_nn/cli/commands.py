@@ -8,6 +8,7 @@ from typing import Any
 import bisect_nn
 from bisect_nn.cli.arguments import add_budget, add_model, add_out, add_search, add_sides, add_tolerance
 from bisect_nn.errors import Interrupted
+from bisect_nn.frontends.torch.request import is_pytorch
 from bisect_nn.results import SIDES
 from bisect_nn.runtimes.spec import TRUSTED, parse_spec
 from bisect_nn.settings import DEFAULT_TRIAGE_BUDGET, Settings
@@ -28,7 +29,8 @@ _PRINTERS = {
 def call(command: str, arguments: argparse.Namespace) -> int:
     flags = {name: value for name, value in vars(arguments).items() if value is not None and name != "json"}
     with Pool(arguments.jobs) as pool:
-        if command in ("bisect", "fix"):  # the workers import their runtimes while this process imports the search
+        # The workers import their runtimes while this process imports the search.
+        if command in ("bisect", "fix") and not is_pytorch(arguments.model):
             sides = Settings(**{name: flags[name] for name in ("a", "b", "python") if name in flags})
             pool.warm([parse_spec(sides.a), parse_spec(sides.b), TRUSTED])
         from bisect_nn.report.terminal import ProgressLine
@@ -54,13 +56,23 @@ def _show(command: str, result: Any, as_json: bool) -> None:
 
 
 def _bisect(parser: argparse.ArgumentParser) -> None:
-    for add in add_model, add_sides, add_tolerance, add_search, add_budget:
+    _search(parser)
+    add = parser.add_argument_group("from PyTorch").add_argument
+    add("--onnx", type=Path, metavar="FILE", help="an export of the module that you already have")
+    deployed = "the example as the deployed program prepares it: .npz, .npy or NAME=FILE; may be repeated"
+    add("--b-inputs", action="append", metavar="PATH", help=deployed)
+
+
+def _search(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, "an .onnx or .onnxtxt file, or FILE.py:FUNCTION that returns a PyTorch (module, args)")
+    add_sides(parser, f"{Settings.b}, or {TRUSTED.name} for a PyTorch module")
+    for add in add_tolerance, add_search, add_budget:
         add(parser)
     add_out(parser, "bisect-nn-out")
 
 
 def _fix(parser: argparse.ArgumentParser) -> None:
-    _bisect(parser)
+    _search(parser)
     parser.add_argument("--keep", choices=SIDES, help="the side whose result to keep where blame is undecided")
     parser.epilog = "exit codes: 0 fixed, split or not needed, 1 not fixed, 2 bad usage or input, 3 unresolved"
 

@@ -1,5 +1,6 @@
 """Reads a model file, and refuses a bad one with a message that names the fix."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -45,6 +46,10 @@ def _parse(path: Path) -> onnx.ModelProto:
         _refuse_as(files.by_suffix(path / "saved_model.pb"), path)
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give one .onnx or .onnxtxt file, or use `bisect-nn triage`.")
+    if re.search(r"\.py(:\w*)?$", path.name):
+        raise UsageError(
+            f"{path} is Python, and this takes an ONNX file. `bisect-nn fix FILE.py:FUNCTION` writes a checked one."
+        )
     require_content(path, "model")
     if path.suffix.lower() in (".onnxtxt", ".onnxtext"):
         return _parse_text(path)

@@ -179,7 +179,10 @@ class Format:
 
 _ZIP = rb"PK\x03\x04"
 _TARS = ".tar.gz .tgz .tar.bz2 .tar.xz .tar.zst"
-_FROM_TORCH = "Load it in PyTorch, and write an ONNX file with torch.onnx.export."
+_FROM_TORCH = (
+    "Loading it can run code, so bisect-nn does not. Write a function that loads it and returns (module, args), and "
+    "run `bisect-nn FILE.py:FUNCTION`. Or write an ONNX file with torch.onnx.export."
+)
 _FROM_KERAS = 'Load it in Keras, and write an ONNX file with model.export("model.onnx", format="onnx").'
 _FROM_SOURCE = "It cannot be turned back: give the ONNX file that it was made from."
 _FROM_HUB = "For a Hugging Face model, run `optimum-cli export onnx --model FOLDER OUT`."

@@ -1,7 +1,9 @@
 """`bisect_nn.bisect` and `bisect_nn.assert_agree`."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from bisect_nn.frontends.torch.request import Request
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.report import text
 from bisect_nn.report.folder import BISECT_NAMES
@@ -14,11 +16,14 @@ from bisect_nn.tensors.shapes import ShapesArgument
 
 
 def bisect(
-    model: ModelArgument,
-    a: str = Settings.a,
-    b: str = Settings.b,
-    inputs: InputsArgument = None,
+    model: ModelArgument | Any,
+    a: str | None = None,
+    b: str | None = None,
+    inputs: InputsArgument | Any = None,
     *,
+    onnx: PathArgument | None = None,
+    b_inputs: InputsArgument = None,
+    export_options: Mapping[str, Any] | None = None,
     shapes: ShapesArgument = None,
     python: str | None = None,
     seed: int = 0,
@@ -34,15 +39,23 @@ def bisect(
 ) -> Report:
     """Find why `model` differs between the backends `a` and `b`. The arguments are the command's flags.
 
+    `model` may also be "FILE.py:FUNCTION", or a PyTorch module. A module's example goes in `inputs`, and its
+    options for `torch.onnx.export` in `export_options`. Side a is then the module itself.
+
     The report and repros go to `out`, or to a new temporary folder; see `Report.out`. Raises
     UsageError for bad input. After Ctrl-C the results so far are saved before KeyboardInterrupt goes on.
     """
-    settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs)
+    request = Request(model, inputs, shapes, onnx, b_inputs, export_options)
+    settings = Settings(*request.sides(a, b), seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs)
     with open_run(settings, out, BISECT_NAMES, progress) as run:
+        if request.is_pytorch:
+            from bisect_nn.frontends.torch.method import bisect_module
+
+            return run.finish(bisect_module(run, request))
         return run.finish(find_faults(Session.load(run, model, inputs, shapes)))
 
 
-def assert_agree(model: ModelArgument, *arguments: Any, **flags: Any) -> Report:
+def assert_agree(model: ModelArgument | Any, *arguments: Any, **flags: Any) -> Report:
     """For test suites. It takes the arguments of `bisect`, and raises AssertionError unless the sides agree, or
     differ only by rounding. A tolerance of your own is held to in either case.
     """

@@ -5,50 +5,30 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from bisect_nn.errors import Stopped, Stuck, UsageError
 from bisect_nn.frontends.torch import repro, runtime_stage
 from bisect_nn.frontends.torch.faults import Fault, place
 from bisect_nn.frontends.torch.inquiry import Inquiry
+from bisect_nn.frontends.torch.request import Request
 from bisect_nn.frontends.torch.routes import OnnxRoute, is_direct
 from bisect_nn.frontends.torch.source import Function, Given, hosting
-from bisect_nn.graph.inputs import InputsArgument, input_files
+from bisect_nn.graph.inputs import input_files
 from bisect_nn.probe.recording import Believed
 from bisect_nn.report.bisect_page import write_page
 from bisect_nn.report.files import write_json
 from bisect_nn.results import BackendInfo, Effect, Finding, Harmless, Report, Retained, Side, Stage, Unresolved, Verdict
-from bisect_nn.run.opening import PathArgument, Run
+from bisect_nn.run.opening import Run
 from bisect_nn.run.session import environment
 from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.scope import overtime
 from bisect_nn.tensors.files import require_content
-from bisect_nn.tensors.shapes import ShapesArgument
 
 MOST_PLACES = 4
 _ALWAYS_WALKED: tuple[Stage, ...] = ("capture", "translation", "optimiser", "runtime")
-
-
-@dataclass(frozen=True)
-class Request:
-    """`model` is FILE.py:FUNCTION, or a module whose example is then `inputs`."""
-
-    model: Any
-    inputs: Any = None
-    shapes: ShapesArgument = None
-    onnx: PathArgument | None = None
-    b_inputs: InputsArgument = None
-    export_options: Mapping[str, Any] | None = None
-
-    @property
-    def is_function(self) -> bool:
-        return isinstance(self.model, str | Path)
-
-    @property
-    def files(self) -> InputsArgument:
-        return self.inputs if self.is_function else None
 
 
 def bisect_module(run: Run, request: Request) -> Report:
@@ -66,11 +46,7 @@ def inquiring(run: Run, request: Request) -> Iterator[Inquiry]:
     side, file = parse_spec(run.settings.b), Path(request.onnx) if request.onnx else None
     source: Function | Given
     if request.is_function:
-        if request.export_options is not None:
-            raise UsageError("export_options goes with a module. Let the function return (module, args, options).")
         source = Function.parse(str(request.model), run.settings.python or side.options.get("python"))
-    elif request.inputs is None:
-        raise UsageError("A module needs its example: bisect(module, inputs=args).")
     else:
         source = Given(request.model, request.inputs, request.export_options)
     if file and is_direct(side):

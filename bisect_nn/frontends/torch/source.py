@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -13,24 +12,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from bisect_nn.errors import CannotRun, Stuck, UsageError
+from bisect_nn.frontends.torch.request import FUNCTION
 from bisect_nn.scope import raise_if_stopped
 from bisect_nn.workers.child import Child, Died, Failed
 
 if TYPE_CHECKING:
     from bisect_nn.frontends.torch.inside.host import Host
 
-_FUNCTION = re.compile(r"(?s)(.+\.py)(?::([^/]*))?")
 _host: "Host"  # in the module's own process
 
 
 class Crashed(Stuck):
     """The module's process ended, or gave no answer in time. The next question starts a new one."""
-
-
-def is_pytorch(model: object) -> bool:
-    if isinstance(model, str | os.PathLike):
-        return _FUNCTION.fullmatch(os.fspath(model)) is not None
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,7 @@ class Function:
 
     @classmethod
     def parse(cls, text: str, python: str | None) -> "Function":
-        match = _FUNCTION.fullmatch(text)
+        match = FUNCTION.fullmatch(text)
         assert match is not None
         if not os.path.isfile(match[1]):
             raise UsageError(f"The file {match[1]} does not exist. Check the path.")
