@@ -45,6 +45,8 @@ def test_only_the_same_symptom_is_bad_and_skips_leave_a_named_gap(index):
     assert bounds(history) == ("1.0", "1.3", "1.5") and history.advice == "Upgrade to 1.5 or later."
     skipped = {t.version: t.reason.partition(":")[0] for t in history.tried if t.result == "skipped"}
     assert skipped == {"1.1": "does not load", "1.2": "does not install", "1.4": "fails in another way"}
+    with pytest.raises(TypeError):
+        bool(history)
     assert history.gaps == (Gap("first_bad", ("1.1", "1.2")), Gap("first_fixed", ("1.4",)))
 
 
@@ -78,7 +80,7 @@ def test_the_answer_goes_into_the_issue_and_the_cache_serves_offline(index, cli,
     issue = folder / "issue.md"
     before = issue.read_text()
     assert run_script(folder).returncode == 1 and "environments" not in before
-    with pytest.raises(UsageError, match="Give --b"):  # a folder may not ask for an install
+    with pytest.raises(UsageError, match=r"bisect-nn releases .* --b toy:version=1\.1$"):
         bisect_nn.releases(folder)
 
     done = cli("releases", folder, "--b", "toy:version=1.1")

@@ -29,9 +29,11 @@ def test_an_output_folder_is_checked_and_reused(stored, warm):
     assert ReproFolder.open(out / "finding-1").about.suspect == "a"
     result = bisect_nn.check(out / "finding-1", git_bisect=True)
     assert (result.exit_code, result.same_fault, result.backends["b"].spec) == (1, True, SIDES["b"])
+    with pytest.raises(TypeError, match=r"result\.agrees"):
+        bool(result)
     (out / "mine.txt").write_text("kept")
     assert bisect_nn.bisect(stored / "models/matvec.onnxtxt", "ort:opt=off", "reference", out=out).verdict == "agree"
-    assert not (out / "finding-1").exists() and (out / "mine.txt").read_text() == "kept"
+    assert (out / "earlier/1/finding-1/repro.py").exists() and (out / "mine.txt").read_text() == "kept"
 
 
 def test_a_baseline_stays_known_in_its_own_folder(stored):
@@ -39,6 +41,8 @@ def test_a_baseline_stays_known_in_its_own_folder(stored):
     (then,) = json.loads((night / "triage.json").read_text())["bugs"]
     result = bisect_nn.triage(stored / "models", **SIDES, baseline=night, out=night, shrink=False)
     (bug,) = result.bugs
+    with pytest.raises(TypeError):
+        bool(result)
     assert (result.exit_code, bug.status, bug.models, bug.unmatched) == (0, "known", ("matvec.onnxtxt",), ())
     assert then["fingerprint"] in bug.fingerprints and (night / bug.repro / "repro.py").is_file()
     assert len(list((night / "models").iterdir())) == 1

@@ -10,7 +10,7 @@ import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.workflows.triage.bugs import Fate, group, read_baseline
 from bisect_nn.workflows.triage.results import Bug, Hit, ModelRow
-from tests.models import FIXTURES, chain, save
+from tests.models import FIXTURES, chain, save, text_model
 
 IMPORT_ERRORS = FIXTURES / "baseline-v1-import-errors"
 REPRO = "bugs/a0ca043e7d52c1a1"
@@ -53,6 +53,32 @@ def test_old_fingerprints_of_one_fault_become_one_known_bug(tmp_path):
     second = bisect_nn.triage(tmp_path / "models", **options, baseline=first.out, out=tmp_path / "second")
     assert (second.exit_code, statuses(second.bugs)) == (0, [("known", 1)])
     assert (second.bugs[0].fingerprint, second.bugs[0].aliases) == (bug.fingerprint, ("old1", "old2"))
+
+
+def test_a_second_bug_in_a_known_op_is_new(tmp_path):
+    def add(name, axis, shape):
+        text = f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Concat<axis={axis}>(x) }}"
+        (tmp_path / name).write_bytes(text_model(text).SerializeToString())
+
+    options = {"b": "planted:faults=Concat.values", "jobs": 1, "shrink": False}
+    add("first.onnx", 0, "3,4,5")
+    then = bisect_nn.triage(tmp_path, **options, out=tmp_path / "then")
+    add("larger.onnx", 0, "6,4")
+    add("second.onnx", 1, "3,4,5")
+    now = bisect_nn.triage(tmp_path, **options, baseline=then.out, out=tmp_path / "now")
+    assert (now.exit_code, statuses(now.bugs)) == (1, [("known", 2), ("new", 1)])
+
+
+def test_the_models_of_an_older_baseline_keep_their_bug_and_another_model_does_not(baseline, tmp_path):
+    edit(baseline, lambda run: run["bugs"][0].update(models=["m", "n", "absent"]))
+    (before,) = read_baseline(baseline, tmp_path / "copy")
+    first, second, third = (before.fingerprint[:10] + end * 6 for end in "123")
+    bugs = group([row("m", first), row("n", second), row("later", third)], tmp_path, [before], {})
+    assert [(bug.status, bug.models, bug.unmatched) for bug in bugs] == [
+        ("known", ("m", "n"), ("absent",)),
+        ("new", ("later",), ()),
+    ]
+    assert bugs[0].fingerprint in bugs[1].note
 
 
 def row(name, fingerprint, final=True):

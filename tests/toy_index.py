@@ -15,6 +15,7 @@ from bisect_nn import Backend, Script
 class Toy(Backend):
     name = "toy"
     distribution = "toy-runtime"
+    package = "toy_runtime"
 
     def version(self):
         import toy_runtime

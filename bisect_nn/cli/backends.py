@@ -7,6 +7,7 @@ from rich.filesize import decimal
 
 from bisect_nn import runtimes
 from bisect_nn.environments import release_cache
+from bisect_nn.environments.active import active_python
 from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.report.files import json_text
 from bisect_nn.report.terminal import say
@@ -43,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
             ),
             "bold",
         )
+        if backend["python"]:
+            say(f"  from the active environment: {plain(backend['python'])}")
         if backend["problem"]:
             say(f"  {plain(backend['problem'])}", "yellow")
         for key, meaning in backend["options"].items():
@@ -71,13 +74,16 @@ def _clear_cache(as_json: bool) -> int:
 
 def _describe(name: str, runner: Runner) -> dict:
     described = {"name": name, "available": True, "version": None, "problem": None, "install": None, "options": {}}
+    described["python"] = None  # the active environment's, where the runtime is taken from there
     try:
         target, found = find_backend(name)
         described |= {
             "install": found.install or None,
             "options": {row.key: row.description for row in options_of(found)},
         }
-        described["version"] = runner.version(Spec(name, target))
+        python = active_python(found.package)
+        described["version"] = runner.version(Spec(name, target).with_options({"python": python} if python else {}))
+        described["python"] = python
     except CannotRun as error:
         described |= {"available": False, "problem": str(error)}
     except UsageError:  # it needs an option before it has a version, as cmd does

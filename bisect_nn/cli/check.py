@@ -45,7 +45,7 @@ def _skip_commit(reason: str) -> int:
 
 
 def _print_check(result: Check) -> None:
-    a, b = (text.plain(backend.spec) for backend in result.backends.values())
+    a, b = (text.plain(f"{backend.spec} {backend.version}") for backend in result.backends.values())
     if result.mismatch:
         say(f"{a} and {b} mismatch: {text.mismatch_sentence(result.mismatch, result.backends)}", "red")
     else:

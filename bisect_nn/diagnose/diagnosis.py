@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from bisect_nn.diagnose.blame import cast_votes, cross_examine, precision_loss, tally
-from bisect_nn.diagnose.fingerprint import fingerprint, root_fingerprint
+from bisect_nn.diagnose.fingerprint import fingerprint_of
 from bisect_nn.diagnose.optimiser import Origin, find_origin
 from bisect_nn.diagnose.root import Chain, chain_of, root_without_chain, source_of, trace_of
 from bisect_nn.diagnose.still_the_bug import problem_for
@@ -61,7 +61,7 @@ class Diagnosis:
     is_final: bool  # no stop cut it short
 
     def is_same_bug(self, other: "Diagnosis") -> bool:
-        """An error's fingerprint leaves out its words and its line, which tell two bugs apart."""
+        """An error's fingerprint leaves out its line, which tells two bugs in one function apart."""
         own, theirs = self.evidence, other.evidence
         if self.chain and self.source and other.source:
             return (self.fingerprint, self.source) == (other.fingerprint, other.source)
@@ -100,11 +100,8 @@ def diagnose(cause: Settled) -> Diagnosis:
     blamed = [pair.spec(side).name for side in SIDES if evidence.blame in (side, "both")]
     if side and evidence.origin.where == "rewriter":  # the same bug before any runtime
         blamed = [str(pair.spec(side).rewriter)]
-    name = (
-        root_fingerprint(chain.bug, blamed)
-        if chain
-        else fingerprint(problem.case, mismatch.kind, blamed, evidence.origin.passes)
-    )
+    symptom = Symptom.of(mismatch, names_in(case))
+    name = fingerprint_of(problem.case, symptom, blamed, evidence.origin.passes, chain.bug if chain else None, source)
     graph = cause.graph
     place = next((graph.producer[name] for name in (root.output if root else ()) if name in graph.producer), None)
     notes = exported_from(graph.nodes[cause.position[-1] if place is None else place])

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -17,6 +18,7 @@ from weakref import WeakValueDictionary
 
 from bisect_nn.backends.abilities import Followable, HasPasses, ListsOps, View, Watch
 from bisect_nn.backends.protocol import Coverage
+from bisect_nn.environments.active import active_python
 from bisect_nn.errors import CannotRun, Stopped, UsageError
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
@@ -25,7 +27,7 @@ from bisect_nn.runtimes.spec import TRUSTED, Spec
 from bisect_nn.scope import TICK, raise_if_stopped, result_of
 from bisect_nn.tensors import store
 from bisect_nn.workers import worker as inside
-from bisect_nn.workers.child import Call, call_of, converse
+from bisect_nn.workers.child import Call, call_of, converse, name_of
 from bisect_nn.workers.forkserver import Ending
 from bisect_nn.workers.pool import Pool, Worker
 from bisect_nn.workers.worker import Entries, Kept, OnDisk, Raised, Seen, Stage, Watching, task
@@ -96,6 +98,8 @@ class Runner:
         fix = f" Install it with: {spec.backend.install}" if spec.backend.install else ""
         if "python" in spec.options:  # the stock wheel would replace the user's own build
             fix = " That interpreter needs numpy, onnx and the backend." * (not spec.release)
+            if spec.options["python"] == active_python(spec.backend.package):
+                fix += f" It is your active one. To test bisect-nn's own copy instead, give --python {sys.executable}"
         return f"The backend {spec} cannot be loaded ({cause}).{fix}"
 
     def run(
@@ -227,7 +231,7 @@ class Runner:
         """Run a script in a new process. Returns its exit status, None after `timeout`, and what it printed."""
         log = self._new_pack()
         Path(log.path).touch()
-        ending = self._exchange(TRUSTED, task(inside.run_script, str(path), Path(log.path)), timeout, True).ending
+        ending = self._exchange(TRUSTED, call_of(inside.run_script, str(path), Path(log.path)), timeout, True).ending
         return ending.status if ending else None, Path(log.path).read_text(errors="replace")
 
     def _new_pack(self) -> store.Pack:
@@ -298,7 +302,9 @@ class Runner:
             elif on_seen:
                 on_seen(event.entries)
 
-        call = call_of(inside.perform, spec.target, spec.options, self.log, work)
+        call: Call[Any] = call_of(inside.perform, spec.target, spec.options, self.log, work)
+        if work.function == name_of(inside.run_script):  # it needs no backend, and this one may not import
+            call = work
         try:
             value = converse(worker.channel, call, on_event, watch)
         except EOFError:

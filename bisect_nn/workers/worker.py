@@ -255,7 +255,7 @@ def _normalised(value: Any) -> store.Held:
     return None if value is None else np.asarray(value)
 
 
-def run_script(_: Backend, path: str, log: Path) -> None:
+def run_script(path: str, log: Path) -> None:
     """Be `python repro.py`, without bisect-nn. This process has only imported so far, and ends here."""
     _print_to(log)
     for name in [name for name in sys.modules if name.partition(".")[0] == "bisect_nn"]:

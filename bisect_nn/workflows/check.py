@@ -8,7 +8,7 @@ from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.noise import look_closer
 from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY
 from bisect_nn.report.files import write_json
-from bisect_nn.results import BackendInfo, Mismatch, Side
+from bisect_nn.results import BackendInfo, CommandResult, Mismatch, Side
 from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument, Session
 from bisect_nn.settings import DEFAULT_TIMEOUT
@@ -21,8 +21,10 @@ RESULT = "check.json"
 
 
 @dataclass(frozen=True)
-class Check:
+class Check(CommandResult):
     """`check.json`, field for field."""
+
+    answer = "agrees"
 
     agrees: bool
     exit_code: int
@@ -57,7 +59,8 @@ def check(
     Raises UsageError for bad input, and when nothing can be compared.
     """
     given = ModelOrRepro(model, inputs, shapes)
-    settings = given.settings(a, b, rtol, atol, seed=seed, timeout=timeout, python=python, jobs=jobs)
+    flags = {"a": a, "b": b, "seed": seed, "rtol": rtol, "atol": atol, "timeout": timeout, "python": python}
+    settings = given.settings("check", flags | {"jobs": jobs, "out": out, "git_bisect": git_bisect})
     with open_run(settings, out, [RESULT] if out else [], progress) as run:
         try:
             result = check_in(given.load(run), given.repro, git_bisect)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Container
+import shlex
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,19 +11,22 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from packaging.version import VERSION_PATTERN
 
+from bisect_nn import runtimes
+from bisect_nn.environments.active import active_python
 from bisect_nn.errors import UsageError
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.probe.symptom import Symptom, names_in
 from bisect_nn.report.files import read_stored
 from bisect_nn.report.repro import REPRO_VERSION
-from bisect_nn.results import Kind, Mismatch, Side, other
+from bisect_nn.results import SIDES, Kind, Mismatch, Side, other
 from bisect_nn.run.opening import Run
 from bisect_nn.run.session import ModelArgument, Session
-from bisect_nn.runtimes.spec import is_harmless
+from bisect_nn.runtimes.spec import find_backend, is_harmless
 from bisect_nn.settings import Settings
-from bisect_nn.tensors.shapes import ShapesArgument
+from bisect_nn.tensors.shapes import ShapesArgument, parse_shapes
 
 
 @dataclass(frozen=True)
@@ -69,21 +73,25 @@ class ReproFolder:
     def inputs(self) -> Path | None:
         return self.path if (self.path / "test_data_set_0").is_dir() else None
 
-    def spec(self, side: str, default: str, has_interpreter: bool = False) -> str:
+    def spec(self, side: Side, has_interpreter: bool = False) -> str:
         """Put together again from the parts that were vetted, so that no other reading of the text can be run.
 
-        With `has_interpreter`, the user's --python stands in for the one that the folder recorded.
+        The user's own interpreter stands in for a recorded one. A `version` is left in, for the user to confirm.
         """
         stored = getattr(self.about, side)
         if stored is None:
-            return default
+            return getattr(Settings, side)
         name, _, rest = (part.strip() for part in stored.partition(":"))
         options = [[part.strip() for part in item.partition("=")] for item in rest.split(",") if item]
-        options = [option for option in options if not (has_interpreter and option[0] == "python")]
-        if not re.fullmatch(r"[\w.-]+", name) or not all(is_harmless(name, key, value) for key, _, value in options):
+        needs_interpreter = any(key == "python" for key, _, _ in options)
+        options = [option for option in options if option[0] != "python"]
+        is_vetted = re.fullmatch(r"[\w.-]+", name) and all(_is_vetted(name, key, value) for key, _, value in options)
+        if needs_interpreter and is_vetted and name in runtimes.names():
+            needs_interpreter = not has_interpreter and not active_python(find_backend(name)[1].package)
+        if not is_vetted or needs_interpreter:
             raise UsageError(
-                f"Side {side} of this repro was {stored[:200]}. A folder may not choose such options, "
-                f"which could run or load anything. Give --{side}."
+                f"Side {side} of this repro was {stored[:200]}. A folder may not choose such options, which could run "
+                f"or load anything. Give --{side}{', or --python, or activate that environment' * bool(is_vetted)}."
             )
         return name + ":" * bool(options) + ",".join(map("".join, options))
 
@@ -116,6 +124,12 @@ class ReproFolder:
             raise UsageError(f"The model {self.model} is truncated or not ONNX. Get the folder again.") from None
 
 
+def _is_vetted(name: str, key: str, value: str) -> bool:
+    if key == "version":
+        return bool(re.fullmatch(VERSION_PATTERN, value, re.VERBOSE | re.IGNORECASE))
+    return is_harmless(name, key, value)
+
+
 @dataclass(frozen=True)
 class ModelOrRepro:
     """A repro folder brings its own inputs, sides and tolerance, which serve where the user gives none."""
@@ -130,12 +144,28 @@ class ModelOrRepro:
             return None
         return ReproFolder.open(Path(self.model))
 
-    def settings(self, a: str | None, b: str | None, rtol: float | None, atol: float | None, **rest: Any) -> Settings:
+    def settings(self, command: str, flags: Mapping[str, Any]) -> Settings:
+        """`flags` are those that the user gave to `command`, beside the inputs and shapes."""
+        given = {name: value for name, value in flags.items() if value is not None}
         if repro := self.repro:
-            has_python = bool(rest.get("python"))
-            a, b = a or repro.spec("a", Settings.a, has_python), b or repro.spec("b", Settings.b, has_python)
-            rtol, atol = repro.about.rtol if rtol is None else rtol, repro.about.atol if atol is None else atol
-        return Settings(a or Settings.a, b or Settings.b, rtol=rtol, atol=atol, **rest)
+            stored = {side: repro.spec(side, "python" in given) for side in SIDES if side not in given}
+            if installs := {side: spec for side, spec in stored.items() if re.search("[:,]version=", spec)}:
+                how = shlex.join(self.command_line(command, installs | given)) or f"give {installs}"
+                raise UsageError(f"A folder may not ask for an install. To run it on the release that it names: {how}")
+            given = {"rtol": repro.about.rtol, "atol": repro.about.atol} | stored | given
+        return Settings(**{name: value for name, value in given.items() if hasattr(Settings, name)})
+
+    def command_line(self, command: str, flags: Mapping[str, object]) -> list[str]:
+        """Less the flags that say nothing. Empty for arrays, or a model that no file holds."""
+        inputs = [] if self.inputs is None else self.inputs if isinstance(self.inputs, list | tuple) else [self.inputs]
+        if not all(isinstance(source, str | os.PathLike) for source in (self.model, *inputs)):
+            return []
+        shapes = [f"{name}:[{','.join(map(str, dims))}]" for name, dims in parse_shapes(self.shapes).items()]
+        words = ["bisect-nn", command, str(self.model)]
+        for name, value in (*(("inputs", x) for x in inputs), *(("shapes", x) for x in shapes), *flags.items()):
+            if name in SIDES or (value is not None and value != getattr(Settings, name, False)):
+                words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+        return words
 
     def load(self, run: Run) -> Session:
         if self.repro is None:

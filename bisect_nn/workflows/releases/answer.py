@@ -9,7 +9,7 @@ from typing import Literal
 
 from bisect_nn.probe.symptom import WRONG_RESULTS
 from bisect_nn.report.text import count
-from bisect_nn.results import BackendInfo, Mismatch, Side
+from bisect_nn.results import BackendInfo, CommandResult, Mismatch, Side
 from bisect_nn.workflows.releases.timeline import BadRun
 from bisect_nn.workflows.releases.trials import Search, Tried
 
@@ -27,8 +27,10 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class History:
+class History(CommandResult):
     """`releases.json`, field for field."""
+
+    answer = "first_bad"
 
     package: str
     last_good: str | None

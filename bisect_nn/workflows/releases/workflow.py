@@ -1,7 +1,6 @@
 """`bisect_nn.releases`."""
 
 import os
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from bisect_nn.results import SIDES, Side, other
 from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument
 from bisect_nn.settings import DEFAULT_TIMEOUT
-from bisect_nn.tensors.shapes import ShapesArgument, parse_shapes
+from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workflows.releases.answer import Answer, History
 from bisect_nn.workflows.releases.output import RESULT, add_to_issue
 from bisect_nn.workflows.releases.trials import Search, Trials
@@ -48,7 +47,8 @@ def releases(
     if of not in (None, *SIDES):
         raise UsageError(f"There is no side {of!r}. Give --of a or --of b.")
     given = ModelOrRepro(model, inputs, shapes)
-    settings = given.settings(a, b, rtol, atol, seed=seed, timeout=timeout, budget=budget, python=python, jobs=jobs)
+    flags = {"a": a, "b": b, "seed": seed, "rtol": rtol, "atol": atol, "timeout": timeout, "python": python}
+    settings = given.settings("releases", flags | {"budget": budget, "jobs": jobs, "of": of, "all": all, "out": out})
     repro = given.repro
     side = of or (repro.as_recorded(repro.about.suspect, settings) if repro else "b")
     trials = Trials(replace(settings, budget=None), side, given, progress)  # the budget is for all releases together
@@ -60,7 +60,7 @@ def releases(
             search.run(tries_all=all)
         except Stopped as reason:
             stop_reason = str(reason)
-        history = Answer(search, stop_reason).history(run.out, _check_command(model, inputs, trials))
+        history = Answer(search, stop_reason).history(run.out, _check_command(trials))
         history = _with_issue(history, repro.path / "issue.md") if repro else history
         write_json(run.staging / RESULT, history)
         return run.finish(history)
@@ -76,23 +76,9 @@ def _with_issue(history: History, path: Path) -> History:
     return replace(history, issue=path)
 
 
-def _check_command(model: ModelArgument, inputs: InputsArgument, trials: Trials) -> list[str]:
-    """The same test, of whatever the user has built. Empty for arrays or a model that no file holds."""
-    given = [] if inputs is None else list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    files = [os.fspath(source) for source in (model, *given) if isinstance(source, str | os.PathLike)]
-    if len(files) <= len(given):
-        return []
-    settings, spec = trials.settings, trials.spec
+def _check_command(trials: Trials) -> list[str]:
+    """The same test, of whatever the user has built."""
+    settings, spec, stays = trials.settings, trials.spec, other(trials.of)
     built = spec.with_options({"python": "python"} | {key: value for key, value in spec.items if key != "version"})
-    flags: Mapping[str, object] = {
-        other(trials.of): getattr(settings, other(trials.of)),
-        trials.of: built,
-        "seed": settings.seed or None,
-        "rtol": settings.rtol,
-        "atol": settings.atol,
-        "timeout": None if settings.timeout == DEFAULT_TIMEOUT else settings.timeout,
-    }
-    shapes = [f"{name}:[{','.join(map(str, dims))}]" for name, dims in parse_shapes(trials.given.shapes).items()]
-    pairs = [*flags.items(), *(("inputs", file) for file in files[1:]), *(("shapes", shape) for shape in shapes)]
-    words = [word for flag, value in pairs if value is not None for word in (f"--{flag}", str(value))]
-    return ["bisect-nn", "check", files[0], *words, "--git-bisect"]
+    flags = {name: getattr(settings, name) for name in (stays, "seed", "rtol", "atol", "timeout")}
+    return trials.given.command_line("check", {trials.of: built, **flags, "git_bisect": True})

@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bisect_nn.diagnose.fingerprint import FINGERPRINT_VERSION, family_of
 from bisect_nn.errors import UsageError
 from bisect_nn.report.files import read_stored
 from bisect_nn.workflows.repro_folder import ReproFolder
-from bisect_nn.workflows.triage.results import FINGERPRINT_VERSION, TRIAGE_VERSION, Bug, Hit, ModelRow, Triage
+from bisect_nn.workflows.triage.results import TRIAGE_VERSION, Bug, Hit, ModelRow, Triage
 
 _FIX = "Give the --out folder of a finished run."
 _NOT_CARRIED = ("unshrunk", "__pycache__")
@@ -74,7 +75,7 @@ def group(rows: Sequence[ModelRow], out: Path, baseline: Sequence[Bug], fates: M
     explained: set[str] = set().union(*names.values())
     renamed: set[str] = set()
     for old in baseline:
-        successors = _same_error_in_its_models(old, names[old], rows, out) - explained
+        successors = _successors(old, names[old], rows, out) - explained
         renamed |= successors
         if not hits_of(names[old], rows):  # or else it has turned out to be two bugs, both known
             names[old] |= successors
@@ -84,7 +85,9 @@ def group(rows: Sequence[ModelRow], out: Path, baseline: Sequence[Bug], fates: M
     rest = [hit for row in rows for hit in row.findings if hit.final or not baseline]
     for name in dict.fromkeys(hit.fingerprint for hit in rest if hit.fingerprint not in taken):
         bug = _from_hits({name}, rows, out)
-        bugs.append(replace(bug, status="known") if name in renamed else bug)
+        kin = next((old for old in bugs if family_of(name) in map(family_of, old.fingerprints)), None)
+        note = kin and f"It has the ops of {kin.fingerprint}, but other settings or another error."
+        bugs.append(replace(bug, status="known" if name in renamed else "new", note=note or ""))
     return sorted(bugs, key=lambda bug: (-len(bug.models), bug.status == "fixed", bug.title, bug.fingerprint))
 
 
@@ -98,15 +101,17 @@ def _from_hits(fingerprints: Collection[str], rows: Sequence[ModelRow], out: Pat
     return Bug(hit.fingerprint, "new", hit.title, hit.kind, hit.blame, models, str(out / hit.repro), hit.elements)
 
 
-def _same_error_in_its_models(old: Bug, names: Collection[str], rows: Sequence[ModelRow], out: Path) -> set[str]:
-    """Another bisect-nn may have cut a repro that is a sibling of the model's bug, with the same words."""
-    found = set()
-    for row in rows:
-        if old.kind == "error" and row.name in old.unmatched and not hits_of(names, [row]):
-            for hit in row.findings:
-                with suppress(UsageError):
+def _successors(old: Bug, names: Collection[str], rows: Sequence[ModelRow], out: Path) -> set[str]:
+    """Today's fingerprints for a bug of an older baseline, from the models that hit it then."""
+    found, families = set(), set(map(family_of, old.fingerprints))
+    for row in (row for row in rows if row.name in old.unmatched):
+        for hit in (hit for hit in row.findings if hit.final):
+            if family_of(hit.fingerprint) in families:
+                found.add(hit.fingerprint)
+            elif old.kind == "error" and not hits_of(names, [row]):
+                with suppress(UsageError):  # its repro may have been cut so that it is a sibling, in the same words
                     then, now = ReproFolder.open(Path(old.repro)), ReproFolder.open(out / hit.repro)
-                    if hit.final and then.about.mismatch and then.is_same_fault_as(now):
+                    if then.about.mismatch and then.is_same_fault_as(now):
                         found.add(hit.fingerprint)
     return found
 

@@ -54,6 +54,9 @@ def progress_line(done: int, total: int, row: ModelRow, reused: bool) -> str:
 def print_triage(triage: Triage) -> None:
     out = triage.out
     terminal.say(triage.summary, "bold")
+    terminal.say(
+        text.plain(" against ".join(f"{each.spec} {each.version}" for each in triage.backends.values())), "dim"
+    )
     for bug in triage.bugs:
         terminal.say(f"  {bug.status:<6}{text.plain(bug.title)}", _STYLES[bug.status])
         details = [text.count(len(bug.models), "model"), text.plain(out / bug.repro), text.plain(bug.note, 200)]

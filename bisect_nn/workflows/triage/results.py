@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from bisect_nn.results import BackendInfo, Side
+from bisect_nn.results import BackendInfo, CommandResult, Side
 
 TRIAGE_VERSION = 1
-FINGERPRINT_VERSION = 2
 Fingerprint = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_]{1,64}\Z")]  # it names a folder
 
 
@@ -59,7 +58,7 @@ class Bug:
 
 
 @dataclass(frozen=True)
-class Triage:
+class Triage(CommandResult):
     summary: str
     exit_code: int
     backends: dict[Side, BackendInfo]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from bisect_nn.diagnose.fingerprint import FINGERPRINT_VERSION
 from bisect_nn.errors import Stopped, UsageError
 from bisect_nn.progress import Progress
 from bisect_nn.report.folder import MANIFEST, OutFolder
@@ -25,7 +26,7 @@ from bisect_nn.workflows.triage.bugs import Fate, copy_repro, group, hits_of, re
 from bisect_nn.workflows.triage.child import recheck, why_unstampable
 from bisect_nn.workflows.triage.collection import Finder, Task, collect
 from bisect_nn.workflows.triage.machines import Cluster, Local
-from bisect_nn.workflows.triage.results import FINGERPRINT_VERSION, Bug, ModelRow, Triage
+from bisect_nn.workflows.triage.results import Bug, ModelRow, Triage
 from bisect_nn.workflows.triage.rows import Made, row_for, unjudged
 
 T = TypeVar("T")
