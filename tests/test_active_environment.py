@@ -32,10 +32,10 @@ def active(tmp_path, monkeypatch):
 
 def test_the_active_build_is_tested_named_and_checked_again(index, active, cli, tmp_path, monkeypatch):
     (active / "numpy_and_onnx.pth").write_text(sysconfig.get_path("purelib"))
-    done = cli(index.model, "--a", "reference", "--b", "toy", "--no-shrink")
+    done = cli(index.model, "--a", "reference", "--b", "mini", "--no-shrink")
     assert done.returncode == 1 and "9.dev1" in done.stdout
     repro = tmp_path / "bisect-nn-out/finding-1"
-    assert json.loads((repro / "repro.json").read_text())["b"] == "toy:python=work"
+    assert json.loads((repro / "repro.json").read_text())["b"] == "mini:python=work"
     assert run_script(repro).returncode == 1
     again = cli("check", repro)
     assert again.returncode == 1 and "9.dev1" in again.stdout
@@ -47,20 +47,20 @@ def test_the_active_build_is_tested_named_and_checked_again(index, active, cli, 
 def test_only_a_runtime_that_it_has_and_no_named_one_is_taken_from_it(index, active, tmp_path, monkeypatch):
     (tmp_path / "tvm").mkdir()  # a clone in the working folder
     monkeypatch.chdir(tmp_path)
-    assert parse_spec("toy").options["python"] == str(tmp_path / "work/bin/python")
-    for spec in "ort", "tvm", "reference", "toy:version=1.0", f"toy:python={sys.executable}":
+    assert parse_spec("mini").options["python"] == str(tmp_path / "work/bin/python")
+    for spec in "ort", "tvm", "reference", "mini:version=1.0", f"mini:python={sys.executable}":
         assert str(parse_spec(spec)) == spec
     with pytest.raises(UsageError, match=f"needs numpy, onnx.*active.*--python {sys.executable}"):
-        bisect_nn.check(index.model, "reference", "toy")
+        bisect_nn.check(index.model, "reference", "mini")
 
 
 def test_a_repro_of_one_release_gives_the_command_that_checks_it(index, cli, tmp_path):
     index.publish("1.0", GOOD)
     (repro := tmp_path / "my repro").mkdir()
     index.model.rename(repro / "model.onnx")
-    (repro / "repro.json").write_text(json.dumps({"schema_version": 2, "a": "reference", "b": "toy:version=1.0"}))
+    (repro / "repro.json").write_text(json.dumps({"schema_version": 2, "a": "reference", "b": "mini:version=1.0"}))
     done = cli("check", "my repro", "--seed", "3", "--git-bisect")
-    assert done.stderr.endswith(": bisect-nn check 'my repro' --b toy:version=1.0 --seed 3 --git-bisect\n")
+    assert done.stderr.endswith(": bisect-nn check 'my repro' --b mini:version=1.0 --seed 3 --git-bisect\n")
 
 
 @pytest.mark.parametrize(("missing", "side"), [("tvm", "ort"), ("onnxruntime", "reference")])

@@ -139,3 +139,22 @@ def test_the_command_skips_a_commit_and_writes_only_when_asked(tmp_path, monkeyp
     printed = json.loads(capsys.readouterr().out)
     assert printed == json.loads((tmp_path / "out/check.json").read_text())
     assert (printed["agrees"], printed["same_fault"]) == (False, False)
+
+
+def test_a_model_agrees_only_if_it_does_at_other_sizes(warm):
+    pool = text_model(
+        'g (float[1,2,L] x) => (float[1,2,M] y) {y = MaxPool<auto_pad="SAME_LOWER", kernel_shape=[3], strides=[3]>(x)}'
+    )
+    inputs = {"x": np.random.default_rng(0).normal(size=(1, 2, 15)).astype(np.float32)}
+    result = bisect_nn.check(pool, inputs=inputs)
+    assert not result.agrees and result.dims["L"] % 3 and result.tried[0].dims == {"L": 15}
+    assert bisect_nn.check(pool, inputs=inputs, shapes="x:1x2x15").agrees
+    assert bisect_nn.check(pool, inputs=inputs, git_bisect=True).agrees
+
+
+def test_a_repro_of_a_symbolic_compile_is_checked_so_under_any_sides(warm, tmp_path):
+    constants = "<int64[1] last = {-1}, int64[1] end = {-99}>"
+    model = text_model(f"g (float[N,L] x) => (float[N,L] y) {constants} {{ y = Slice(x, last, end, last, last) }}")
+    report = bisect_nn.bisect(model, inputs={"x": np.float32([[1, 2, 3], [4, 5, 6]])}, shrink=False, out=tmp_path)
+    assert report.findings[0].dims == "symbolic"
+    assert bisect_nn.check(tmp_path / "finding-1", "ort:opt=off", "tvm").same_fault

@@ -31,7 +31,7 @@ def history_of(index, releases, own, **flags):
     for version, source in releases.items():
         index.publish(version, source)
     index.build(*own)
-    return bisect_nn.releases(index.model, "reference", "toy", out=index.model.parent / "out", **flags)
+    return bisect_nn.releases(index.model, "reference", "mini", out=index.model.parent / "out", **flags)
 
 
 def bounds(history):
@@ -75,15 +75,15 @@ def test_a_source_build_that_is_bad_alone_gets_a_git_bisect_line_that_runs(index
 def test_the_answer_goes_into_the_issue_and_the_cache_serves_offline(index, cli, tmp_path, monkeypatch):
     for version, source in {"1.0": GOOD, "1.1": WRONG}.items():
         index.publish(version, source)
-    report = bisect_nn.bisect(index.model, "reference", "toy:version=1.1", shrink=False, out=tmp_path / "found")
+    report = bisect_nn.bisect(index.model, "reference", "mini:version=1.1", shrink=False, out=tmp_path / "found")
     folder = report.out / report.findings[0].repro
     issue = folder / "issue.md"
     before = issue.read_text()
     assert run_script(folder).returncode == 1 and "environments" not in before
-    with pytest.raises(UsageError, match=r"bisect-nn releases .* --b toy:version=1\.1$"):
+    with pytest.raises(UsageError, match=r"bisect-nn releases .* --b mini:version=1\.1$"):
         bisect_nn.releases(folder)
 
-    done = cli("releases", folder, "--b", "toy:version=1.1")
+    done = cli("releases", folder, "--b", "mini:version=1.1")
     assert done.returncode == 0 and "Pin 1.0, and file the bug." in done.stdout
     assert "installing toy-runtime 1.0" in done.stderr
     assert issue.read_text().startswith(before.rstrip()) and "last good 1.0, first bad 1.1" in issue.read_text()
@@ -95,7 +95,7 @@ def test_the_answer_goes_into_the_issue_and_the_cache_serves_offline(index, cli,
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         index.settings.write_text(f"[global]\nindex-url = http://127.0.0.1:{deaf.getsockname()[1]}/simple")
-        bisect_nn.releases(folder, b="toy:version=1.1", out=tmp_path / "offline")
+        bisect_nn.releases(folder, b="mini:version=1.1", out=tmp_path / "offline")
     answer = json.loads((tmp_path / "offline/releases.json").read_text())
     assert (answer["last_good"], answer["first_bad"]) == ("1.0", "1.1") and "only the cache" in answer["notes"][0]
     assert issue.read_text().count("### Releases") == 1 and issue.read_text().endswith("My own words.\n")
@@ -140,7 +140,7 @@ def test_the_advice_says_only_what_was_shown(results, own, advice, tmp_path):
 def test_a_side_that_stays_must_run_the_model(index):
     index.build("1.0", BROKEN)
     with pytest.raises(UsageError, match=r"the shape is lost.*Give --of a"):
-        bisect_nn.releases(index.model, "toy", "ort", out=index.model.parent / "out")
+        bisect_nn.releases(index.model, "mini", "ort", out=index.model.parent / "out")
 
 
 @pytest.mark.parametrize("kind", ["values", "shape", "error"])

@@ -72,12 +72,12 @@ def test_a_release_runs_and_not_the_build_on_pythonpath(index, monkeypatch):
     (index.site / "toy_plugin.py").rename(index.wheels / "toy_plugin.py")  # which only this process can import
     monkeypatch.syspath_prepend(index.wheels)
     with Pool(1) as pool:
-        assert Runner(pool, 60).version(parse_spec("toy:version=1.0")) == "1.0"
+        assert Runner(pool, 60).version(parse_spec("mini:version=1.0")) == "1.0"
 
 
 def test_a_variable_that_points_at_another_build_is_dropped(index, monkeypatch):
     monkeypatch.setenv("TOY_LIBRARY_PATH", "elsewhere")
-    install(release := replace(parse_spec("toy:version=1.0").release, redirects=("TOY_LIBRARY_PATH", "UNSET")))
+    install(release := replace(parse_spec("mini:version=1.0").release, redirects=("TOY_LIBRARY_PATH", "UNSET")))
     printed = subprocess.check_output([release.python, "-c", "import os; print(*os.environ)"], text=True)
     assert "XDG_CACHE_HOME" in printed and "TOY_LIBRARY_PATH" not in printed
 
@@ -90,18 +90,18 @@ def test_only_final_releases_with_a_wheel_for_this_machine_count(index):
     with closing(ReleaseCache(print)) as cache:
         assert cache.versions("toy-runtime") == ["1.0", "1.0.post1", "1.10"]
     with pytest.raises(CannotRun, match="no usable wheels"):
-        install(parse_spec("toy:version=1.3").release)
+        install(parse_spec("mini:version=1.3").release)
 
 
 def test_two_installs_of_one_release_make_it_once(index):
-    release, together = parse_spec("toy:version=1.0").release, threading.Barrier(2)
+    release, together = parse_spec("mini:version=1.0").release, threading.Barrier(2)
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(lambda _: (together.wait(), install(release))[1], range(2))
     assert (first + second).count("installing toy-runtime 1.0") == 1 and release_cache.is_ready(release)
 
 
 def test_an_install_that_was_killed_is_not_trusted(index, monkeypatch):
-    release, make = parse_spec("toy:version=1.0").release, PackageIndex.make_environment
+    release, make = parse_spec("mini:version=1.0").release, PackageIndex.make_environment
 
     def killed(index, folder, *rest):
         make(index, folder, *rest)
@@ -119,19 +119,19 @@ def test_an_install_that_was_killed_is_not_trusted(index, monkeypatch):
 
 def test_without_a_network_the_cache_serves_and_says_what_it_lacks(index, monkeypatch):
     index.publish("1.1", GOOD)
-    install(parse_spec("toy:version=1.0").release)
+    install(parse_spec("mini:version=1.0").release)
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         index.settings.write_text(f"[global]\nindex-url = http://me:secret@127.0.0.1:{deaf.getsockname()[1]}/simple")
-        assert install(parse_spec("toy:version=1.0").release) == []
+        assert install(parse_spec("mini:version=1.0").release) == []
         with pytest.raises(CannotRun, match=r"toy-runtime 1\.1 is not in the cache") as caught:
-            install(parse_spec("toy:version=1.1").release)
+            install(parse_spec("mini:version=1.1").release)
     assert "secret" not in str(caught.value)
 
 
 def test_the_cache_shows_its_size_and_is_cleared_only_when_idle(index, cli):
-    install(release := parse_spec("toy:version=1.0").release)
+    install(release := parse_spec("mini:version=1.0").release)
     with closing(ReleaseCache(print)), pytest.raises(UsageError, match="Another run"):
         release_cache.clear()
     removed = json.loads(cli("backends", "--clear-cache", "--json").stdout)["removed"]

@@ -13,7 +13,7 @@ from bisect_nn import Backend, Script
 
 
 class Toy(Backend):
-    name = "toy"
+    name = "mini"
     distribution = "toy-runtime"
     package = "toy_runtime"
 
@@ -43,12 +43,12 @@ class ToyIndex:
 
     def __init__(self, folder, monkeypatch):
         self.wheels, self.site, self.model = folder / "wheels", folder / "site", folder / "neg.onnx"
-        for path in self.wheels, self.site / "toy-1.0.dist-info", folder / "config" / "pip":
+        for path in self.wheels, self.site / "mini-1.0.dist-info", folder / "config" / "pip":
             path.mkdir(parents=True)
         self.model.write_bytes(text_model("g (float[3] x) => (float[3] y) { y = Neg(x) }").SerializeToString())
         (self.site / "toy_plugin.py").write_text(PLUGIN)
-        (self.site / "toy-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1.0\n")
-        (self.site / "toy-1.0.dist-info/entry_points.txt").write_text("[bisect_nn.backends]\ntoy = toy_plugin:Toy\n")
+        (self.site / "mini-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: mini\nVersion: 1.0\n")
+        (self.site / "mini-1.0.dist-info/entry_points.txt").write_text("[bisect_nn.backends]\nmini = toy_plugin:Toy\n")
         # These two stand for the real ones, which they borrow from the tests' environment.
         self.wheel("numpy", "2", {"borrowed.pth": sysconfig.get_path("purelib")})
         self.wheel("onnx", "1", {})

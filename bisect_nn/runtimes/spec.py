@@ -21,6 +21,7 @@ from bisect_nn.backends.abilities import (
 )
 from bisect_nn.backends.distribution import Distribution, Release
 from bisect_nn.backends.protocol import Backend, Option, Options, Switch
+from bisect_nn.environments.active import active_python
 from bisect_nn.errors import CannotRun, UsageError, listing
 from bisect_nn.results import Failure, Source
 from bisect_nn.runtimes import backend_class, folders, names, plugins, rewritten
@@ -224,7 +225,8 @@ def find_backend(name: str) -> tuple[str, type[Backend]]:
     return target, found
 
 
-def parse_spec(text: str) -> Spec:
+def parse_spec(text: str, is_users: bool = True) -> Spec:
+    """A user's side that names no environment runs in the active one, if that has its runtime."""
     name, _, rest = text.strip().partition(":")
     target, found = find_backend(name)
     table = (*options_of(found), *EVERY_SIDE)
@@ -242,6 +244,8 @@ def parse_spec(text: str) -> Spec:
             raise CannotRun(f"There is no interpreter at {options[key]}. Give one such as VENV/bin/python.")
     if rewritten.REWRITE in options or rewritten.SKIP in options:
         rewritten.require_tool(options)
+    if is_users and not options.keys() & {"python", "version"} and (python := active_python(found.package)):
+        options["python"] = python
     spec = Spec(name, target).with_options(options)
     if spec.release and "python" in options:
         raise UsageError(f"{name} has both version= and python=, and each names an environment. Give one of them.")
@@ -249,4 +253,4 @@ def parse_spec(text: str) -> Spec:
     return spec
 
 
-TRUSTED, REFERENCE = parse_spec(BELIEVED), parse_spec(EVALUATOR)
+TRUSTED, REFERENCE = parse_spec(BELIEVED, is_users=False), parse_spec(EVALUATOR, is_users=False)

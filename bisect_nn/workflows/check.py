@@ -6,9 +6,10 @@ from bisect_nn.errors import CannotRun, Stopped, Stuck
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.noise import look_closer
-from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY
+from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
 from bisect_nn.report.files import write_json
-from bisect_nn.results import BackendInfo, CommandResult, Mismatch, Side
+from bisect_nn.results import BackendInfo, CommandResult, Dims, Mismatch, Side, Tried
+from bisect_nn.run import rounds
 from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument, Session
 from bisect_nn.settings import DEFAULT_TIMEOUT
@@ -34,6 +35,8 @@ class Check(CommandResult):
     inputs: str  # where the values came from
     notes: tuple[str, ...]
     schema_version: int = 1
+    dims: Dims | None = None  # the sizes at which it mismatches; None for the given inputs
+    tried: tuple[Tried, ...] = ()
 
 
 def check(
@@ -63,16 +66,22 @@ def check(
     settings = given.settings("check", flags | {"jobs": jobs, "out": out, "git_bisect": git_bisect})
     with open_run(settings, out, [RESULT] if out else [], progress) as run:
         try:
-            result = check_in(given.load(run), given.repro, git_bisect)
+            result = check_in(given.load(run), given.repro, git_bisect, beyond=not (given.repro or git_bisect))
         except Stopped:  # half a check says nothing
             raise KeyboardInterrupt from None
         write_json(run.staging / RESULT, result)
         return run.finish(result)
 
 
-def check_in(session: Session, repro: ReproFolder | None = None, git_bisect: bool = False) -> Check:
-    """Raises CannotRun when nothing can be compared."""
-    mismatch, same_fault = _first_mismatch(session, repro), None
+def check_in(
+    session: Session, repro: ReproFolder | None = None, git_bisect: bool = False, beyond: bool = False
+) -> Check:
+    """With `beyond`, inputs that agree are not taken for the whole model. A history of one fault must do without that,
+    since another fault at another size would pass for it. Raises CannotRun when nothing can be compared.
+    """
+    mismatch, dims, same_fault = _first_mismatch(session, repro), None, None
+    if beyond and mismatch is None:
+        mismatch, dims = _mismatch_beyond_the_samples(session)
     if repro and mismatch:
         side = mismatch.side and repro.as_recorded(mismatch.side, session.settings)
         same_fault = repro.is_same_fault(replace(mismatch, side=side))
@@ -84,17 +93,21 @@ def check_in(session: Session, repro: ReproFolder | None = None, git_bisect: boo
         backends=session.backends,
         inputs=session.sample.source,
         notes=(*session.sample.notes, *session.notes, *session.untested),
+        dims=dims,
+        tried=tuple(session.tried),
     )
 
 
 def _first_mismatch(session: Session, repro: ReproFolder | None) -> Mismatch | None:
     if repro and repro.is_unsteady:  # one good run of such a fault proves nothing
         session.pair = replace(session.pair, repeats=2 * REPEATS_WHEN_UNSTEADY)
-    graph, pair = session.graph, session.pair
     session.start_backends()
+    session.pair = repro.as_compiled(session.pair) if repro else session.pair
+    graph, pair = session.graph, session.pair
     could_show = repro is not None and repro.about.kind is not None  # a repro has shown its fault on these inputs
     for sample in session.samples:
         outcome = session.confirm(sample)
+        session.note_tried(rounds.Round(graph, sample, pair), outcome)
         could_show = could_show or not outcome.agrees or any(map(has_numbers, outcome.results["a"].outputs.values()))
         if outcome.differs and graph.random:
             try:
@@ -106,15 +119,32 @@ def _first_mismatch(session: Session, repro: ReproFolder | None) -> Mismatch | N
             if not (rest := set(graph.operators) - graph.random):
                 continue
             outcome = pair.judge(cut(graph, rest, values))
-        try:
-            outcome = (outcome.agrees and look_closer(outcome, pair)) or outcome
-        except Stuck as reason:
-            raise CannotRun(f"A part of an output differs, and {reason}.") from None
-        if outcome.mismatch:
-            return outcome.mismatch
+        if mismatch := _mismatch_in(outcome, pair):
+            return mismatch
     if not could_show:
         raise CannotRun(
             "Every output is empty or NaN on both sides, so no fault could have shown. "
             "Give other --inputs, or run the search, which also judges the inner tensors."
         )
     return None
+
+
+def _mismatch_beyond_the_samples(session: Session) -> tuple[Mismatch | None, Dims | None]:
+    """On a second run, at other sizes, or compiled with the open dims left symbolic."""
+    first = rounds.Round(session.graph, session.samples[0], session.pair)
+    session.progress.update("try other sizes")
+    other_sizes = (each for group in rounds.at_other_sizes(first, is_noisy=False) for each in group)
+    for each in (*rounds.second_runs(first, first.judge()), *other_sizes):
+        outcome = each.judge()
+        if outcome.testable and not (outcome.differs and session.graph.random):
+            session.note_tried(each, outcome)
+            if mismatch := _mismatch_in(outcome, each.pair):
+                return mismatch, each.dims
+    return None, None
+
+
+def _mismatch_in(outcome: Outcome, pair: Pair) -> Mismatch | None:
+    try:
+        return ((outcome.agrees and look_closer(outcome, pair)) or outcome).mismatch
+    except Stuck as reason:
+        raise CannotRun(f"A part of an output differs, and {reason}.") from None

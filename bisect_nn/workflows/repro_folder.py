@@ -18,6 +18,7 @@ from bisect_nn.environments.active import active_python
 from bisect_nn.errors import UsageError
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.inputs import InputsArgument
+from bisect_nn.probe.pair import Pair
 from bisect_nn.probe.symptom import Symptom, names_in
 from bisect_nn.report.files import read_stored
 from bisect_nn.report.repro import REPRO_VERSION
@@ -100,6 +101,12 @@ class ReproFolder:
         then = [(spec or "").partition(":")[0] for spec in (self.about.a, self.about.b)]
         now = [spec.partition(":")[0].strip() for spec in (settings.a, settings.b)]
         return other(side) if now != then and now[::-1] == then else side
+
+    def as_compiled(self, pair: Pair) -> Pair:
+        """With symbolic dims if the fault showed so, also where the user has named the sides anew."""
+        symbolic, recorded = pair.symbolic or pair, re.split("[:,]", f"{self.about.a},{self.about.b}")
+        added = {*symbolic.a.items, *symbolic.b.items} - {*pair.a.items, *pair.b.items}
+        return symbolic if any("=".join(option) in recorded for option in added) else pair
 
     @property
     def is_unsteady(self) -> bool:
