@@ -153,7 +153,7 @@ def test_a_model_agrees_only_if_it_does_at_other_sizes(warm):
 
 
 def test_a_repro_of_a_symbolic_compile_is_checked_so_under_any_sides(warm, tmp_path):
-    constants = "<int64[1] last = {-1}, int64[1] end = {-99}>"
+    constants = "<int64[1] last = {-1}, int64[1] end = {-4611686018427387904}>"
     model = text_model(f"g (float[N,L] x) => (float[N,L] y) {constants} {{ y = Slice(x, last, end, last, last) }}")
     report = bisect_nn.bisect(model, inputs={"x": np.float32([[1, 2, 3], [4, 5, 6]])}, shrink=False, out=tmp_path)
     assert report.findings[0].dims == "symbolic"

@@ -124,14 +124,14 @@ def builds_sentence(backends: Backends) -> str:
     return plain(", ".join(dict.fromkeys(f"{backend.name} {backend.version}" for backend in backends.values())))
 
 
-def _dims_label(dims: Dims) -> str:
+def dims_label(dims: Dims) -> str:
     if dims == "symbolic":
         return "compiled once for all sizes"
     return ", ".join(f"{plain(name, 40)}={size}" for name, size in dims.items())
 
 
 def tried_sentence(report: Report) -> str:
-    return "; ".join(dict.fromkeys(filter(None, (_dims_label(each.dims) for each in report.tried))))
+    return "; ".join(dict.fromkeys(filter(None, (dims_label(each.dims) for each in report.tried))))
 
 
 def largest_error_sentence(report: Report) -> str:
@@ -143,7 +143,7 @@ def dims_sentence(finding: Finding) -> str:
     if finding.dims is None:
         return ""
     when = "when the model is " * (finding.dims == "symbolic") or "at "
-    return f"It shows {when}{_dims_label(finding.dims)}."
+    return f"It shows {when}{dims_label(finding.dims)}."
 
 
 def stages_sentence(report: Report) -> str:
