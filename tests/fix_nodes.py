@@ -19,11 +19,12 @@ SUITED = {
     "spell_defaults": ["Softmax", "LeakyRelu", "Conv", "Resize", "Gemm", "ReduceL2"],
     "cast_result": ["ReduceMean", "MaxPool", "Equal"],
     "reshape_result": ["ReduceMean", "MaxPool", "Add"],
-    "widen": ["Mod", "Add", "Where", "Less", "Softmax", "ArgMax", "Gather", "ReduceSum", "Pow"],
-    "choose_among_floats": ["Where", "Max", "Equal", "Gather", "Pad", "ArgMax", "Transpose"],
-    "expand_function": ["GroupNormalization", "Softmax", "HardSwish", "ReduceL2", "Elu", "Celu", "Clip", "Call"],
+    "widen": ["Mod", "Add", "Where", "Less", "Softmax", "ArgMax", "Gather", "ReduceMax", "Pow", "Clip"],
+    "choose_among_floats": ["Where", "Max", "Equal", "Gather", "Pad", "ArgMax", "Transpose", "ReduceMin"],
+    "expand_function": ["Call"],
+    "expand_definition": ["Gelu", "HardSwish", "Shrink", "Softsign", "LessOrEqual", "GreaterOrEqual", "Swish"],
     "gather_elements": ["Pad", "Slice", "Tile", "Transpose", "Trilu", "DepthToSpace", "Resize", "Upsample", "Expand"],
-    "weigh_along_axes": ["Resize", "AveragePool", "CumSum", "Upsample"],
+    "weigh_along_axes": ["Resize", "AveragePool", "Upsample", "Conv"],
     "weigh_all_at_once": ["Resize", "AveragePool", "ConvTranspose", "Conv", "GridSample"],
 }
 
@@ -64,12 +65,14 @@ def const(value, dtype=None):
 
 
 def elementwise(d, op):
+    d.opset = {"Gelu": 20, "Swish": 24}.get(op, d.opset)
     x = d.data(d.shape(), nan=op in ("Relu", "Clip", "IsNaN", "LeakyRelu", "Abs"))
     alpha = (
         {"alpha": d.maybe(0.75)} if op in ["LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Celu", "Selu"] else {}
     )
     bounds = [d.maybe(const(v, "f")) for v in d.ints(-2, 2, 2)] if op == "Clip" else []
-    return [x, *bounds], alpha
+    own = {"Shrink": {"lambd": d.pick(-0.5, 1.0), "bias": 0.25}, "Gelu": {"approximate": d.maybe("tanh")}}
+    return [x, *bounds], own.get(op, alpha)
 
 
 def broadcasting(d, op):
@@ -85,7 +88,10 @@ def broadcasting(d, op):
 
 
 def reduction(d, op):
-    x = d.data(d.shape(), d.pick("float32", "int32") if op in ("ReduceSum", "ReduceMean") else "float32")
+    x = d.data(
+        d.shape(),
+        d.pick("float32", "int32") if op in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin") else "float32",
+    )
     x, axes = np.abs(x) + 1 if op == "ReduceLogSum" else x, d.maybe(d.axes(x.ndim))
     if op.startswith("Arg"):
         x = x.astype(d.pick("float32", "int32"))
@@ -98,11 +104,11 @@ def reduction(d, op):
 
 def window(d, op):
     count = d.pick(1, 2)
-    x, kernel = d.data([d.pick(1, 2), 2, *d.ints(5, 7, count)]), d.ints(2, 3, count)
+    x, kernel = d.data([d.pick(1, 2), 2, *d.ints(d.pick(1, 5), 7, count)]), d.ints(1, 3, count)
     if op.startswith("Global"):
         return [x], {"p": d.maybe(3) if op == "GlobalLpPool" else None}
     mode = d.pick(None, None, "SAME_UPPER", "SAME_LOWER", "VALID")
-    given = {"auto_pad": mode, "strides": d.maybe(d.ints(1, 2, count))}
+    given = {"auto_pad": mode, "strides": d.maybe(d.ints(1, 3, count))}
     given |= {} if mode else {"pads": d.maybe(d.ints(0, 1, 2 * count)), "dilations": d.maybe(d.ints(1, 2, count))}
     if "Conv" in op:
         group = d.pick(1, 2)
@@ -139,6 +145,8 @@ def normalising(d, op):
         return [x, const(d.data(shape)), d.maybe(const(d.data(shape))) if op[0] == "L" else None], {"axis": axis}
     if op == "LpNormalization":
         return [x], {"axis": axis, "p": d.pick(1, 2)}
+    if op == "MeanVarianceNormalization":
+        return [x], {"axes": d.maybe([1, 3])}
     if op == "LRN":
         return [x], {"size": d.pick(1, 3, 5), "alpha": d.maybe(0.5), "bias": d.maybe(2.0)}
     weights = [const(np.abs(d.data([4]))) for _ in range(4 if op == "BatchNormalization" else 2)]
@@ -173,11 +181,14 @@ def resizing(d, op):
         return [x], {"mode": d.pick("nearest", "linear"), "scales": [1.0, 1.0, 2.0, d.pick(1.0, 3.0)]}
     if op == "GridSample":
         return [x[:1], const(d.rng.uniform(-1.2, 1.2, [1, 2, 3, 2]), "f")], {}
-    how = d.pick("half_pixel", "asymmetric", "align_corners", "tf_crop_and_resize")
+    how = d.pick("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel", "tf_crop_and_resize")
     roi = const([0, 0, 0.2, 0.1, 1, 1, 1.3, 0.9], "f") if how.startswith("tf") else None
     attributes = {"mode": mode, "coordinate_transformation_mode": how, "extrapolation_value": roi and 3.0}
     antialias = None if mode == "nearest" or roi else d.maybe(1)
-    return [x, roi, const([1, 1, d.pick(0.7, 1.3, 2), d.pick(0.7, 1.6)], "f")], attributes | {"antialias": antialias}
+    attributes |= {"antialias": antialias, "nearest_mode": d.pick(None, "floor", "ceil", "round_prefer_ceil")}
+    if d.pick(0, 0, 1):
+        return [x, roi, None, const([*x.shape[:2], *d.ints(1, 9, 2)])], attributes
+    return [x, roi, const([1, 1, d.pick(0.75, 1.3, 2), d.pick(0.5, 2.5)], "f")], attributes
 
 
 def indexing(d, op):
@@ -208,11 +219,14 @@ def moving(d, op):
         x = d.pick(x[:1, :, :1], x[0, 0, :1])
         return [x, d.maybe(const([d.pick(0, -1)]))], {}
     return {
-        "Slice": ([x, const([d.pick(-1, 1)]), const([d.pick(-9, 9)]), const([axis]), const([d.pick(-2, -1, 2)])], {}),
+        "Slice": (
+            [x, *(const([n]) for n in (d.pick(-1, -3, 1, 9), d.pick(-(2**62), -2, 0, 9), axis, d.pick(-2, -1, 2)))],
+            {},
+        ),
         "Tile": ([x, const(d.ints(1, 2, 3))], {}),
         "Expand": ([x[:, :1], const([2, 1, 3, 1])], {}),
         "Transpose": ([x], {"perm": d.maybe([1, 0, 2])}),
-        "Trilu": ([x, const(d.pick(-1, 0, 1))], {"upper": d.maybe(0)}),
+        "Trilu": ([x, const(d.pick(-1, 0, 1, 5))], {"upper": d.maybe(0)}),
         "DepthToSpace": ([d.data([1, 8, 2, 3])], {"blocksize": 2, "mode": d.maybe("CRD")}),
         "Reshape": ([x, const([0, -1])], {}),
         "Flatten": ([x], {"axis": axis}),
@@ -278,6 +292,42 @@ def family_of(op):
     return window if "Pool" in op or "Conv" in op else next(listed, elementwise)
 
 
+def in_dtype(op, opset, operands, dtype):
+    """Those operands that share the first float32 one's type parameter."""
+    formals = onnx.defs.get_schema(op, opset).inputs
+    arrays = [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in operands]
+    kinds = [formals[min(k, len(formals) - 1)].type_str for k in range(len(operands))]
+    first = next((kind for kind, x in zip(kinds, arrays, strict=True) if x is not None and x.dtype == "f"), None)
+    return [
+        old if x is None or kind != first else x.astype(dtype) if x is old else const(x, dtype)
+        for old, x, kind in zip(operands, arrays, kinds, strict=True)
+    ]
+
+
+def other_values(op, feeds, how, rng):
+    """Shuffled. The first input may also be made large, or be given an infinity of each sign."""
+    result = {name: rng.permutation(value.ravel()).reshape(value.shape) for name, value in feeds.items()}
+    name, x = next(iter(result.items()))
+    if x.dtype.kind == "f" and how == "large":
+        # Squares overflow in float16, Exp does in float32, and a norm's mean swamps its variance.
+        result[name] = np.asarray(x + 300 if op in ("LayerNormalization", "LpNormalization") else x * 80, x.dtype)
+    elif x.dtype.kind == "f" and how == "infinite" and not op.endswith("Normalization"):
+        # ONNX Runtime's MaxPool makes minus infinity finite, and its LogSoftmax gives numbers beside plus infinity.
+        x.flat[0], x.flat[-1] = -np.inf if op == "LogSoftmax" else np.inf, np.inf if op == "MaxPool" else -np.inf
+    elif x.dtype == np.int32 and how == "large" and op not in ("Add", "Sub", "Mul", "ReduceSum"):  # those overflow
+        result[name] = np.asarray(x * (2**31 // 10), x.dtype)
+    return result
+
+
+def is_defined(op, feeds):
+    """ONNX Runtime divides by zero on some empty tensors, of which the spec says nothing."""
+    if family_of(op) is window:
+        return all(all(value.shape[1:]) for value in feeds.values())
+    return all(value.size for value in feeds.values()) or (
+        op != "Scan" and family_of(op) not in (normalising, resizing)
+    )
+
+
 def draw(op, rng):
     """A model and its inputs. An array is an input, and a TensorProto a weight."""
     d = Dice(rng)
@@ -286,6 +336,7 @@ def draw(op, rng):
     operands, attributes = family_of(op)(d, op)
     while operands[-1] is None:
         operands.pop()
+    operands = in_dtype(op, d.opset, operands, d.pick("float32", "float32", "float16", "float64"))
     named = {f"x{k}": operand for k, operand in enumerate(operands) if operand is not None}
     feeds = {name: value for name, value in named.items() if isinstance(value, np.ndarray)}
     weights = [numpy_helper.from_array(numpy_helper.to_array(t), n) for n, t in named.items() if n not in feeds]

@@ -16,7 +16,7 @@ import bisect_nn
 from bisect_nn.run.opening import reusing
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.fix import output, remedies, repair, workflow
-from bisect_nn.workflows.fix.site import rewrite
+from bisect_nn.workflows.fix.site import always, rewrite
 from tests import models
 from tests.conftest import open_session
 from tests.models import text_model
@@ -67,7 +67,7 @@ def test_two_real_faults_on_two_sides_give_one_model_that_is_right_on_both(fix):
     model.doc_string = "a model"
     report = fix(model, feeds)
     (fixed,) = written(report)
-    assert (report.fix.status, report.exit_code, report.fix.proof.new_inputs) == ("fixed", 0, 2)
+    assert (report.fix.status, report.exit_code, report.fix.proof.new_inputs) == ("fixed", 0, 3)
     assert [(change.finding, change.kept) for change in report.fix.changes] == [(1, "a"), (2, "b")]
     new = {name: normal(*value.shape) for name, value in feeds.items()}
     assert_same(model, fixed, new, run_ort)
@@ -94,7 +94,7 @@ def test_the_command_fixes_the_demo_and_its_page_lists_the_change(cli, tmp_path,
     assert (models.FIXTURES / "demo.onnx").read_bytes() == before
     page = open_page(tmp_path / "bisect-nn-out/fix.html")
     assert "pyramid/down" in page.inner_text("#changes") and "+5" in page.inner_text("#changes")
-    assert "2 new ones" in page.inner_text(".proof")
+    assert "3 new ones" in page.inner_text(".proof")
 
 
 def test_a_model_that_agrees_needs_no_fix(tmp_path):
@@ -126,19 +126,31 @@ RANGE = """g (float[batch, seq] x) => (float[batch, seq] y) <int64 zero = {0}, i
 }"""
 
 
-def test_folding_pins_only_the_dims_that_it_needs(planted):
-    model = text_model(RANGE)
-    report = planted(model, NO_RANGE, {"x": normal(2, 5)})
-    (fixed,) = written(report)
-    assert (used(report), report.fix.pinned, report.fix.proof.other_sizes) == (["fold"], {"seq": 5}, ("batch",))
-    assert [dim.dim_param or dim.dim_value for dim in fixed.graph.input[0].type.tensor_type.shape.dim] == ["batch", 5]
-    assert [node.op_type for node in fixed.graph.node] == ["Constant", "Cast", "Add"]
-    assert_same(model, fixed, {"x": normal(7, 5)})
+def declared(model):
+    return [dim.dim_param or dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
 
 
-def test_a_dim_that_differs_among_the_samples_is_not_pinned(planted):
-    report = planted(text_model(RANGE), NO_RANGE, [{"x": normal(2, 5)}, {"x": normal(2, 6)}])
-    assert (report.fix.status, report.fix.pinned) == ("split", {})
+def test_a_range_over_an_open_dim_is_counted_at_run_time(planted):
+    report = planted(model := text_model(RANGE), NO_RANGE, {"x": normal(2, 5)})
+    assert (report.fix.status, used(report), report.fix.pinned) == ("fixed", ["work_out_sizes"], {})
+    assert report.fix.proof.other_sizes == ("batch", "seq") and len(report.fix.proof.sizes) >= 3
+    assert_same(model, written(report)[0], {"x": normal(7, 11)})
+
+
+def test_a_cure_for_one_size_is_partial_until_shapes_accepts_it(planted, capsys):
+    model = text_model(
+        "g (float[batch, seq] x) => (float[batch, seq] y) <int64 k = {1}> { c = CumSum(x, k) y = Neg(c) }"
+    )
+    report = planted(model, "CumSum.values", feeds := {"x": normal(2, 5)})
+    assert (report.fix.status, report.exit_code, report.fix.pinned) == ("partial", 1, {"seq": 5})
+    assert (report.fix.parts[0].model, declared(written(report)[0])) == ("one-size/model.onnx", ["batch", 5])
+    assert_same(model, written(report)[0], {"x": normal(7, 5)})
+    output.print_fix(report)
+    assert "--shapes x:2x5" in " ".join(capsys.readouterr().out.split())
+    accepted = planted(model, "CumSum.values", feeds, shapes=report.fix.accept_with.split()[1])
+    assert (accepted.fix.status, accepted.exit_code, declared(written(accepted)[0])) == ("fixed", 0, [2, 5])
+    either = planted(model, "CumSum.values", [feeds, {"x": normal(2, 6)}])
+    assert (either.fix.status, either.fix.pinned) == ("split", {})
 
 
 def test_a_size_that_depends_on_the_data_is_never_folded(planted):
@@ -149,7 +161,8 @@ def test_a_size_that_depends_on_the_data_is_never_folded(planted):
         )
     )
     report = planted(model, NO_RANGE, {"x": normal(2, 5)})
-    assert (report.fix.status, used(report), report.fix.pinned) == ("split", ["split"], {})
+    assert (report.fix.status, report.fix.pinned) == ("fixed", {})
+    assert_same(model, written(report)[0], {"x": np.maximum(normal(2, 5), 0)})
 
 
 def test_a_real_export_error_is_cured(fix):
@@ -164,7 +177,7 @@ def test_a_real_export_error_is_cured(fix):
         }""",
         opset=20,
     )
-    report = fix(model, {"x": normal(1, 3, 28, 28)})
+    report = fix(model, {"x": normal(1, 3, 28, 28)}, shapes="x:1x3x28x28")
     assert (report.findings[0].kind, report.fix.status) == ("error", "fixed")
     assert_same(model, written(report)[0], {"x": normal(1, 3, 28, 28)}, run_tvm)
 
@@ -227,7 +240,9 @@ def test_a_fault_that_only_new_inputs_show_is_cured_too(fix):
 
 def remembering(answer):
     """An unsound rewrite, which passes on the slice."""
-    return rewrite("remembers the answer", "Sin")(lambda site: site.op("Add", site.op("Mul", site.input(), 0), answer))
+    return rewrite("remembers the answer", "Sin", when=always)(
+        lambda site: site.op("Add", site.op("Mul", site.input(), 0), answer)
+    )
 
 
 def test_a_change_that_both_sides_agree_on_but_alters_the_model_is_not_called_fixed(planted, monkeypatch):
@@ -246,14 +261,14 @@ def test_a_random_op_is_no_excuse_for_a_wrong_change(planted, monkeypatch):
     assert planted(model, "Sin.values+RandomNormalLike.unsupported", {"x": x}).fix.status == "partial"
 
 
-def test_a_dim_is_pinned_when_the_result_is_wrong_at_another_size(planted, monkeypatch):
+def test_a_result_that_is_wrong_at_another_size_is_not_fixed(planted, monkeypatch):
     def unsound(site):
         return site.op("Add", site.op("Max", site.input(), 0), np.zeros(site.input().shape[-1], np.float32))
 
-    monkeypatch.setattr(remedies, "REWRITES", [rewrite("forgets that it needs a size", "Relu")(unsound)])
+    monkeypatch.setattr(remedies, "REWRITES", [rewrite("forgets that it needs a size", "Relu", when=always)(unsound)])
     model = text_model("g (float[n, m] x) => (float[n, m] y) { y = Relu(x) }")
     report = planted(model, "Relu.values", {"x": normal(2, 3)})
-    assert (report.fix.status, report.fix.pinned, report.fix.proof.other_sizes) == ("fixed", {"m": 3}, ("n",))
+    assert (report.fix.status, report.fix.pinned, declared(written(report)[0])) == ("partial", {"m": 3, "n": 2}, [2, 3])
 
 
 def test_an_old_opset_is_converted_when_no_rewrite_helps(fix, monkeypatch):
@@ -311,22 +326,22 @@ def test_the_script_of_a_split_finds_external_weights(planted, tmp_path):
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
     report = planted(tmp_path / "m.onnx", "Einsum.values")
     assert (report.out / "fixed/part-1.onnx.data").exists()
-    for name, actual in runpy.run_path(str(report.out / report.fix.script))["run"](b.feeds).items():
+    for name, actual in runpy.run_path(str(report.out / report.fix.script))["Model"]()(b.feeds).items():
         np.testing.assert_allclose(actual, expected[name], atol=1e-4)
 
 
 def test_errors_that_hide_behind_each_other_are_folded_at_once(planted, monkeypatch):
-    monkeypatch.setattr(repair, "ROUNDS_BEFORE_FOLDING_ALL", 1)
+    monkeypatch.setattr(repair, "ROUNDS_BEFORE_SIMPLIFYING", 1)
     # The second error shows only once the first one's node is a Constant.
     model = text_model(RANGE.replace("y = Add(x, f)", "g = Sin(f) y = Add(x, g)"))
-    report = planted(model, f"{NO_RANGE}+Constant>Cast>Sin.other", {"x": normal(2, 5)})
-    assert (report.fix.status, report.fix.pinned) == ("fixed", {"seq": 5})
+    report = planted(model, f"{NO_RANGE}+Constant>Cast>Sin.other", {"x": normal(2, 5)}, shapes="x:2x5")
+    assert (report.fix.status, report.fix.pinned) == ("fixed", {"batch": 2, "seq": 5})
     assert [(change.finding, change.nodes[-1].op_type) for change in report.fix.changes] == [
         (1, "Range"),
         (None, "Sin"),
     ]
     assert "still fails" in report.fix.changes[1].cures
-    assert_same(model, written(report)[0], {"x": normal(3, 5)})
+    assert_same(model, written(report)[0], {"x": normal(2, 5)})
 
 
 def test_a_stop_gives_no_model(pool, tmp_path):

@@ -1,5 +1,6 @@
 """Each rewrite keeps its op's meaning: on random nodes and data, and at every size that it did not pin."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,26 +11,32 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 from bisect_nn.graph.index import Graph
+from bisect_nn.graph.sizes import dynamic_dims
 from bisect_nn.graph.slicing import cut
 from bisect_nn.tensors.compare import Tolerance, compare_all
+from bisect_nn.workflows.fix.building import NotApplicable, require
 from bisect_nn.workflows.fix.curing import converted, other_opsets
-from bisect_nn.workflows.fix.dims import dynamic_dims
 from bisect_nn.workflows.fix.known import Knowledge
 from bisect_nn.workflows.fix.patch import patched
-from bisect_nn.workflows.fix.proof import other_sizes
 from bisect_nn.workflows.fix.rewrites import REWRITES, neutral
-from bisect_nn.workflows.fix.site import NotApplicable, Site, require
+from bisect_nn.workflows.fix.site import Site
 from tests import fix_nodes
 
 SEPARATORS = [neutral.separate(0, kind) for kind in neutral.NEUTRAL_OPS]
 
 
-def run(model, feeds):
+def compiled(model):
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = ort.InferenceSession(model.SerializeToString(), options)
-    return dict(zip((entry.name for entry in model.graph.output), session.run(None, feeds), strict=True))
+    session, quiet = ort.InferenceSession(model.SerializeToString(), options), ort.RunOptions()
+    quiet.log_severity_level = 4
+    names = [entry.name for entry in model.graph.output]
+    return lambda feeds: dict(zip(names, session.run(None, feeds, quiet), strict=True))
+
+
+def run(model, feeds):
+    return compiled(model)(feeds)
 
 
 def attempt(model, feeds):
@@ -39,52 +46,82 @@ def attempt(model, feeds):
         return None
 
 
-def rewritten(rewrite, model, feeds):
-    """The model with its last node rewritten, and the dims that may still vary."""
+def knowledge_of(model, feeds):
     graph = Graph(model, Path())
-    index, node = len(graph.nodes) - 1, graph.nodes[-1]
     names = [name for i in graph.operators for name in graph.used_writes(i)]
-    values = attempt(cut(graph, graph.operators, feeds, names, typed_outputs=False).model, feeds) or reject()
-    knowledge = Knowledge(graph, feeds | values, dynamic_dims(graph, [feeds]))
+    values = attempt(cut(graph, graph.operators, feeds, names, typed_outputs=False).model, feeds)
+    dims = dynamic_dims(graph, feeds)
+    return values and Knowledge(graph, feeds | values, dims, frozenset(dims))
+
+
+def rewritten(rewrite, model, feeds, may_pin=False):
+    """The model with its last node rewritten, and the dims that may still vary."""
+    knowledge, node = knowledge_of(model, feeds), model.graph.node[-1]
 
     def evaluate(x):
         require(outputs := attempt(model, feeds | {node.input[0]: x}))
         return outputs[node.output[0]]
 
-    site = Site(knowledge, index, evaluate)
     try:
-        patch = site.patch(rewrite.build(site))
+        require(knowledge)
+        site = Site(knowledge, len(model.graph.node) - 1, evaluate=evaluate, may_pin=may_pin)
+        patch = rewrite.apply(site)
     except NotApplicable:
         return None, ()
     pins = knowledge.pins_for(site.facts)
     return (None, ()) if pins is None else (patched(model, [patch]), [d for d in knowledge.dims if d not in pins])
 
 
+def resized(feeds, sizes):
+    result = dict(feeds)
+    for dim, size in sizes.items():
+        for name, axis in dim.axes:
+            result[name] = result[name].take(np.arange(size), axis, mode="wrap")
+    return result
+
+
+def trials(op_type, feeds, free, rng):
+    """Other values, extreme ones, and then each open dim at other sizes, 0 and 1 among them."""
+    yield "given", feeds
+    for how in "shuffled", "large", "infinite":
+        yield how, fix_nodes.other_values(op_type, feeds, how, rng)
+    for dim in free:
+        for size in {0, 1, 2, dim.size + 1, 2 * dim.size + 3} - {dim.size}:
+            if fix_nodes.is_defined(op_type, sized := resized(feeds, {dim: size})):
+                yield "resized", fix_nodes.other_values(op_type, sized, "shuffled", rng)
+    yield "resized", resized(feeds, {dim: dim.size + 2 for dim in free})
+
+
+def assert_keeps_the_meaning(model, new, inputs):
+    """Where the original gives NaN, as for 0 times infinity, a rewrite may give what the spec means."""
+    original, changed = compiled(model), compiled(new)
+    is_cubic = any(a.s == b"cubic" for a in model.graph.node[-1].attribute)  # its weights have both signs
+    for how, feeds in inputs:
+        try:
+            expected = original(feeds)
+        except Exception:
+            continue
+        actual = changed(feeds)
+        for name, value in expected.items() if how == "infinite" else ():
+            if value.dtype.kind == "f" and value.shape == actual[name].shape:
+                is_free = np.isnan(value) | (is_cubic & ~np.isfinite(value) & ~np.isfinite(actual[name]))
+                actual[name] = np.where(is_free, value, actual[name])
+        difference = compare_all(expected, actual, Tolerance(factor=20 if how == "large" else 1))
+        assert difference is None, f"{how}: {feeds}\n{onnx.printer.to_text(model)}\n{onnx.printer.to_text(new)}"
+
+
 @pytest.mark.parametrize("rewrite", [neutral.fold, *REWRITES, *SEPARATORS], ids=lambda rewrite: rewrite.name)
 def test_a_rewrite_keeps_the_meaning(rewrite, capsys):
-    op_types = sorted(fix_nodes.SUITED.get(rewrite.name) or rewrite.op_types)
-    applied = []
-
-    @settings(max_examples=max(12, 4 * len(op_types)) * fix_nodes.EFFORT)
-    @given(st.sampled_from(op_types), st.integers(0, 2**32))
-    def check(op_type, seed):
-        model, feeds = fix_nodes.draw(op_type, np.random.default_rng(seed))
-        new, free = rewritten(rewrite, model, feeds)
-        if new is None:
-            return
-        onnx.checker.check_model(new)
-        rng = np.random.default_rng(seed)
-        shuffled = {name: rng.permutation(value.ravel()).reshape(value.shape) for name, value in feeds.items()}
-        for inputs in feeds, shuffled, *(other_sizes(shuffled, [dim]) for dim in free):
-            if expected := attempt(model, inputs):
-                try:
-                    actual = run(new, inputs)
-                except ort.capi.onnxruntime_pybind11_state.NotImplemented:  # no kernel for this dtype
-                    return
-                assert compare_all(expected, actual, Tolerance(1e-4, 1e-4)) is None, onnx.printer.to_text(new)
-        applied.append(op_type)
-
-    check()
+    op_types, applied = sorted(fix_nodes.SUITED.get(rewrite.name) or rewrite.op_types), 0
+    for seed in range(max(16, 4 * len(op_types)) * fix_nodes.EFFORT):
+        rng, op_type = np.random.default_rng(seed), op_types[seed % len(op_types)]
+        model, feeds = fix_nodes.draw(op_type, rng)
+        new, free = rewritten(rewrite, model, feeds, may_pin=rng.random() < 0.3)
+        if new is not None:
+            onnx.checker.check_model(new)
+            with suppress(ort.capi.onnxruntime_pybind11_state.NotImplemented):  # no kernel for this dtype
+                assert_keeps_the_meaning(model, new, trials(op_type, feeds, free, rng))
+                applied += 1
     assert applied and not capsys.readouterr().out  # graphsurgeon prints its warnings there
 
 

@@ -1,7 +1,7 @@
 """One round of changes: for each place of each finding, the first remedy that cures its slice, or else a split."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
@@ -11,13 +11,14 @@ from bisect_nn.graph import walk
 from bisect_nn.graph.edit import INVALID
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY, Pair
-from bisect_nn.results import Finding, Node, Side, other
+from bisect_nn.results import SIDES, Finding, Node, Side, other
+from bisect_nn.workflows.fix.arms import route_to
 from bisect_nn.workflows.fix.known import Knowledge
 from bisect_nn.workflows.fix.patch import Fault, Patch, Plan, key_of, patched
 from bisect_nn.workflows.fix.remedies import Remedies, Remedy, places_of, remedies_inside, suspects_in
 from bisect_nn.workflows.fix.results import Change, Cost
 from bisect_nn.workflows.fix.rewrites import OPENING
-from bisect_nn.workflows.fix.trial import Trial, growth
+from bisect_nn.workflows.fix.trial import Cut, Trial, growth
 
 # Backends are best tested on opsets about this old.
 COMMON_OPSET = 18
@@ -30,8 +31,45 @@ class Task:
     finding: Finding
     number: int | None
     sides: list[Side]  # whose result may be kept; only one, once a change is made
+    pair: Pair  # on which it shows
     winner: str | None = None  # the rewrite that cured its last place
     is_tested: bool = False  # a place of it has shown the fault, or was shown to be cured
+    fails_at_extremes: bool = False  # a place has a cure that is wrong at large values, and no better one
+
+    @property
+    def is_in_a_pass(self) -> bool:
+        return self.finding.origin in ("optimiser", "rewriter")
+
+    @property
+    def keys(self) -> frozenset[str]:
+        return frozenset(key_of(node.outputs) for place in self.finding.places for node in place)
+
+
+def sides_to_keep(finding: Finding, pair: Pair, keep: Side | None) -> list[Side]:
+    """The likelier first. The second counts only if both sides give its result once the op is rewritten."""
+    if finding.mismatch.side:  # it gives no result, or no steady one
+        return [other(finding.mismatch.side)]
+    trusted = [side for side in SIDES if pair.spec(side).name == pair.believed.spec.name]
+    if finding.blame in SIDES:
+        # The reference evaluator has mistakes too, and may have outvoted the believed side alone.
+        is_in_a_kernel = finding.origin not in ("optimiser", "rewriter")
+        is_doubtful = trusted == [finding.blame] and is_in_a_kernel and keep != other(finding.blame)
+        return [other(finding.blame), *[finding.blame] * is_doubtful]
+    if keep or finding.blame == "both":
+        return [keep] if keep else []
+    return sorted(SIDES, key=lambda side: (side not in trusted, pair.spec(side) != pair.believed.spec))
+
+
+def note_on_choice(finding: Finding, pair: Pair, keep: Side | None, kept: Side) -> str | None:
+    if finding.blame == other(kept) or finding.mismatch.side:
+        return None
+    name, rival = (pair.spec(side).public for side in (kept, other(kept)))
+    if finding.blame == kept:
+        why = "The votes point to that side, but both sides give its result once the op is rewritten. "
+    else:
+        why = "Blame is undecided. " if finding.blame == "undecided" else "The votes point to both sides. "
+    choice = "--keep chose it." if keep == kept else f"For that of {rival}, give --keep {other(kept)}."
+    return f"{finding.title}: the result of {name} was kept. {why}{choice}"
 
 
 def _arithmetic_above(graph: Graph, place: Nodes, fed: set[str]) -> Nodes:
@@ -43,9 +81,9 @@ def _arithmetic_above(graph: Graph, place: Nodes, fed: set[str]) -> Nodes:
 
 
 class Round:
-    def __init__(self, plan: Plan, knowledge: Knowledge, pair: Pair, on_step: Callable[[int], None]) -> None:
+    def __init__(self, plan: Plan, knowledge: Knowledge, on_step: Callable[[int], None]) -> None:
         """`on_step` gets the number of nodes that are being worked on."""
-        self._plan, self._knowledge, self._pair, self._on_step = plan, knowledge, pair, on_step
+        self._plan, self._knowledge, self._on_step = plan, knowledge, on_step
         self._graph, self._model = plan.graph, plan.graph.model
         self._patches: list[Patch] = []
         self._opset: int | None = None
@@ -68,7 +106,7 @@ class Round:
             self._on_step(len(place))
             if not self._open(place):
                 task.is_tested = True
-            elif trial := self._failing_trial(task, place):
+            elif trial := self._failing_trial(task, place, nodes):
                 is_random = not self._graph.random.isdisjoint(place)
                 if is_random or not (self._rewrite(task, trial, nodes) or self._convert(task, trial)):
                     self._tie(task, trial)
@@ -79,14 +117,26 @@ class Round:
         free -= self._plan.tied.keys()
         return tuple(i for i in nodes if key_of(self._graph.writes[i]) in free)
 
-    def _failing_trial(self, task: Task, place: Nodes) -> Trial | None:
-        """An importer sees the shape arithmetic above a place, so for an error the slice with that comes first."""
-        graph, finding, tied = self._graph, task.finding, self._plan.tied
-        pair = replace(self._pair, repeats=REPEATS_WHEN_UNSTEADY) if finding.kind == "nondeterministic" else self._pair
-        fed = {name for names in graph.writes if key_of(names) in tied for name in names}
+    def _cuts(self, task: Task, place: Nodes, nodes: Sequence[Node]) -> Iterator[Cut]:
+        """Most like the model first. An importer sees the shape arithmetic above a place, and which dims are open."""
+        graph, is_symbolic = self._graph, task.pair.is_symbolic
+        fed = {name for names in graph.writes if key_of(names) in self._plan.tied for name in names}
         feeders = _arithmetic_above(graph, place, fed)
-        for above in dict.fromkeys([feeders, ()] if finding.mismatch.failure else [(), feeders]):
-            trial = Trial(graph, place, above, self._knowledge.values, pair, self._patches, fed)
+        above = [feeders, ()] if task.finding.mismatch.failure else [(), feeders]
+        if is_symbolic:  # what it has lost of a size may come from anywhere above
+            tied = [graph.producer[name] for name in fed]
+            above.append(tuple(graph.all_ancestors(place, without=tied)))
+        has_open_dims = not self._plan.pins.issuperset(self._knowledge.dims)
+        route = route_to(graph, place[0], nodes[0].outputs) if nodes[0].inside else {}
+        for way in [route, {}] if route else [{}]:
+            for keeps_dims_open in [True, False] if has_open_dims and not is_symbolic else [is_symbolic]:
+                yield from (Cut(place, each, fed, keeps_dims_open, way) for each in dict.fromkeys(above))
+
+    def _failing_trial(self, task: Task, place: Nodes, nodes: Sequence[Node]) -> Trial | None:
+        is_unsteady = task.finding.kind == "nondeterministic"
+        pair = replace(task.pair, repeats=REPEATS_WHEN_UNSTEADY) if is_unsteady else task.pair
+        for how in self._cuts(task, place, nodes):
+            trial = Trial(self._knowledge, self._plan.pins, how, pair, self._patches)
             if trial.fails and trial.ran_on(task.sides[0]):
                 task.is_tested = True
                 return trial
@@ -102,31 +152,52 @@ class Round:
             self._plan.pins,
             trial.pair,
             right=task.sides[0],
-            is_chain=finding.mismatch.failure is not None and finding.origin != "optimiser",
-            in_optimiser=finding.origin == "optimiser",
+            is_chain=finding.mismatch.failure is not None and not task.is_in_a_pass,
+            in_optimiser=task.is_in_a_pass,
             first=task.winner,
         )
         inner = remedies_inside(remedies, owner, nodes) if nodes[0].inside else ()
-        for remedy in itertools.chain(inner, remedies.at(self._open(trial.place), self._open(trial.feeders))):
-            self._on_step(len(trial.place))
-            model = patched(trial.case.model, remedy.patches)
-            if kept := trial.kept_by(model, task.sides[:1] if remedy.is_learnt else task.sides):
-                task.winner, task.sides = remedy.rewrite.name, [kept]
-                self._apply(task, trial, remedy, trial.seconds_added(model))
-                return True
+        offered = itertools.chain(inner, remedies.at(self._open(trial.place), self._open(trial.feeders)))
+        if best := self._best(task, trial, offered):
+            remedy, kept = best
+            task.winner, task.sides = remedy.rewrite.name, [kept]
+            self._apply(task, trial, remedy, trial.seconds_added(trial.changed(remedy.patches, remedy.pins)))
+            return True
         # The faulty node then stands at the top level, where the next round finds it.
         for rewrite in OPENING if nodes[0].inside else ():
             opened = remedies.build(rewrite, (owner,)) if rewrite.suits(self._graph.nodes[owner]) else None
-            if opened and trial.means_the_same(patched(trial.case.model, opened.patches), task.sides[0]):
+            if opened and trial.means_the_same(trial.changed(opened.patches, opened.pins), task.sides[0]):
                 self._apply(task, trial, opened, {})
                 return True
         return False
 
+    def _best(self, task: Task, trial: Trial, remedies: Iterator[Remedy]) -> tuple[Remedy, Side] | None:
+        """The first that cures the slice, at extreme values and with its dims open too. Else the nearest to that."""
+        cures: list[tuple[tuple[bool, bool], Remedy, Side]] = []
+        for remedy in remedies:
+            # A pin is no cure for an error that only open dims bring.
+            if remedy.pins != self._plan.pins and (
+                task.pair.is_symbolic or (cures and cures[0][1].pins != remedy.pins)
+            ):
+                continue
+            self._on_step(len(trial.place))
+            case = trial.changed(remedy.patches, remedy.pins)
+            if kept := trial.kept_by(case, task.sides[:1] if remedy.is_learnt else task.sides):
+                merits = trial.holds_at_extremes(case, kept), trial.compiles_with_open_dims(case, kept)
+                cures.append((merits, remedy, kept))
+                if all(merits):
+                    break
+        if not cures:
+            return None
+        (holds_at_extremes, _), remedy, kept = max(cures, key=lambda cure: cure[0])
+        task.fails_at_extremes |= not holds_at_extremes
+        return remedy, kept
+
     def _apply(self, task: Task, trial: Trial, remedy: Remedy, seconds: dict[Side, float]) -> None:
         before, self._model = self._model, patched(self._model, remedy.patches)
         self._patches += remedy.patches
+        cost, pins = growth(before, self._model, seconds), sorted(dim.label for dim in remedy.pins - self._plan.pins)
         self._plan = replace(self._plan, pins=self._plan.pins | remedy.pins)
-        cost, pins = growth(before, self._model, seconds), sorted(dim.label for dim in remedy.pins)
         self._record(task, trial, remedy.rewrite.name, remedy.rewrite.summary, remedy.nodes, cost, pins)
 
     def _convert(self, task: Task, trial: Trial) -> bool:
@@ -134,9 +205,10 @@ class Round:
         targets = (target for i in suspects_in(trial.place) for target in other_opsets(self._graph.nodes[i], own))
         for target in [self._opset] if self._opset else dict.fromkeys(targets):
             model = converted(trial.case.model, target)
-            kept = model and trial.kept_by(model, task.sides)
+            case = replace(trial.case, model=model or trial.case.model)
+            kept = model and trial.kept_by(case, task.sides)
             if model and kept and (whole := converted(self._model, target)):
-                cost = growth(self._model, self._model if self._opset else whole, trial.seconds_added(model))
+                cost = growth(self._model, self._model if self._opset else whole, trial.seconds_added(case))
                 self._opset, task.sides = target, [kept]
                 summary = f"converted to opset {target}, and the rest of the model with it"
                 self._record(task, trial, "convert_opset", summary, self._graph.describe(trial.place), cost)
@@ -149,7 +221,7 @@ class Round:
         alone = ((i,) for i in suspects_in(nodes) if len(nodes) > 1 and trial.is_cured_by_tying([keys[i]], right))
         chosen, task.sides = next(alone, nodes), [right]
         self._plan = replace(self._plan, tied={**self._plan.tied, **{keys[i]: right for i in chosen}})
-        summary = f"runs on {self._pair.spec(right).public} alone, in a part of its own"
+        summary = f"runs on {task.pair.spec(right).public} alone, in a part of its own"
         cost = Cost(seconds=trial.seconds_of_moving(right))
         self._record(task, trial, "split", summary, self._graph.describe(chosen), cost)
 

@@ -32,24 +32,26 @@ def write_parts(folder: Path, pieces: Sequence[Piece], source: Path, keeps_weigh
     return tuple(parts)
 
 
-def write_script(
+def write_runner(
     folder: Path, pieces: Sequence[Piece], outputs: Sequence[str], pair: Pair, keeps_weights_apart: bool
 ) -> str:
     """Parts that either side can run go to the side that needed the split."""
     rest: Side = "b" if any(piece.home == "a" for piece in pieces) else "a"
     specs = [pair.spec(rest if piece.home == "both" else piece.home) for piece in pieces]
     scripts = [spec.backend.script(piece.model) for spec, piece in zip(specs, pieces, strict=True)]
+    own = {"contextlib", "multiprocessing.connection", "os", "subprocess", "sys", "weakref"}
     source = render(
         "run_parts.py.jinja",
-        stdlib=sorted({"contextlib", "os", "sys", *(name for script in scripts for name in script.stdlib)}),
+        stdlib=sorted(own.union(*(script.stdlib for script in scripts))),
         setups=dict.fromkeys(script.setup for script in scripts if script.setup),
-        imports=dict.fromkeys(line for script in scripts for line in script.imports.splitlines()),
         parts=[
             {
                 "backend": ascii(spec.public),
-                "body": script.body,
+                "script": script,
+                "python": _path_literal(spec.options["python"]) if "python" in spec.options else None,
+                "is_for_one_size": spec.is_tuned,
                 "loads_weights": not (keeps_weights_apart and script.reads_weight_files),
-                "paths": {name: ascii(os.path.abspath(shutil.which(p) or p)) for name, p in script.paths.items()},
+                "paths": {name: _path_literal(path) for name, path in script.paths.items()},
             }
             for spec, script in zip(specs, scripts, strict=True)
         ],
@@ -57,6 +59,10 @@ def write_script(
     )
     write_text(folder / "run.py", source)
     return f"{folder.name}/run.py"
+
+
+def _path_literal(path: str) -> str:
+    return ascii(os.path.abspath(shutil.which(path) or path))
 
 
 def write_report(folder: Path, report: FixReport) -> None:
@@ -70,9 +76,9 @@ def write_report(folder: Path, report: FixReport) -> None:
 def summary_rows(report: FixReport) -> list[tuple[str, str]]:
     fix = report.fix
     rows = [
-        ("pinned", pinned_sentence(fix)),
+        ("sizes", pinned_sentence(fix)),
         *(("uncured", text.plain(reason)) for reason in fix.uncured),
-        ("proof", proof_sentence(fix)),
+        ("proof", proof_sentence(fix, report.backends)),
         ("timing", time_sentence(fix, report.backends)),
         *(("or else", text.plain(option)) for option in fix.options),
         *(("note", text.plain(note)) for note in fix.notes),
@@ -103,13 +109,15 @@ def print_fix(report: FixReport) -> None:
 def headline(report: FixReport) -> str:
     both = " and ".join(text.plain(backend.spec) for backend in report.backends.values())
     reason = f": {text.plain(report.unresolved.reason)}" if report.unresolved else ""
+    if report.fix.accept_with:
+        return f"Not fixed for every size: the result is right on {both} at the given sizes only"
     return {
         "not_needed": "No fix is needed",
         "fixed": f"Fixed: one model that is right on {both}",
         "split": f"Split: {len(report.fix.parts)} parts that together are right on {both}",
-        "partial": "Not fixed: some places were cured, but the whole model is not shown to be right",
-        "failed": "Not fixed: no cure was verified",
-        "unresolved": f"Not fixed: the search found no cause to cure{reason}",
+        "partial": "Not fixed: some nodes were changed, but the whole model is not shown to be right",
+        "failed": "Not fixed: no change was shown to work",
+        "unresolved": f"Not fixed: the search found no cause{reason}",
     }[report.fix.status]
 
 
@@ -123,7 +131,7 @@ def purpose(change: Change) -> str:
 
 
 def _milliseconds(seconds: float, sign: str = "") -> str:
-    return f"{1000 * seconds:{sign},.{1 if abs(seconds) < 0.1 else 0}f} ms"
+    return f"{1000 * seconds:{sign},.{2 if abs(seconds) < 0.001 else 1 if abs(seconds) < 0.1 else 0}f} ms"
 
 
 def added_time(change: Change, backends: text.Backends) -> str:
@@ -141,23 +149,35 @@ def cost_sentence(change: Change, backends: text.Backends) -> str:
 
 def pinned_sentence(fix: Fix) -> str:
     sizes = ", ".join(f"{text.plain(label)}={size}" for label, size in fix.pinned.items())
-    return f"{sizes}. The result serves only these sizes." if sizes else ""
+    accept = f" If you ship no others, accept that with {text.plain(fix.accept_with)}" if fix.accept_with else ""
+    return f"The result declares {sizes}, and takes no other.{accept}" if sizes else ""
 
 
-def proof_sentence(fix: Fix) -> str:
+def proof_sentence(fix: Fix, backends: text.Backends) -> str:
     if (proof := fix.proof) is None:
         return "None: each change was tested on its own slice only." if fix.changes else ""
     new = f" and {text.count(proof.new_inputs, 'new one')}" * bool(proof.new_inputs)
-    sizes = f", and at another size of {text.plain(', '.join(proof.other_sizes))}" * bool(proof.other_sizes)
+    sizes = f", at {text.count(len(proof.sizes), 'other size')} of {text.plain(', '.join(proof.other_sizes))}"
+    forced = f", and down {text.count(proof.forced_branches, 'If arm')} that no input takes"
+    once = " and ".join(text.plain(backends[side].spec) for side in proof.compiled_once)
     return (
-        f"Run as a whole on both sides, on {text.count(proof.guiding_inputs, 'known input')}{new}{sizes}. "
-        f"It is within {proof.error:.2g} of the output's scale from the original on {text.plain(proof.against)}."
+        f"Run as a whole on both sides, on {text.count(proof.guiding_inputs, 'known input')}{new}"
+        f"{sizes * bool(proof.sizes)}{forced * bool(proof.forced_branches)}. "
+        + f"One compile on {once} serves all sizes. " * bool(once)
+        + f"Its largest relative error is {proof.error:.2g}, against the original on {text.plain(proof.against)}."
     )
 
 
 def time_sentence(fix: Fix, backends: text.Backends) -> str:
-    times = fix.proof.seconds.items() if fix.proof else ()
-    return ", ".join(f"{_milliseconds(seconds)} on {text.plain(backends[side].spec)}" for side, seconds in times)
+    def before(side: Side) -> str:
+        seconds = fix.proof.seconds_before.get(side) if fix.proof else None
+        return "it failed before" if seconds is None else f"{_milliseconds(seconds)} before"
+
+    after = fix.proof.seconds.items() if fix.proof else ()
+    times = [
+        f"{_milliseconds(seconds)} on {text.plain(backends[side].spec)} ({before(side)})" for side, seconds in after
+    ]
+    return f"One inference takes {' and '.join(times)}." if times else ""
 
 
 def part_label(part: Part, report: FixReport) -> str:

@@ -1,29 +1,35 @@
 """Cuts a model into parts, so that some nodes can run on one side alone, and runs them in order."""
 
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, permutations
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from bisect_nn.graph import ops, walk
-from bisect_nn.graph.case import Case
+from bisect_nn.graph.case import AtAnyShape, Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut, whole
 from bisect_nn.probe.pair import Outputs, Pair
+from bisect_nn.probe.timing import seconds_per_run
 from bisect_nn.results import Failure, Side
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors.store import Held
+from bisect_nn.workflows.fix.arms import Route, forced
 from bisect_nn.workflows.fix.known import Known
+from bisect_nn.workflows.fix.lengths import Formula, Length
 from bisect_nn.workflows.fix.patch import key_of
 from bisect_nn.workflows.fix.results import Home
 
 Feeds = Mapping[str, Held]
 _TURNS: tuple[Home, ...] = ("both", "a", "b")
+# To save a part, this many nodes may join the tied ones, unless they are where a model spends its time.
+MOST_TIED_NODES = 16
+_HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN", "If", "Loop", "Scan"}
 _HEADER = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 
 
@@ -37,20 +43,68 @@ class Piece:
         return list(Graph(self.model, Path()).inputs)
 
 
+def split_fewest(
+    graph: Graph, tied: Mapping[str, Side], values: Mapping[str, Held], known: Callable[[], Known] | None = None
+) -> list[Piece]:
+    """As `split`, but a few light nodes join the tied ones where that saves a part."""
+    homes = _homes(graph, tied)
+    while fewer := _with_a_part_less(graph, homes):
+        homes = fewer
+    moved = {key_of(names): home for names, home in zip(graph.writes, homes, strict=True) if home != "both"}
+    return split(graph, moved, values, known)
+
+
+def _homes(graph: Graph, tied: Mapping[str, Side]) -> list[Home]:
+    return [tied.get(key_of(names), "both") for names in graph.writes]
+
+
+def _is_heavy(node: onnx.NodeProto) -> bool:
+    return node.op_type in _HEAVY or node.op_type.endswith(("Conv", "MatMul", "Integer"))
+
+
+def _with_a_part_less(graph: Graph, homes: Sequence[Home]) -> list[Home] | None:
+    """A model without heavy nodes is left as it is: there would be no telling what is worth keeping apart."""
+    if set(homes) <= {"both"} or not any(_is_heavy(n) and h == "both" for n, h in zip(graph.nodes, homes, strict=True)):
+        return None
+    groups = _groups(graph, homes)
+    for k, (_, own) in ((k, group) for k, group in enumerate(groups) if group[0] == "both"):
+        neighbour, later = groups[k + 1] if k + 1 < len(groups) else groups[k - 1]
+        needed = set(graph.all_ancestors(later)).intersection(own) if k + 1 < len(groups) else set(own)
+        moved = [neighbour if i in needed else home for i, home in enumerate(homes)]
+        is_light = not any(_is_heavy(graph.nodes[i]) for i in needed)
+        if (
+            is_light
+            and len(moved) - moved.count("both") <= MOST_TIED_NODES
+            and len(_groups(graph, moved)) < len(groups)
+        ):
+            return moved
+    return None
+
+
+def _groups(graph: Graph, homes: Sequence[Home]) -> list[tuple[Home, list[int]]]:
+    """The homes take turns, and each node runs in the first that it can. The order with the fewest turns wins."""
+    shared = _shape_arithmetic(graph, homes)
+
+    def in_turns(order: Sequence[Home]) -> list[tuple[Home, list[int]]]:
+        turns: list[int] = []
+        for i, home in enumerate(homes):
+            turn = max((turns[parent] for parent in graph.parents(i)), default=0)
+            turns.append(turn if i in shared else turn + (order.index(home) - turn) % len(order))
+        placed = sorted((i for i in range(len(homes)) if i not in shared), key=turns.__getitem__)
+        return [(home, list(nodes)) for home, nodes in groupby(placed, homes.__getitem__)]
+
+    return min(map(in_turns, permutations(_TURNS)), key=len)
+
+
 def split(
     graph: Graph, tied: Mapping[str, Side], values: Mapping[str, Held], known: Callable[[], Known] | None = None
 ) -> list[Piece]:
     """`values` gives the types at the cuts. With `known`, a size that may vary is declared as dynamic."""
-    homes: list[Home] = [tied.get(key_of(names), "both") for names in graph.writes]
+    homes = _homes(graph, tied)
     if set(homes) <= {"both"}:
         return [Piece(whole(graph, values).model, "both")]
-    shared = _shape_arithmetic(graph, homes)
-    turns: list[int] = []
-    for i, home in enumerate(homes):
-        turn = max((turns[parent] for parent in graph.parents(i)), default=0)
-        turns.append(turn if i in shared else turn + (_TURNS.index(home) - turn) % len(_TURNS))
-    placed = sorted((i for i in range(len(homes)) if i not in shared), key=turns.__getitem__)
-    groups = [(home, list(nodes)) for home, nodes in groupby(placed, homes.__getitem__)]
+    groups = _groups(graph, homes)
+    placed = [i for _, own in groups for i in own]
     pieces: list[Piece] = []
     wanted = set(graph.outputs)
     for home, own in reversed(groups):
@@ -80,19 +134,42 @@ def _piece(
 ) -> onnx.ModelProto:
     computed = {name for name, i in graph.producer.items() if i not in graph.literals}
     model = cut(graph, nodes, values, outputs, fed=computed).model
-    for entry in (*model.graph.input, *model.graph.output):
-        if entry.name in graph.output_names and entry in model.graph.output:
-            entry.CopyFrom(next(own for own in graph.model.graph.output if own.name == entry.name))
-        elif known and entry.name in computed:
-            for axis, dim in enumerate(entry.type.tensor_type.shape.dim):
-                if known().size(entry.name, axis) is None:
-                    source = graph.producer[entry.name]
-                    dim.dim_param = f"cut_{source}_{graph.writes[source].index(entry.name)}_{axis}"
+    if known:
+        declare_dims([*model.graph.input, *model.graph.output], model, known())
+    for entry in (entry for entry in model.graph.output if entry.name in graph.output_names):
+        entry.CopyFrom(next(own for own in graph.model.graph.output if own.name == entry.name))
     for name in _HEADER:
         setattr(model, name, getattr(graph.model, name))
     model.graph.name = graph.model.graph.name or model.graph.name
     model.metadata_props.extend(graph.model.metadata_props)
     return model
+
+
+def declare_dims(entries: Iterable[onnx.ValueInfoProto], model: onnx.ModelProto, known: Known) -> None:
+    """Of a cut model's inputs or outputs. Sizes that are equal get one name, and a sum of others is written as that."""
+    plain = {n for entry in model.graph.input for n in known.dims(entry.name) or () if _is_one_size(n)}
+    names: dict[Length, str] = {}
+
+    def name_of(length: Formula) -> str:
+        if _is_one_size(length) and (declared := known.declared_name(length)):
+            return declared
+        parts = [Formula((term,)) for term in length.terms]
+        if parts[1:] and plain.issuperset(parts):
+            return "+".join(map(name_of, parts))
+        return names.setdefault(length, f"cut_{len(names)}")
+
+    for entry in (entry for entry in entries if entry.type.HasField("tensor_type")):
+        if (dims := known.dims(entry.name)) is None:
+            entry.type.tensor_type.ClearField("shape")
+        for dim, length in zip(entry.type.tensor_type.shape.dim, dims or (), strict=False):
+            if isinstance(length, Formula):
+                dim.dim_param = name_of(length)
+            else:
+                dim.dim_value = length
+
+
+def _is_one_size(length: Length) -> bool:
+    return isinstance(length, Formula) and [length] == [Formula.of(unknown) for unknown in length.unknowns]
 
 
 def _hand_on_plain_outputs(graph: Graph, last: onnx.GraphProto) -> None:
@@ -119,6 +196,8 @@ class Program:
     pieces: Sequence[Piece]
     folder: Path
     pair: Pair
+    route: Route = field(default_factory=dict)
+    timeout: float = 0  # in place of the run's own
 
     @cached_property
     def _seeded(self) -> list[onnx.ModelProto | None]:
@@ -129,14 +208,20 @@ class Program:
         ran = Ran(dict(feeds))
         for piece, seeded in zip(self.pieces, self._seeded, strict=True):
             spec = self.pair.spec(side if piece.home == "both" else piece.home)
-            case = Case(seeded or piece.model, {name: ran.values[name] for name in piece.inputs}, self.folder)
-            result = self.pair.runner.run(spec, case, reuse=seeded is None)
+            model, fed = forced(seeded or piece.model, self.route), {name: ran.values[name] for name in piece.inputs}
+            case = (AtAnyShape if spec.is_symbolic else Case)(model, fed, self.folder)
+            result = self.pair.runner.run(spec, case, reuse=seeded is None, timeout=self.timeout)
             ran.steps.append((spec, case))
             if result.failure:
                 ran.failure = result.failure
                 break
             ran.values |= result.outputs
         return ran
+
+    def seconds(self, side: Side, feeds: Feeds) -> float | None:
+        """Of one run. None when it fails."""
+        ran = self.run(side, feeds)
+        return None if ran.failure else sum(seconds_per_run(self.pair.runner, *step) or 0 for step in ran.steps)
 
 
 def _seeded(model: onnx.ModelProto) -> onnx.ModelProto | None:

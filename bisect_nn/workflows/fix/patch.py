@@ -1,5 +1,6 @@
 """Puts new nodes in the place of old ones, and keeps the changes so far. The rest of the model is copied as it is."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +12,8 @@ from onnx import helper
 
 from bisect_nn.graph import walk
 from bisect_nn.graph.index import Graph
+from bisect_nn.graph.sizes import Dim, declaring
 from bisect_nn.results import Side
-from bisect_nn.workflows.fix.dims import pinned
 from bisect_nn.workflows.fix.known import Pins
 from bisect_nn.workflows.fix.results import Change
 
@@ -44,7 +45,9 @@ def patched(model: onnx.ModelProto, patches: Sequence[Patch]) -> onnx.ModelProto
         graph.initializer.append(tensor)
         if result.ir_version < 4:  # IR 3 requires it
             graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-    _drop_orphans(result, _uses(model.graph))
+    uses = _uses(model.graph)
+    defined = [*(name for node in model.graph.node for name in node.output), *(t.name for t in model.graph.initializer)]
+    _drop_orphans(result, {name for name in defined if not uses[name]})
     return result
 
 
@@ -52,18 +55,18 @@ def _uses(graph: onnx.GraphProto) -> Counter[str]:
     return Counter([*(name for node in graph.node for name in walk.reads(node)), *(e.name for e in graph.output)])
 
 
-def _drop_orphans(model: onnx.ModelProto, uses_before: Counter[str]) -> None:
+def _drop_orphans(model: onnx.ModelProto, unused_before: set[str]) -> None:
     """What the user's model left unused stays."""
     graph = model.graph
     uses, kept = _uses(graph), []
     for node in reversed(graph.node):
-        if any(uses[name] for name in node.output) or not any(uses_before[name] for name in node.output):
+        if any(uses[name] for name in node.output) or unused_before.issuperset(node.output):
             kept.append(node)
         else:
             uses.subtract(walk.reads(node))
     _set(graph.node, kept[::-1])
     listed = {entry.name for entry in graph.input}
-    weights = [t for t in graph.initializer if uses[t.name] or not uses_before[t.name] or t.name in listed]
+    weights = [t for t in graph.initializer if uses[t.name] or t.name in unused_before or t.name in listed]
     _set(graph.initializer, weights)
     defined = listed | {tensor.name for tensor in weights} | {name for node in kept for name in node.output}
     _set(graph.value_info, [entry for entry in graph.value_info if entry.name in defined])
@@ -72,6 +75,21 @@ def _drop_orphans(model: onnx.ModelProto, uses_before: Counter[str]) -> None:
 def _set(field: Any, items: Sequence[object]) -> None:
     del field[:]
     field.extend(items)
+
+
+def with_plain_dim_names(graph: Graph, dims: Sequence[Dim]) -> Graph:
+    """Compilers take all unnamed dims for one, and read a name such as "past + 1" as a promise."""
+    model, names = walk.copy_of(graph.model), {dim.label for dim in dims}
+    shapes = {entry.name: entry.type.tensor_type.shape for entry in model.graph.input}
+    for dim in (dim for dim in dims if re.search(r"[-+*/\[?]", dim.label)):
+        name = re.sub(r"\W+", "_", dim.label).strip("_")
+        while name in names or not name or name.isdecimal():
+            name += "_"
+        names.add(name)
+        for tensor, axis in dim.axes:
+            shapes[tensor].dim.extend([onnx.TensorShapeProto.Dimension()] * (axis + 1 - len(shapes[tensor].dim)))
+            shapes[tensor].dim[axis].dim_param = name
+    return graph if model == graph.model else Graph(model, graph.folder)
 
 
 @dataclass(frozen=True)
@@ -94,4 +112,4 @@ class Plan:
 
     @cached_property
     def result(self) -> Graph:
-        return Graph(pinned(self.graph.model, self.pins), self.graph.folder) if self.pins else self.graph
+        return Graph(declaring(self.graph.model, self.pins), self.graph.folder) if self.pins else self.graph

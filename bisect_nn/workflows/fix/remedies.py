@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -12,14 +12,16 @@ from bisect_nn.errors import Stuck
 from bisect_nn.graph import walk, weights
 from bisect_nn.graph.bodies import bodies
 from bisect_nn.graph.index import Graph, Nodes
-from bisect_nn.graph.slicing import cut
+from bisect_nn.graph.slicing import cut, declare
 from bisect_nn.probe.pair import Pair
 from bisect_nn.results import Node, Side
-from bisect_nn.tensors.store import fetch_tensor, tensors_in
-from bisect_nn.workflows.fix.known import Fact, Knowledge, Pins
+from bisect_nn.tensors.store import fetch_tensor
+from bisect_nn.workflows.fix.building import NotApplicable, require
+from bisect_nn.workflows.fix.known import Knowledge, Pins
+from bisect_nn.workflows.fix.parts import Feeds
 from bisect_nn.workflows.fix.patch import Patch, key_of, patched
 from bisect_nn.workflows.fix.rewrites import REWRITES, neutral
-from bisect_nn.workflows.fix.site import NotApplicable, Rewrite, Site, require
+from bisect_nn.workflows.fix.site import Rewrite, Site
 
 # A remedy may add this much, or a quarter of the model's weights if that is more.
 LEAST_ALLOWED_BYTES = 512 << 10
@@ -32,8 +34,7 @@ class Remedy:
     rewrite: Rewrite
     nodes: tuple[Node, ...]
     patches: tuple[Patch, ...]
-    facts: frozenset[Fact]
-    pins: Pins
+    pins: Pins  # those that it needs, and those that were pinned before
     is_learnt: bool  # from the right side's answers, so it says nothing about which side that is
 
 
@@ -46,17 +47,21 @@ class Remedies:
     is_chain: bool
     in_optimiser: bool
     first: str | None  # the name of a rewrite to try before the others
+    _met_open_size: set[tuple[Rewrite, Nodes]] = field(default_factory=set, init=False)
 
     def at(self, place: Nodes, feeders: Nodes = ()) -> Iterator[Remedy]:
         """Those that need another dim pinned come last, fewest dims first."""
-        costly = []
-        for rewrite, nodes in sorted(self._choices(place, feeders), key=lambda choice: choice[0].name != self.first):
+        costly, choices = [], sorted(self._choices(place, feeders), key=lambda choice: choice[0].name != self.first)
+        for rewrite, nodes in choices:
             if remedy := self.build(rewrite, nodes):
-                if remedy.pins <= self.spent:
+                if remedy.pins == self.spent:
                     yield remedy
                 else:
                     costly.append(remedy)
-        yield from sorted(costly, key=lambda remedy: len(remedy.pins - self.spent))
+        if not self.knowledge.pinnable <= self.spent:  # some take another form at a fixed size
+            fixed = (self.build(*choice, may_pin=True) for choice in choices if choice in self._met_open_size)
+            costly += [remedy for remedy in fixed if remedy and remedy.pins != self.spent]
+        yield from sorted(costly, key=lambda remedy: len(remedy.pins))
 
     def _choices(self, place: Nodes, feeders: Nodes) -> Iterator[tuple[Rewrite, Nodes]]:
         graph = self.knowledge.graph
@@ -76,11 +81,11 @@ class Remedies:
             yield from ((rewrite, (i,)) for i in (*suspects, *feeders[:CHAIN_START]) if rewrite.suits(graph.nodes[i]))
         yield from barriers if len(place) > 1 and not self.in_optimiser else ()
 
-    def build(self, rewrite: Rewrite, nodes: Nodes) -> Remedy | None:
+    def build(self, rewrite: Rewrite, nodes: Nodes, may_pin: bool = False) -> Remedy | None:
         graph = self.knowledge.graph
-        sites = [Site(self.knowledge, index, partial(self._evaluate, index)) for index in nodes]
+        sites = [Site(self.knowledge, index, self.spent, partial(self._evaluate, index), may_pin) for index in nodes]
         try:
-            patches = tuple(site.patch(rewrite.build(site)) for site in sites)
+            patches = tuple(rewrite.apply(site) for site in sites)
         except NotApplicable:
             return None
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
@@ -88,13 +93,15 @@ class Remedies:
             with self.pair.runner.log.open("a", encoding="utf-8") as log:
                 log.write(f"bisect-nn: the rewrite {rewrite.name} could not be built:\n{traceback.format_exc()}")
             return None
+        finally:
+            self._met_open_size.update([(rewrite, nodes)] * any(site.met_open_size for site in sites))
         allowed = max(LEAST_ALLOWED_BYTES, sum(map(weights.length, graph.initializers.values())) // 4)
         if sum(patch.bytes for patch in patches) > allowed:
             return None
         facts = frozenset(fact for site in sites for fact in site.facts)
         if (pins := self.knowledge.pins_for(facts, self.spent)) is None:
             return None
-        return Remedy(rewrite, graph.describe(nodes), patches, facts, pins, any(site.has_learnt for site in sites))
+        return Remedy(rewrite, graph.describe(nodes), patches, pins, any(site.has_learnt for site in sites))
 
     def _evaluate(self, index: int, first: np.ndarray) -> np.ndarray:
         graph = self.knowledge.graph
@@ -127,43 +134,28 @@ def remedies_inside(outer: Remedies, index: int, nodes: Sequence[Node]) -> Itera
     graph, pair = outer.knowledge.graph, outer.pair
     owner = graph.nodes[index]
     # With no step to run, a loop gives its first iteration only.
-    for opened, feeds in bodies(graph, index, outer.knowledge.values, lambda _: None) if walk.subgraphs(owner) else ():
-        slot = next(k for k, a in enumerate(owner.attribute) if a.HasField("g") and a.g.node == opened.model.graph.node)
-        body = owner.attribute[slot].g
-        for entry in body.input:  # a carried value may have another shape in each iteration
-            for dim in opened.inputs[entry.name].type.tensor_type.shape.dim:
-                dim.Clear()
+    for body, given in bodies(graph, index, outer.knowledge.values, lambda _: None) if walk.subgraphs(owner) else ():
+        slot = next(k for k, a in enumerate(owner.attribute) if a.HasField("g") and a.g.node == body.model.graph.node)
+        opened, feeds = _with_captures_fed(body, given, graph)
         for place in places_of(opened, nodes):
             try:
                 values = pair.believed.record(opened, feeds, pair.runner).values
             except Stuck:
                 continue
-            inner = replace(outer, knowledge=Knowledge(opened, values, ()))
-            is_deeper = len(nodes[0].inside) > len(opened.inside)
+            knowledge = Knowledge(opened, values, (), outer.knowledge.pinnable, outer.knowledge)
+            inner, is_deeper = replace(outer, knowledge=knowledge), len(nodes[0].inside) > len(opened.inside)
             for remedy in remedies_inside(inner, place[0], nodes) if is_deeper else inner.at(place):
-                own = {name for name, _ in remedy.facts if not _is_literal(name, opened, graph)}
-                facts = _facts_of_captures(outer.knowledge, body) if own else frozenset()
-                if (pins := outer.knowledge.pins_for(facts, outer.spent)) is not None:
-                    patch = _with_body(owner, slot, remedy.patches)
-                    yield replace(remedy, patches=(patch,), facts=facts, pins=pins)
+                yield replace(remedy, patches=(_with_body(owner, slot, remedy.patches),))
 
 
-def _is_literal(name: str, opened: Graph, outer: Graph) -> bool:
-    """An opened body also holds, as constants, captures that follow from shapes."""
-    if name in outer.producer:
-        return name in outer.constant
-    return name in opened.initializers or opened.producer.get(name) in opened.literals
-
-
-def _facts_of_captures(knowledge: Knowledge, body: onnx.GraphProto) -> frozenset[Fact]:
-    """What the opened body took for granted of the graph around it."""
-    facts: set[Fact] = set()
-    for name in walk.captures(body):
-        if name in knowledge.graph.static:
-            facts.add((name, None))
-        else:
-            facts |= {(name, k) for tensor in tensors_in(knowledge.values[name]) for k in range(len(tensor.shape))}
-    return frozenset(facts)
+def _with_captures_fed(opened: Graph, feeds: Feeds, outer: Graph) -> tuple[Graph, Feeds]:
+    """An opened body holds captures that follow from shapes as constants, which they are at one size only."""
+    model, names = walk.copy_of(opened.model), (opened.initializers.keys() & outer.consumers.keys()) - outer.constant
+    fed = {name: opened.literal_value(name) for name in sorted(names)}
+    del model.graph.initializer[:]
+    model.graph.initializer.extend(tensor for name, tensor in opened.initializers.items() if name not in fed)
+    model.graph.input.extend(declare(name, value) for name, value in fed.items())
+    return Graph(model, opened.folder, opened.inside), {**feeds, **fed}
 
 
 def _with_body(owner: onnx.NodeProto, slot: int, patches: Sequence[Patch]) -> Patch:

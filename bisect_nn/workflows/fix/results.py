@@ -47,8 +47,12 @@ class Proof:
     guiding_inputs: int  # those that the changes were made for
     new_inputs: int
     other_sizes: tuple[str, ...]  # dynamic dims that were also run at another size
-    error: float  # the largest difference from the original, over the output's scale
+    error: float  # the largest relative error against the original
     seconds: dict[Side, float]  # of one run of the result
+    seconds_before: dict[Side, float | None] = field(default_factory=dict)  # of the original; None where it fails
+    sizes: tuple[dict[str, int], ...] = ()  # the other sizes of the open dims
+    compiled_once: tuple[Side, ...] = ()  # the compilers that also ran every size from one compile
+    forced_branches: int = 0  # arms of an If that no input took, and that were run by forcing its condition
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Fix:
     parts: tuple[Part, ...] = ()
     changes: tuple[Change, ...] = ()
     pinned: dict[str, int] = field(default_factory=dict)  # the result serves only these sizes
+    accept_with: str | None = None  # the flag that makes a `partial` result for one size `fixed`
     script: str | None = None  # runs the parts of a split
     proof: Proof | None = None
     options: tuple[str, ...] = ()  # backend options that avoid a fault with no change to the model

@@ -1,7 +1,5 @@
-"""One node as a rewrite sees it, and the graphsurgeon graph in which its replacement is built."""
+"""A rewrite is a pattern, a condition and a replacement. A site is one node as a rewrite sees it."""
 
-import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,31 +7,20 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx import defs, helper
+from onnx import helper
 from onnx_graphsurgeon import Tensor
 
 from bisect_nn.graph import ops, walk
 from bisect_nn.tensors.store import TENSOR, fetch_tensor
-from bisect_nn.workflows.fix.known import Fact, Knowledge
+from bisect_nn.workflows.fix.building import Builder, NotApplicable, require
+from bisect_nn.workflows.fix.known import RANK, VALUE, Fact, Knowledge, Known, Pins
+from bisect_nn.workflows.fix.lengths import AxisSize, Formula, Length
 from bisect_nn.workflows.fix.patch import Patch, key_of
 
 Built: TypeAlias = Tensor | Sequence[Tensor | None]
+Condition: TypeAlias = Callable[["Site"], object]
 # Runs the node on the side that is right, with this as its first input. Returns its first output.
 Evaluate = Callable[[np.ndarray], np.ndarray]
-
-# In a new constant. It is checked before a broadcast view is copied.
-MOST_ELEMENTS = 1 << 24
-_GIVE_BOOL = {"Less", "Greater", "Equal", "IsNaN", "Not", "And", "Or"}
-_GIVE_INT64 = {"Shape", "ArgMax", "ArgMin"}
-
-
-class NotApplicable(Exception):
-    """The rewrite has nothing to offer for this node."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise NotApplicable
 
 
 @dataclass(frozen=True)
@@ -41,44 +28,68 @@ class Rewrite:
     name: str
     summary: str
     op_types: frozenset[str]  # empty for any op
-    build: Callable[["Site"], Built]
+    condition: Condition  # under which the replacement is the same function, given the site's `facts`
+    replacement: Callable[["Site"], Built]
+    widens: bool = False  # it computes 16-bit floats in float32, since its steps could overflow where the op does not
 
     def suits(self, node: onnx.NodeProto) -> bool:
         return not self.op_types or (node.op_type in self.op_types and node.domain in ("", "ai.onnx"))
 
+    def apply(self, site: "Site") -> Patch:
+        """Raises NotApplicable."""
+        site.widens = self.widens
+        require(self.condition(site))
+        return site.patch(self.replacement(site))
 
-def rewrite(summary: str, op_types: Iterable[str] | str = ()) -> Callable[[Callable[["Site"], Built]], Rewrite]:
+
+def always(_: "Site") -> bool:
+    return True
+
+
+def rewrite(
+    summary: str, op_types: Iterable[str] | str = (), *, when: Condition, widens: bool = False
+) -> Callable[[Callable[["Site"], Built]], Rewrite]:
     """Makes a rewrite, named after the function. A string of op types is split at its spaces."""
     listed = frozenset(op_types.split() if isinstance(op_types, str) else op_types)
-    return lambda build: Rewrite(build.__name__, summary, listed, build)
+    return lambda replacement: Rewrite(replacement.__name__, summary, listed, when, replacement, widens)
 
 
-class Site:
-    """Sizes and values come from one run. Asking for one adds to `facts`, which must hold for every input."""
+class Site(Builder):
+    """Ranks, sizes and values come from one run. Asking for one adds to `facts`, which must hold for every input."""
 
-    def __init__(self, knowledge: Knowledge, index: int, evaluate: Evaluate | None = None) -> None:
+    def __init__(
+        self,
+        knowledge: Knowledge,
+        index: int,
+        spent: Pins = frozenset(),
+        evaluate: Evaluate | None = None,
+        may_pin: bool = False,
+    ) -> None:
+        """The dims that are `spent` are pinned already. With `may_pin`, a length is a number wherever it can be."""
         self.knowledge, self.graph, self.index = knowledge, knowledge.graph, index
         self.node = self.graph.nodes[index]
-        self.op_type, self.opset = self.node.op_type, walk.opset_of(self.graph.model)
-        self.schema = ops.schema_of(self.node, self.graph.model)
+        prefix = f"{key_of(self.node.output)}/fix"
+        while any(name.startswith(prefix) for name in knowledge.made_names):
+            prefix += "_"
+        super().__init__(walk.opset_of(self.graph.model), prefix)
+        self.op_type, self.schema = self.node.op_type, ops.schema_of(self.node, self.graph.model)
         self.given = {a.name: _plain(a) for a in self.node.attribute}
         self.facts: set[Fact] = set()
-        self.has_learnt, self._evaluate = False, evaluate
-        self._building = gs.Graph(opset=self.opset)
-        self._nodes: list[onnx.NodeProto] = []
-        self._constants: dict[str, onnx.TensorProto] = {}
+        self.widens = self.has_learnt = self.met_open_size = False
+        self._spent, self._evaluate, self._may_pin = spent, evaluate, may_pin
         self._tensors: dict[str, Tensor] = {}
-        self._serial = itertools.count()
-        self._prefix = f"{key_of(self.node.output)}/fix"
-        while any(name.startswith(self._prefix) for name in knowledge.made_names):
-            self._prefix += "_"
+        self._halves: dict[str, np.dtype] = {}  # the true dtypes of the tensors that are shown as float32
 
-    # What the node is.
+    @property
+    def known(self) -> Known:
+        return self.knowledge.under(self._spent)
 
     def tensor(self, name: str) -> Tensor:
         """One object for each name, or graphsurgeon prints a warning."""
         if name not in self._tensors:
-            self._tensors[name] = self._recorded(name)
+            found = self._tensors[name] = self._recorded(name)
+            if self.widens and found.dtype and found.dtype.name in ("float16", "bfloat16"):
+                self._halves[name], found.dtype = found.dtype, np.dtype(np.float32)
         return self._tensors[name]
 
     def _recorded(self, name: str) -> Tensor:
@@ -109,6 +120,7 @@ class Site:
         return any(name in self.graph.used_writes(self.index) for name in self.node.output[slot : slot + 1])
 
     def rank(self, tensor: Tensor) -> int:
+        self.facts.add((tensor.name, RANK))
         return len(tensor.shape)
 
     def size(self, tensor: Tensor, axis: int) -> int:
@@ -118,10 +130,24 @@ class Site:
     def shape(self, tensor: Tensor, start: int = 0) -> list[int]:
         return [self.size(tensor, axis) for axis in range(start, self.rank(tensor))]
 
+    def length(self, tensor: Tensor, axis: int) -> Length:
+        """Unlike `size` it pins no dim: an open size is read at run time."""
+        axis %= self.rank(tensor)
+        if self.knowledge.under(self._spent | self.knowledge.pinnable if self._may_pin else self._spent).holds(
+            (tensor.name, axis)
+        ):
+            return self.size(tensor, axis)
+        self.met_open_size = True
+        return Formula.of(AxisSize(tensor.name, axis, int(tensor.shape[axis])))
+
+    def lengths(self, tensor: Tensor, start: int = 0) -> list[Length]:
+        return [self.length(tensor, axis) for axis in range(start, self.rank(tensor))]
+
     def value(self, tensor: Tensor) -> np.ndarray:
-        require(tensor.name in self.graph.static and tensor.dtype)
-        self.facts.add((tensor.name, None))
-        return fetch_tensor(self.knowledge.held(tensor.name))
+        fact = tensor.name, VALUE
+        require(tensor.dtype and self.knowledge.pins_for([fact], self._spent) is not None)
+        self.facts.add(fact)
+        return fetch_tensor(self.knowledge.held(tensor.name)).astype(tensor.dtype, copy=False)
 
     def setting(self, name: str, default: Any = None) -> Any:
         """An attribute or its default, or the value of the operand that has this name in later opsets."""
@@ -138,47 +164,6 @@ class Site:
         self.has_learnt = True
         return self._evaluate(first)
 
-    # Building its replacement.
-
-    def fresh(self) -> str:
-        return f"{self._prefix}{next(self._serial)}"
-
-    def constant(self, value: Any, dtype: Any = None) -> Tensor:
-        require(np.size(value) <= MOST_ELEMENTS)
-        return gs.Constant(self.fresh(), np.array(value, dtype, order="C"))
-
-    def op(self, op_type: str, *inputs: Any, **settings: Any) -> Tensor:
-        """A number takes the dtype of the tensor beside it. A setting becomes what the opset has for it."""
-        return self.several(op_type, 1, *inputs, **settings)[0]
-
-    def several(self, op_type: str, count: int, *inputs: Any, **settings: Any) -> list[Tensor]:
-        try:
-            schema = defs.get_schema(op_type, self.opset)
-        except defs.SchemaError:
-            raise NotApplicable from None
-        tensors = [x for x in inputs[op_type == "Where" :] if isinstance(x, Tensor)]
-        dtype = tensors[0].dtype if tensors else None
-        operands = {k: self._operand(x, dtype) for k, x in enumerate(inputs) if x is not None}
-        formals, attributes = [formal.name for formal in schema.inputs], {}
-        for name, value in settings.items():
-            if value is not None and name in schema.attributes:
-                attributes[name] = value.tolist() if isinstance(value, np.ndarray) else value
-            elif value is not None:
-                require(name in formals)
-                operands[formals.index(name)] = value if isinstance(value, Tensor) else self._setting(value)
-        dtype = np.dtype(bool) if op_type in _GIVE_BOOL else np.dtype(np.int64) if op_type in _GIVE_INT64 else dtype
-        outputs = [gs.Variable(self.fresh(), dtype) for _ in range(count)]
-        listed = [operands.get(k) or gs.Variable.empty() for k in range(max(operands, default=-1) + 1)]
-        self._building.nodes.append(gs.Node(op_type, outputs[0].name, attributes, listed, outputs))
-        return outputs
-
-    def _operand(self, value: Any, dtype: Any) -> Tensor:
-        return value if isinstance(value, Tensor) else self.constant(value, getattr(value, "dtype", dtype))
-
-    def _setting(self, value: Any) -> Tensor:
-        array = np.asarray(value)
-        return self.constant(array, np.float32 if array.dtype.kind == "f" and array.size else np.int64)
-
     def again(self, *inputs: Tensor | None, **changes: Any) -> list[Tensor]:
         """The same op with these inputs, or with its own. A setting of None is left out."""
         require(self.schema and not self.node.domain.removeprefix("ai.onnx") and not walk.subgraphs(self.node))
@@ -192,51 +177,6 @@ class Site:
             new.dtype = self.tensor(name).dtype
         return outputs
 
-    def cast(self, tensor: Tensor, dtype: Any) -> Tensor:
-        result = self.op("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-        result.dtype = np.dtype(dtype)
-        return result
-
-    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        return self.op("Reshape", tensor, shape=list(shape))
-
-    def take(self, tensor: Tensor, indices: np.ndarray, axis: int) -> Tensor:
-        return self.op("Gather", tensor, np.asarray(indices, np.int64), axis=axis)
-
-    def along(self, values: Any, axis: int, rank: int) -> np.ndarray:
-        """A vector, shaped to broadcast along one axis."""
-        return np.reshape(values, [math.prod(np.shape(values))] + [1] * (rank - 1 - axis % rank))
-
-    def splice(self, body: onnx.GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Copy in a graph's nodes under new names. They stay protos, since graphsurgeon would lose captures."""
-        self._export()
-        for tensor in inputs:
-            if isinstance(tensor, gs.Constant):
-                self._constants[tensor.name] = onnx.numpy_helper.from_array(tensor.values, tensor.name)
-        names = {entry.name: tensor.name for entry, tensor in zip(body.input, inputs, strict=True)}
-        copy = onnx.GraphProto(node=body.node, initializer=body.initializer, output=body.output)
-        self._rename(copy, names)
-        self._nodes += copy.node
-        self._constants |= {tensor.name: tensor for tensor in copy.initializer}
-        return [gs.Variable(entry.name) for entry in copy.output]
-
-    def _rename(self, body: onnx.GraphProto, outer: dict[str, str]) -> None:
-        own = [*(e.name for e in (*body.input, *body.initializer)), *(x for n in body.node for x in n.output if x)]
-        names = outer | {name: self.fresh() for name in own}
-        for entry in (*body.input, *body.initializer, *body.output, *body.value_info):
-            entry.name = names.get(entry.name, entry.name)
-        for node in body.node:
-            node.input[:], node.output[:] = ([names.get(x, x) for x in xs] for xs in (node.input, node.output))
-            node.name = key_of(node.output)
-            for inner in walk.subgraphs(node):
-                self._rename(inner, names)
-
-    def _export(self) -> None:
-        exported = gs.export_onnx(self._building, do_type_check=False).graph
-        self._nodes += exported.node
-        self._constants |= {tensor.name: tensor for tensor in exported.initializer}
-        self._building = gs.Graph(opset=self.opset)
-
     def patch(self, built: Built) -> Patch:
         """The replacement writes the node's own outputs, and its last node takes over the name and metadata."""
         results = [built] if isinstance(built, Tensor) else list(built)
@@ -245,15 +185,20 @@ class Site:
         made, names = {name for node in self._nodes for name in node.output}, {}
         for name, result in zip(self.node.output, results, strict=False):
             if name and result is not None:
-                if isinstance(result, gs.Constant) and self.opset >= 9:  # before that, Constant held floats only
+                if self.tensor(name).name in self._halves:
+                    result = self.cast(result, self._halves[name])
+                elif isinstance(result, gs.Constant) and self.opset >= 9:  # before that, Constant held floats only
                     result = self.op("Constant", value=result)
                 elif result.name not in made or result.name in names:
                     result = self.op("Identity", result)
                 names[result.name] = name
         self._export()
+        wide = {name: self.fresh() for name in walk.reads(self.node) if name in self._halves}
+        renamed = names | wide
         for node in walk.nested_nodes(self._nodes):
-            node.input[:], node.output[:] = ([names.get(x, x) for x in xs] for xs in (node.input, node.output))
-        nodes = _needed(self._nodes, set(names.values()))
+            node.input[:], node.output[:] = ([renamed.get(x, x) for x in xs] for xs in (node.input, node.output))
+        casts = [helper.make_node("Cast", [old], [new], new, to=onnx.TensorProto.FLOAT) for old, new in wide.items()]
+        nodes = _needed(casts + self._nodes, set(names.values()))
         nodes[-1].name, nodes[-1].doc_string = self.node.name, self.node.doc_string
         nodes[-1].metadata_props.extend(self.node.metadata_props)
         require(len(nodes) > 1 or _meaning(nodes[0]) != _meaning(self.node))

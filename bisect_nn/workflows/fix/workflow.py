@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bisect_nn.errors import UsageError
 from bisect_nn.graph.inputs import InputsArgument
+from bisect_nn.graph.sizes import pinning_flag
 from bisect_nn.report import text
 from bisect_nn.report.folder import BISECT_NAMES
 from bisect_nn.results import SIDES, Report, Side
@@ -19,9 +20,10 @@ from bisect_nn.run.session import ModelArgument, Session
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workflows.fix import output
-from bisect_nn.workflows.fix.repair import Repair
+from bisect_nn.workflows.fix.patch import Plan
+from bisect_nn.workflows.fix.repair import repaired
 from bisect_nn.workflows.fix.results import EXIT_CODES, Fix, FixReport
-from bisect_nn.workflows.fix.searching import WithinHalfTheBudget
+from bisect_nn.workflows.fix.searching import FirstSearch
 
 
 def fix(
@@ -59,7 +61,7 @@ def fix(
 def search_and_fix(session: Session, keep: Side | None = None) -> FixReport:
     staging = session.run.staging
     with prefetch(session) as guesser:
-        ledgers = search_samples(session, WithinHalfTheBudget(session, guesser))
+        ledgers = search_samples(session, FirstSearch(session, guesser), beyond=True)
     found = write_report(session, ledgers, make_findings(session, ledgers, staging, ()))
     made = _make(session, found, staging, keep)
     report = replace(
@@ -77,8 +79,7 @@ def search_and_fix(session: Session, keep: Side | None = None) -> FixReport:
 def _make(session: Session, found: Report, staging: Path, keep: Side | None) -> Fix:
     if not found.findings:
         return Fix("unresolved" if found.verdict == "unresolved" else "not_needed")
-    repair = Repair(session, keep)
-    repair.run(found.findings)
+    repair = repaired(session, found.findings, keep)
     options = tuple(
         f"With no change to the model, the slice of finding {k} agrees with {finding.workaround}"
         for k, finding in enumerate(found.findings, 1)
@@ -87,25 +88,30 @@ def _make(session: Session, found: Report, staging: Path, keep: Side | None) -> 
     plan, pieces, graph = repair.tried, repair.pieces, session.graph
     if plan is None:
         return Fix("failed", options=options, uncured=tuple(repair.uncured))
-    # What was not proven must not be mistaken for a fixed model.
-    folder = staging / ("fixed" if repair.proof else "unproven")
+    is_one_size = repair.proof is not None and plan.pins != repair.pinned_by_user
+    # What was not proven as the user will run it must not be mistaken for a fixed model.
+    folder = staging / ("one-size" if is_one_size else "fixed" if repair.proof else "unproven")
     is_external = not graph.folder.is_relative_to(session.runner.scratch)
+    pair = repair.pair.symbolic if repair.proof and repair.proof.compiled_once else None
     return Fix(
-        "partial" if repair.proof is None else "split" if len(pieces) > 1 else "fixed",
-        parts=output.write_parts(folder, pieces, graph.folder, is_external),
+        "partial" if repair.proof is None or is_one_size else "split" if len(pieces) > 1 else "fixed",
+        parts=output.write_parts(folder, pieces, plan.graph.folder, is_external),
         changes=plan.changes,
         pinned={dim.label: dim.size for dim in sorted(plan.pins)},
-        script=output.write_script(folder, pieces, graph.outputs, session.pair, is_external) if pieces[1:] else None,
+        accept_with=pinning_flag(graph, session.samples[0]) if is_one_size else None,
+        script=output.write_runner(folder, pieces, graph.outputs, pair or repair.pair, is_external)
+        if pieces[1:]
+        else None,
         proof=repair.proof,
         options=options,
         uncured=tuple(repair.uncured),
-        notes=(*dict.fromkeys(plan.notes), *_notes(session, found, is_split=len(pieces) > 1)),
+        notes=(*dict.fromkeys(plan.notes), *_notes(session, found, plan)),
     )
 
 
-def _notes(session: Session, found: Report, is_split: bool) -> Iterator[str]:
+def _notes(session: Session, found: Report, plan: Plan) -> Iterator[str]:
     if found.harmless:
         yield f"Left as it is, since the outputs do not show it: {text.count(len(found.harmless), 'other difference')}."
-    for spec in (session.pair.a, session.pair.b) if is_split else ():
-        if spec.options.keys() & {"python", "version"}:
-            yield f"The script runs every part in its own interpreter. Give that the release of {spec.public}."
+    given, now = (graph.model.graph.input for graph in (session.graph, plan.graph))
+    if any(old != new for old, new in zip(given, now, strict=False)):
+        yield "Open dims that had no name, or a sum for a name, now have plain names, which compilers need."

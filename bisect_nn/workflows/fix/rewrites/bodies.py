@@ -8,15 +8,31 @@ from onnx import helper
 from bisect_nn.graph import walk
 from bisect_nn.graph.edit import INVALID
 from bisect_nn.graph.slicing import empty_like, untyped
-from bisect_nn.workflows.fix.site import Built, NotApplicable, Site, Tensor, require, rewrite
+from bisect_nn.workflows.fix.building import NotApplicable, require
+from bisect_nn.workflows.fix.site import Built, Site, Tensor, always, rewrite
 
 MOST_UNROLLED_NODES = 4096
+# The spec's bodies for these are the same function at all values. Others overflow, as Softplus's does, lose their
+# digits, as LayerNormalization's does, or forget a default, as Clip's does.
+SOUNDLY_DEFINED = (
+    "AffineGrid Attention BlackmanWindow CastLike CenterCropPad DynamicQuantizeLinear Gelu GreaterOrEqual "
+    "HammingWindow HannWindow HardSwish LessOrEqual NegativeLogLikelihoodLoss RotaryEmbedding SequenceMap Shrink "
+    "SoftmaxCrossEntropyLoss Softsign Swish"
+)
 
 
-@rewrite("replaced by the body of its function")
+@rewrite("replaced by the body of its function", when=lambda site: site.graph.function_of(site.node))
 def expand_function(site: Site) -> Built:
+    return _inlined(site)
+
+
+@rewrite("replaced by the ops that the spec defines it with", SOUNDLY_DEFINED, when=always, widens=True)
+def expand_definition(site: Site) -> Built:
+    return _inlined(site)
+
+
+def _inlined(site: Site) -> Built:
     schema, node = site.schema, site.node
-    require(site.graph.function_of(node) or (schema and (schema.has_function or schema.has_context_dependent_function)))  # type: ignore[attr-defined]
     inputs = [site.tensor(name) for name in walk.reads(node)]
     require(all(x.dtype for x in inputs))
     model = empty_like(site.graph)
@@ -40,7 +56,7 @@ def expand_function(site: Site) -> Built:
     return [next(results) if name else None for name in node.output]
 
 
-@rewrite("replaced by the branch that it always takes", "If")
+@rewrite("replaced by the branch that it always takes", "If", when=always)
 def take_branch(site: Site) -> Built:
     return site.splice(site.given["then_branch" if site.value(site.input()).all() else "else_branch"], [])
 
@@ -63,11 +79,15 @@ def _never_ends_early(site: Site, body: onnx.GraphProto) -> bool:
     return name == body.input[1].name or bool(next(own, False))
 
 
-@rewrite("unrolled, since its number of steps is fixed", "Loop")
+def _takes_few_and_fixed_steps(site: Site) -> bool:
+    body, count = site.given["body"], int(site.value(site.input()).item())
+    starts = not site.optional(1) or site.value(site.input(1)).all()
+    return bool(starts) and 0 < count * len(body.node) <= MOST_UNROLLED_NODES and _never_ends_early(site, body)
+
+
+@rewrite("unrolled, since its number of steps is fixed", "Loop", when=_takes_few_and_fixed_steps)
 def unroll_loop(site: Site) -> Built:
     body, count = site.given["body"], int(site.value(site.input()).item())
-    require(0 < count * len(body.node) <= MOST_UNROLLED_NODES and _never_ends_early(site, body))
-    require(not site.optional(1) or site.value(site.input(1)).all())
     state, scans = [site.tensor(name) for name in site.node.input[2:]], []
     for step in range(count):
         _, *results = site.splice(body, [site.constant(step, np.int64), site.constant(True), *state])
@@ -76,9 +96,17 @@ def unroll_loop(site: Site) -> Built:
     return [*state, *(_stacked(site, list(steps)) for steps in zip(*scans, strict=True))]
 
 
-@rewrite("unrolled, since its number of steps is fixed", "Scan")
+def _scan_length(site: Site) -> int:
+    first = site.inputs[-site.given["num_scan_inputs"]]
+    return site.size(first, site.given.get("scan_input_axes", [0])[0])
+
+
+@rewrite(
+    "unrolled, since its number of steps is fixed",
+    "Scan",
+    when=lambda site: site.opset > 8 and 0 < _scan_length(site) * len(site.given["body"].node) <= MOST_UNROLLED_NODES,
+)
 def unroll_scan(site: Site) -> Built:
-    require(site.opset > 8)
     body, count = site.given["body"], site.given["num_scan_inputs"]
     state, scanned, scans = site.inputs[:-count], site.inputs[-count:], []
 
@@ -87,8 +115,7 @@ def unroll_scan(site: Site) -> Built:
             zip(*(site.given.get(f"scan_{kind}_{key}", [0] * n) for key in ("axes", "directions")), strict=True)
         )
 
-    length = site.size(scanned[0], layout("input", count)[0][0])
-    require(0 < length * len(body.node) <= MOST_UNROLLED_NODES)
+    length = _scan_length(site)
     for step in range(length):
         items = [
             site.take(x, np.array(length - 1 - step if backwards else step), axis)

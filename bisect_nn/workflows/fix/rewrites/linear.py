@@ -1,64 +1,75 @@
-"""Rewrites that learn a linear op from what the right side makes of a few probes, at fixed sizes."""
+"""Rewrites that learn a linear op from what the right side makes of a few probes, at fixed sizes.
+
+A probe tells nothing of other sizes, so an axis stays open only where the spec says that the op leaves it alone.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from onnx import helper, numpy_helper, shape_inference
 
-from bisect_nn.graph.generate import dims_of
-from bisect_nn.graph.slicing import empty_like
-from bisect_nn.workflows.fix.site import Built, NotApplicable, Site, Tensor, require, rewrite
+from bisect_nn.workflows.fix.building import require
+from bisect_nn.workflows.fix.site import Built, Site, Tensor, rewrite
 
 # With their other operands fixed, each output element is one element of the first input, or a constant.
 MOVING = "Pad Slice Tile Expand Transpose Gather GatherElements GatherND Trilu DepthToSpace SpaceToDepth "
 MOVING += "ReverseSequence CenterCropPad Compress Resize Upsample GridSample"
 # And here a weighted sum of its elements, plus a constant.
-WEIGHING = "Resize Upsample GridSample AveragePool CumSum RoiAlign Col2Im Conv ConvTranspose DFT STFT"
+WEIGHING = "Resize Upsample GridSample AveragePool RoiAlign Col2Im Conv ConvTranspose DFT STFT"
 MOST_PROBES = 1024
 MOST_PROBED_ELEMENTS = 1 << 27
-MOST_TAPS = 16
+MOST_TAPS = 128
 _EXACT_IN_FLOAT32 = 1 << 24
-_HUGE_SIZE = 1_000_003
 
 
-def _fix_other_operands(site: Site) -> None:
+def _untouched_axes(site: Site) -> set[int]:
+    """Along these, each output element comes from the same position of the input, in the same way."""
+    op_type, rank = site.op_type, site.rank(site.input())
+    listed = [axis % rank for axis in site.setting("axes") or range(rank)]
+    touched: Iterable[int] = range(rank)
+    if op_type in ("Conv", "ConvTranspose", "DepthToSpace", "SpaceToDepth", "AveragePool"):
+        touched = range(2 if op_type == "AveragePool" else 1, rank)
+    elif op_type in ("Resize", "Upsample") and not site.setting("coordinate_transformation_mode", "").startswith("tf"):
+        scales = site.setting("scales") or [0] * len(listed)
+        touched = (axis for axis, scale in zip(listed, scales, strict=True) if scale != 1)
+    elif op_type == "Pad":
+        touched = np.compress(np.reshape(site.setting("pads"), (2, -1)).any(0), listed).tolist()
+    elif op_type == "Slice":
+        touched = listed[: len(site.setting("starts"))]
+    elif op_type == "Tile":
+        touched = (axis for axis, count in enumerate(site.setting("repeats")) if count != 1)
+    elif op_type == "Trilu":
+        touched = rank - 2, rank - 1
+    return set(range(rank)).difference(touched)
+
+
+def _is_fixed_but_for_its_data(site: Site) -> bool:
+    """It asks for each size and value that a probe relies on."""
+    x = site.input()
     for operand in site.inputs[1:]:
         site.value(operand)
-
-
-def _fix_size_unless_passed_through(site: Site, axis: int) -> None:
-    """An op may leave an axis alone at this size only: resizing 3 by 1.3 gives 3, and one element is its own sum."""
-    x = site.input()
-    if site.knowledge.under(frozenset()).holds((x.name, axis)) or not _passes_through(site, axis):
+    for axis in set(range(site.rank(x))) - _untouched_axes(site):
         site.size(x, axis)
+    return all(x.shape) and all(site.output().shape)
 
 
-def _passes_through(site: Site, axis: int) -> bool:
-    x, rng = site.input(), np.random.default_rng(0)
-    model = empty_like(site.graph)
-    model.graph.node.append(site.node)
-    huge = [_HUGE_SIZE if k == axis else n for k, n in enumerate(x.shape)]
-    model.graph.input.append(helper.make_tensor_value_info(x.name, helper.np_dtype_to_tensor_dtype(x.dtype), huge))
-    model.graph.initializer.extend(numpy_helper.from_array(site.value(t), t.name) for t in site.inputs[1:])
-    model.ir_version = max(model.ir_version, 4)
-    inferred = [dims_of(entry) for entry in shape_inference.infer_shapes(model).graph.value_info[:1]]
-    if inferred != [[_HUGE_SIZE if k == axis else n for k, n in enumerate(site.output().shape)]]:
-        return False
-    sample, picks = rng.integers(1, 99, x.shape).astype(x.dtype), rng.integers(0, x.shape[axis], x.shape[axis] + 2)
-    try:
-        return np.allclose(site.evaluate(sample.take(picks, axis)), site.evaluate(sample).take(picks, axis), 1e-5, 1e-4)
-    except NotApplicable:
-        return False
-
-
-@rewrite("written as a Gather of the elements that it picks", MOVING)
-def gather_elements(site: Site) -> Built:
+def _only_moves(site: Site) -> bool:
     x, y = site.input(), site.output()
-    _fix_other_operands(site)
-    require(site.setting("mode") not in ("linear", "bilinear", "cubic", "bicubic") and all(x.shape) and all(y.shape))
-    count = math.prod(x.shape)
-    require(x.dtype.kind in "fi" and x.dtype.itemsize >= 4 and max(count, math.prod(y.shape)) < _EXACT_IN_FLOAT32)
+    can_label = (
+        x.dtype.kind in "fi" and x.dtype.itemsize >= 4 and max(map(math.prod, (x.shape, y.shape))) < _EXACT_IN_FLOAT32
+    )
+    interpolates = site.setting("mode") in ("linear", "bilinear", "cubic", "bicubic")
+    return can_label and not interpolates and _is_fixed_but_for_its_data(site)
+
+
+def _is_linear(site: Site) -> bool:
+    is_wide = site.input().dtype in (np.float32, np.float64)
+    return is_wide and site.setting("mode") != "max" and _is_fixed_but_for_its_data(site)
+
+
+@rewrite("written as a Gather of the elements that it picks", MOVING, when=_only_moves)
+def gather_elements(site: Site) -> Built:
+    x, count = site.input(), math.prod(site.input().shape)
     fill = site.evaluate(np.zeros(x.shape, x.dtype))
     is_copied = site.evaluate(np.ones(x.shape, x.dtype)) == fill + 1
     labels = site.evaluate(np.arange(count, dtype=x.dtype).reshape(x.shape))
@@ -67,20 +78,14 @@ def gather_elements(site: Site) -> Built:
     picks = _picks_by_axis(sources, is_copied, x.shape)
     if picks is None:
         result = site.take(site.reshape(x, [math.prod(site.shape(x))]), sources, 0)
-        site.shape(y)
     else:
         result = x
         for axis, picked in enumerate(picks):
             if not np.array_equal(picked, np.arange(x.shape[axis])):
                 result = site.take(result, picked, axis)
-                site.size(x, axis)
-            else:
-                _fix_size_unless_passed_through(site, axis)
     if is_copied.all():
         return result
-    return site.op(
-        "Where", _compact(site, is_copied), result, _compact(site, np.where(is_copied, fill[~is_copied][0], fill))
-    )
+    return site.op("Where", _compact(is_copied), result, _compact(np.where(is_copied, fill[~is_copied][0], fill)))
 
 
 def _picks_by_axis(sources: np.ndarray, is_copied: np.ndarray, shape: Sequence[int]) -> list[np.ndarray] | None:
@@ -97,13 +102,11 @@ def _picks_by_axis(sources: np.ndarray, is_copied: np.ndarray, shape: Sequence[i
     return picks
 
 
-def _compact(site: Site, array: np.ndarray) -> np.ndarray:
+def _compact(array: np.ndarray) -> np.ndarray:
     """Of an array with the output's shape, without the axes that it repeats along."""
     for axis in range(array.ndim):
         if np.array_equal(array, np.broadcast_to(first := array.take([0], axis), array.shape), equal_nan=True):
             array = first
-        else:
-            site.size(site.input(), axis) if array.ndim == site.rank(site.input()) else site.shape(site.input())
     return array
 
 
@@ -112,19 +115,13 @@ class _Probe:
 
     def __init__(self, site: Site) -> None:
         self.site, self.x, self.y = site, site.input(), site.output()
-        _fix_other_operands(site)
-        require(self.x.dtype in (np.float32, np.float64) and all(self.x.shape) and all(self.y.shape))
-        require(site.setting("mode") != "max")
         self.offset = site.evaluate(np.zeros(self.x.shape, self.x.dtype))
         self.rng = np.random.default_rng(0)
         self.sample: np.ndarray = self.rng.standard_normal(self.x.shape)
         self.answer = self(self.sample)
         self.lanes = [axis for axis in range(len(self.x.shape)) if self._is_lane(axis)]
         self.mixed = [axis for axis in range(len(self.x.shape)) if axis not in self.lanes]
-        for axis in self.mixed:
-            site.size(self.x, axis)
-        for axis in self.lanes:
-            _fix_size_unless_passed_through(site, axis)
+        require(self.mixed and _untouched_axes(site) <= set(self.lanes))
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return self.site.evaluate(x.astype(self.x.dtype)).astype(np.float64) - self.offset
@@ -156,14 +153,16 @@ class _Probe:
         return np.concatenate(rows)[:count]
 
     def with_offset(self, y: Tensor) -> Tensor:
-        return self.site.op("Add", y, _compact(self.site, self.offset)) if self.offset.any() else y
+        return self.site.op("Add", y, _compact(self.offset.astype(self.x.dtype))) if self.offset.any() else y
 
 
-@rewrite("written as weighted sums along each axis", WEIGHING)
+@rewrite(
+    "written as weighted sums along each axis",
+    WEIGHING,
+    when=lambda site: _is_linear(site) and len(site.input().shape) == len(site.output().shape),
+)
 def weigh_along_axes(site: Site) -> Built:
-    require(site.rank(site.input()) == site.rank(site.output()))
     probe, y = _Probe(site), site.input()
-    require(probe.mixed)
     responses = [probe.responses([axis]) for axis in probe.mixed]
     of_ones = responses[0].sum(0)
     strongest = np.unravel_index(np.abs(of_ones).argmax(), of_ones.shape)
@@ -175,34 +174,37 @@ def weigh_along_axes(site: Site) -> Built:
             of_ones[strongest] if k else 1
         )
         expected = np.moveaxis(np.tensordot(expected, matrix, (axis, 0)), -1, axis)
-        y = _times(site, y, matrix.astype(y.dtype), axis)
+        y = _times(site, y, matrix.astype(y.dtype), axis, site.rank(site.input()))
     require(probe.is_near(expected, probe.answer))
     return probe.with_offset(y)
 
 
-def _times(site: Site, x: Tensor, matrix: np.ndarray, axis: int) -> Tensor:
-    """`matrix` has a row for each input position. Few taps are gathered, so that a NaN does not spread."""
-    rank, taps = site.rank(site.input()), max(1, np.count_nonzero(matrix, 0).max())
-    if taps > MOST_TAPS:
+def _times(site: Site, x: Tensor, matrix: np.ndarray, axis: int, rank: int) -> Tensor:
+    """`matrix` has a row for each input position. No element is multiplied by 0, which would spread an infinity."""
+    counts = np.count_nonzero(matrix, 0)
+    if matrix.all():
         order = list(range(rank))
         order[axis], order[-1] = order[-1], order[axis]
         return site.op("Transpose", site.op("MatMul", site.op("Transpose", x, perm=order), matrix), perm=order)
-    at = np.argsort(-np.abs(matrix), 0, kind="stable")[:taps]
+    require(0 < counts.max() <= MOST_TAPS)
+    at = np.argsort(-np.abs(matrix), 0, kind="stable")[: counts.max()]
     shares = np.take_along_axis(matrix, at, 0)
-    gathered = site.take(x, np.where(shares != 0, at, at[0]), axis)
+    # An output with taps to spare reads its strongest element again with each, and they divide its weight.
+    is_strongest = (shares == 0) | (np.arange(len(at)) == 0)[:, None]
+    shares = np.where(is_strongest, shares[0] / is_strongest.sum(0), shares).astype(matrix.dtype)
+    gathered = site.take(x, np.where(is_strongest, at[0], at), axis)
     weighed = site.op("Mul", gathered, shares.reshape(*shares.shape, *[1] * (rank - 1 - axis)))
-    return site.op("ReduceSum", weighed, axes=[axis], keepdims=0)
+    y = site.op("ReduceSum", weighed, axes=[axis], keepdims=0)
+    return y if counts.all() else site.op("Where", site.along(counts > 0, axis, rank), y, 0)
 
 
-@rewrite("written as one matrix product", WEIGHING)
+@rewrite("written as weighted sums over all its axes at once", WEIGHING, when=_is_linear)
 def weigh_all_at_once(site: Site) -> Built:
     probe, x, y = _Probe(site), site.input(), site.output()
-    require(probe.mixed)
     first = probe.mixed[0]
     probe.lanes, probe.mixed = list(range(first)), list(range(first, site.rank(x)))
     require(math.prod(site.shape(x, first)) * math.prod(y.shape[first:]) <= MOST_PROBED_ELEMENTS >> 7)
     matrix = probe.responses(probe.mixed).reshape(math.prod(x.shape[first:]), -1)
     require(probe.is_near(probe.sample.reshape(-1, len(matrix)) @ matrix, probe.answer.reshape(-1, matrix.shape[1])))
-    rows = site.reshape(x, [0] * first + [1, -1])
-    product = site.op("MatMul", rows, matrix.astype(x.dtype))
+    product = _times(site, site.reshape(x, [0] * first + [len(matrix)]), matrix.astype(x.dtype), first, first + 1)
     return probe.with_offset(site.reshape(product, [0] * first + list(y.shape[first:])))

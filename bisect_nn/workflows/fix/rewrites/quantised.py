@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bisect_nn.workflows.fix.site import Built, Site, Tensor, require, rewrite
+from bisect_nn.workflows.fix.site import Built, Site, Tensor, rewrite
 
 
 def _spread(site: Site, slot: int, axis: int, like: Tensor) -> Tensor:
@@ -12,19 +12,17 @@ def _spread(site: Site, slot: int, axis: int, like: Tensor) -> Tensor:
         return site.take(operand, np.arange(site.size(like, axis)) // block, axis % rank)
     if site.rank(operand) != 1:
         return operand
-    return site.reshape(operand, [-1] + [1] * (rank - 1 - axis % rank) if operand.shape != (1,) else [])
+    return site.reshape(operand, [-1] + [1] * (rank - 1 - axis % rank) if site.size(operand, 0) != 1 else [])
 
 
 def _centred(site: Site, slot: int, zero: int, axis: int, dtype: type) -> Tensor:
     x = site.input(slot)
-    require(x.dtype.kind in "iu")
     wide = site.cast(x, dtype)
     return site.op("Sub", wide, site.cast(_spread(site, zero, axis, x), dtype)) if site.optional(zero) else wide
 
 
 def _rounded(site: Site, scaled: Tensor, zero: int, axis: int) -> Tensor:
     y = site.output()
-    require(y.dtype.kind in "iu" and scaled.dtype == np.float32)
     whole = site.op("Round", scaled)
     if site.optional(zero):
         whole = site.op("Add", whole, site.cast(_spread(site, zero, axis, y), np.float32))
@@ -32,16 +30,30 @@ def _rounded(site: Site, scaled: Tensor, zero: int, axis: int) -> Tensor:
     return site.cast(site.op("Min", site.op("Max", whole, limits.min), limits.max), y.dtype)
 
 
-@rewrite("written as arithmetic with its scale and zero point", "QuantizeLinear DequantizeLinear")
+def _has_integers_and_float32(site: Site) -> bool:
+    """Where a 16-bit scale rounds is the runtime's choice, and an 8-bit float has no such formula."""
+    dtypes = [tensor.dtype for tensor in (*site.inputs, site.output())]
+    return all(dtype.kind in "iu" or dtype == np.float32 for dtype in dtypes) and not site.setting("precision")
+
+
+@rewrite(
+    "written as arithmetic with its scale and zero point",
+    "QuantizeLinear DequantizeLinear",
+    when=_has_integers_and_float32,
+)
 def quantising_formula(site: Site) -> Built:
     axis = site.setting("axis", 1)
     scale = _spread(site, 1, axis, site.input())
     if site.op_type == "QuantizeLinear":
-        return _rounded(site, site.op("Div", site.input(), scale), 2, axis)
-    return site.op("Mul", site.cast(_centred(site, 0, 2, axis, np.int32), scale.dtype), scale)
+        return _rounded(site, site.op("Div", site.cast(site.input(), np.float32), scale), 2, axis)
+    return site.op("Mul", site.cast(_centred(site, 0, 2, axis, np.int32), np.float32), scale)
 
 
-@rewrite("written as a product of integers less their zero points", "MatMulInteger QLinearMatMul")
+@rewrite(
+    "written as a product of integers less their zero points",
+    "MatMulInteger QLinearMatMul",
+    when=_has_integers_and_float32,
+)
 def integer_matmul_formula(site: Site) -> Built:
     if site.op_type == "MatMulInteger":
         return site.op("MatMul", _centred(site, 0, 2, -2, np.int32), _centred(site, 1, 3, -1, np.int32))
@@ -50,14 +62,22 @@ def integer_matmul_formula(site: Site) -> Built:
     return _rounded(site, site.op("Mul", site.cast(product, scale.dtype), site.op("Div", scale, site.input(6))), 7, -1)
 
 
-@rewrite("written as a float Conv of whole numbers, which is exact at this size", "ConvInteger QLinearConv")
-def integer_conv_formula(site: Site) -> Built:
-    is_plain = site.op_type == "ConvInteger"
-    weight, zero = (1, 3) if is_plain else (3, 5)
+def _centred_weights(site: Site) -> np.ndarray:
+    weight, zero = (1, 3) if site.op_type == "ConvInteger" else (3, 5)
     values = site.value(site.input(weight)).astype(np.int64)
-    if site.optional(zero):
-        values = values - site.along(site.value(site.input(zero)), 0, values.ndim)
-    require(255 * np.abs(values).reshape(len(values), -1).sum(1).max() < 1 << 24)
+    return values - site.along(site.value(site.input(zero)), 0, values.ndim) if site.optional(zero) else values
+
+
+def _sums_fit_float32(site: Site) -> bool:
+    values = np.abs(_centred_weights(site))
+    return _has_integers_and_float32(site) and 255 * values.reshape(len(values), -1).sum(1).max() < 1 << 24
+
+
+@rewrite(
+    "written as a float Conv of whole numbers, which is exact here", "ConvInteger QLinearConv", when=_sums_fit_float32
+)
+def integer_conv_formula(site: Site) -> Built:
+    is_plain, values = site.op_type == "ConvInteger", _centred_weights(site)
     y = site.op("Conv", _centred(site, 0, 2, 1, np.float32), values.astype(np.float32), **site.given)
     if is_plain:
         return site.cast(y, np.int32)
