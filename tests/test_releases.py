@@ -158,6 +158,7 @@ def test_the_blamed_side_is_read_from_the_folder(bisect, kind):
         ("0.28.dev12+g1a2b3c, commit 1a2b3c", "0.28.dev12"),
         ("0.27.0.post1", "0.27.0.post1"),
         ("2024.6.0-17404-4c0f47d-releases/2024/6", "2024.6.0"),
+        ("1.32.0, commit 1a2b, after onnxslim 0.1.99", "0.1.99"),
         ("nightly", "None"),
     ],
 )

@@ -165,7 +165,10 @@ class Backend:
         """Import the runtime and do no more: workers are forked from the process that calls this."""
 
     def version(self) -> str:
-        """The runtime's version and, after commas, its build. Raise UsageError if it cannot serve these options."""
+        """The runtime's version and, after commas, its build. Raise UsageError if it cannot serve these options.
+
+        Where `distribution` is a tool that runs first, it ends in ", after TOOL VERSION".
+        """
         raise NotImplementedError
 
     def compile(self, job: Job) -> Run:

@@ -16,7 +16,8 @@ def is_rewritten_wrongly(outcome: Outcome, side: Side, pair: Pair) -> bool | Non
     if written is None:  # the tool itself raised, crashed or hung
         return True if outcome.results[side].failure else None
     model = onnx.ModelProto.FromString(written.read_bytes())
-    after = Case(model, {e.name: case.feeds[e.name] for e in model.graph.input if e.name in case.feeds}, case.folder)
+    feeds = {entry.name: case.feeds[entry.name] for entry in model.graph.input if entry.name in case.feeds}
+    after = Case(model, feeds, written.parent)
     verdicts = set()
     for judge in pair.believed.spec, REFERENCE:
         old, new = runner.run(judge, case), runner.run(judge, after)

@@ -34,6 +34,10 @@ class Rewriter:
         """Source that does the same to the variable `model`."""
         raise NotImplementedError
 
+    def advice(self, skipped: Sequence[str]) -> str:
+        """How a user of the tool leaves these passes out."""
+        return self.statement(skipped)
+
     def helpers(self, skipped: Sequence[str]) -> str:
         """Source of what `statement` calls besides the tool."""
         return ""

@@ -30,6 +30,9 @@ class OnnxScript(Rewriter):
         call = "model = onnxscript.optimizer.optimize(model)"
         return f"with leaving_out({list(skipped)}): {call}" if skipped else call
 
+    def advice(self, skipped: Sequence[str]) -> str:
+        return f"take the model that `bisect-nn fix` optimises without {' and '.join(skipped)}"  # no argument does it
+
     def helpers(self, skipped: Sequence[str]) -> str:
         return source_of(rule_name) + source_of(leaving_out) if skipped else ""
 

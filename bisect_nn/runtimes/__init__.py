@@ -48,6 +48,11 @@ def telemetry_off() -> dict[str, str]:
     return {key: off for kind in built_in().values() for key, off in kind.traits.telemetry_off.items()}
 
 
+def telemetry_setup() -> str:
+    """The same as source, for a script that imports `os`."""
+    return "\n".join(f'os.environ["{key}"] = "{off}"' for key, off in telemetry_off().items())
+
+
 def child_environment() -> dict[str, str]:
     return os.environ | telemetry_off()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from bisect_nn.results import Failure, Finding, Source
 
 REWRITE, SKIP = "rewrite", "rewrite.disable"
+_MOST_INLINE_ELEMENTS = 1 << 27  # a serialised model ends at 2 GB
 OPTIONS = (
     Option(REWRITE, "a tool that rewrites each model first", rewriters.names()),
     Option(SKIP, "that tool's passes to leave out, as A+B", harmless=r"[\w.]+(\+[\w.]+)*"),
@@ -59,16 +61,18 @@ class Rewritten(Backend):
         import_module(cls.tool.imports)
 
     def version(self) -> str:
-        own = metadata.version(self.tool.distribution.name)
-        return f"{own}, {self.tool.name} before {self.kind.title or self.name} {self.runtime.version()}"
+        return f"{self.runtime.version()}, after {self.tool.name} {metadata.version(self.tool.distribution.name)}"
 
     def rewritten(self, job: Job) -> Path:
-        """A new file with the model as the runtime gets it, weights included."""
-        path = Path(tempfile.mkdtemp(dir=job.scratch), "rewritten.onnx")
-        path.write_bytes(self._rewrite(job).skeleton.SerializeToString())
+        """A new file with the model as the runtime gets it. Only past 1 GB are its weights in a file beside it."""
+        from bisect_nn.graph import weights
+
+        path, after = Path(tempfile.mkdtemp(dir=job.scratch), "rewritten.onnx"), self._rewrite(job)
+        weights.save(after.skeleton, after.folder, path)
         return path
 
     def _rewrite(self, job: Job) -> Job:
+        from bisect_nn.graph import weights
         from bisect_nn.graph.walk import with_output_types
 
         try:
@@ -77,6 +81,9 @@ class Rewritten(Backend):
             vars(self)["package"] = self.tool.name  # whose frames the traceback keeps
             raise
         shapes = {entry.name: job.shapes[entry.name] for entry in model.graph.input if entry.name in job.shapes}
+        if sum(math.prod(tensor.dims) for tensor in model.graph.initializer) > _MOST_INLINE_ELEMENTS:
+            job = replace(job, folder=Path(tempfile.mkdtemp(dir=job.scratch)))
+            model = weights.spill(model, job.folder / "weights")
         return replace(job, skeleton=model, shapes=shapes)
 
     def compile(self, job: Job) -> Run:
@@ -85,12 +92,17 @@ class Rewritten(Backend):
         return lambda feeds: run({name: feeds[name] for name in inputs if name in feeds})
 
     def script(self, model: onnx.ModelProto) -> Script:
+        from bisect_nn.runtimes import telemetry_setup
+
         own = self.runtime.script(model)
         steps = [self.tool.helpers(self.skipped), self.tool.statement(self.skipped), own.compile]
         once = "\n".join(filter(None, steps))
         fed = "feeds = {x.name: feeds[x.name] for x in model.graph.input if x.name in feeds}  # some may have gone"
         imports = "\n".join(filter(None, [own.imports, f"import {self.tool.imports}"]))
-        return replace(own, imports=imports, body=f"{once}\n{fed}\n{own.run}", compile=once, reads_weight_files=False)
+        # The tools fold constants on another runtime.
+        setup = "\n".join(dict.fromkeys([*own.setup.splitlines(), *telemetry_setup().splitlines()]))
+        own = replace(own, imports=imports, setup=setup, stdlib=(*own.stdlib, "os"), reads_weight_files=False)
+        return replace(own, body=f"{once}\n{fed}\n{own.run}", compile=once)
 
     def is_unsupported(self, error: BaseException) -> bool:
         return self.runtime.is_unsupported(error)
@@ -100,7 +112,7 @@ class Rewritten(Backend):
 
     def without_rewrites(self, passes: Sequence[str]) -> tuple[Options, str]:
         skipped = [*self.skipped, *passes]
-        return {**self.options, SKIP: "+".join(skipped)}, self.tool.statement(skipped)
+        return {**self.options, SKIP: "+".join(skipped)}, self.tool.advice(skipped)
 
     def runtime_levels(self) -> list[tuple[Options, str]]:
         return self.runtime.levels() if isinstance(self.runtime, HasLevels) else []

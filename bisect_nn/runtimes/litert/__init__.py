@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from bisect_nn.backends.distribution import Distribution
 from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
 from bisect_nn.backends.protocol import DIMS, Backend, Job, Option, Options, Run, Script, source_of
-from bisect_nn.runtimes import telemetry_off
+from bisect_nn.runtimes import telemetry_off, telemetry_setup
 
 if TYPE_CHECKING:
     import onnx
@@ -34,7 +34,7 @@ class Onnx2TfIssueForm(IssueForm):
     def bug(self, draft: Draft) -> dict[str, str]:
         return {
             "OS": draft.machine["system"],
-            "onnx2tf version number": draft.version,
+            "onnx2tf version number": draft.version.partition(", after onnx2tf ")[2].partition(",")[0],
             "onnx version number": draft.machine["onnx"],
             "Description": paragraphs(draft.expected, draft.actual, draft.traceback, draft.environment, draft.steps),
         }
@@ -69,7 +69,7 @@ class LiteRt(Backend):
         import onnx2tf.onnx2tf  # noqa: F401
 
     def version(self) -> str:
-        return f"{metadata.version('onnx2tf')}, onnx2tf before LiteRT {metadata.version('ai-edge-litert')}"
+        return f"{metadata.version('ai-edge-litert')}, after onnx2tf {metadata.version('onnx2tf')}"
 
     def compile(self, job: Job) -> Run:
         job.stage("import")
@@ -109,7 +109,7 @@ class LiteRt(Backend):
         return Script(
             "import onnx2tf",
             "\n".join([*lines, "return invoke(runner, model, feeds)"]),
-            f"os.environ.update({telemetry_off()})",
+            telemetry_setup(),
             ("contextlib", "os", "tempfile"),
             compile="\n".join(lines),
         )

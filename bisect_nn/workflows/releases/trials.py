@@ -174,8 +174,11 @@ class Trials:
 
 
 def number_of(build: str | None) -> Version | None:
-    """From a runtime's name for itself: `0.28.dev12+g1a2b, commit 1a2b` or `2024.6.0-17404-4c0f47d`."""
-    found = _VERSION_AT_START.match(re.sub(r"-\d.*", "", build or ""))
+    """From a runtime's name for itself: `0.28.dev12+g1a2b, commit 1a2b` or `2024.6.0-17404-4c0f47d`.
+
+    In `1.32.0, after TOOL 0.7.2` the releases are the tool's.
+    """
+    found = _VERSION_AT_START.match(re.sub(r".*, after \S+ |-\d.*", "", build or ""))
     return Version(Version(found[0]).public) if found else None
 
 
