@@ -178,7 +178,7 @@ def weight_only_int8(model, badly_scaled):
     return copy
 
 
-def test_a_weight_only_int8_copy_with_one_badly_scaled_layer(compare):
+def test_a_weight_only_int8_copy_with_one_badly_scaled_layer(compare, tmp_path, open_page):
     model, feeds = cnn(blocks=3)
     onnx.save(weight_only_int8(model, "Conv_8"), "bad.onnx")
     report = compare(model, feeds, "--model-b", "bad.onnx")
@@ -186,6 +186,11 @@ def test_a_weight_only_int8_copy_with_one_badly_scaled_layer(compare):
     assert max(report["weights"], key=lambda row: row["accumulated_error"])["node"]["name"] == "Conv_8"
     onnx.save(weight_only_int8(model, None), "good.onnx")
     assert compare(model, feeds, "--model-b", "good.onnx")["status"] == 0
+    page = open_page(tmp_path / "out/report.html")
+    page.select_option("#kind", "weights")
+    with page.expect_download() as download:
+        page.click("#download")
+    assert download.value.path().read_bytes() == (tmp_path / "out/weights.csv").read_bytes()
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic", "fp16", "simplified"])
@@ -214,7 +219,12 @@ def test_other_copies_are_dequantised_and_matched(compare, tmp_path, form):
     assert all(row["metrics"]["cosine_similarity"] > 0.999 for row in (*report["tensors"], *report["weights"]))
 
 
-def test_a_dump_that_matches_nothing_is_refused(compare):
+def test_a_dump_that_matches_nothing_is_refused_with_a_mapping_to_correct(compare, tmp_path):
     np.savez("dump.npz", stranger=np.ones(3), other=np.ones(3))
     report = compare(*cnn(), "--b", "dump:path=dump.npz")
     assert (report["status"], "--map" in report["printed"]) == (2, True)
+    assert {row["source"] for _, row in read_rows(tmp_path / "out/mapping.csv", ["source"])} == {
+        "",
+        "stranger",
+        "other",
+    }

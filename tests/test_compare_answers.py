@@ -1,5 +1,7 @@
 """What `compare` concludes from dumps and copies as real tools write them."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -143,7 +145,7 @@ def test_a_mask_is_harmless_and_the_ranking_goes_by_effect(compare):
     y = tensors_of(right, X)["y"]
     alone = tensors_of(model(body, limit=0, lowest=-3e38, tiny=0.01, v=scaled["v"]), X)["y"]
     assert row(comparison, "side").output_effect == pytest.approx(abs(alone - y).max() / abs(y).max(), rel=0.05)
-    assert f"'y' differs by {comparison.output_errors['y']:.3g} of its scale" in printed
+    assert f"'y' has a relative error of {comparison.output_errors['y']:.3g}" in printed
 
 
 @pytest.mark.parametrize("kind", ["FLOAT8E4M3FN", "FLOAT8E5M2"])
@@ -195,3 +197,62 @@ def test_the_budget_ends_a_side_that_hangs(compare, tmp_path):
     comparison, _ = compare(model(HANGS_LATE), b="planted:faults=Cos.hang", budget=1)
     assert (comparison.verdict, comparison.unfinished) == ("unresolved", "the budget ran out")
     assert (tmp_path / "out/report.html").exists()
+
+
+def test_every_sample_counts_and_a_dump_takes_one(compare):
+    small, large = {"x": np.full((4, 8), 0.5, "f")}, {"x": np.full((4, 8), 5, "f")}
+    original, clipped = model("y = Relu(x)"), model("y = Clip(x, low, high)", low=0, high=1)
+    comparison, _ = compare(original, inputs=[small, large, small], model_b=clipped)
+    assert (comparison.verdict, comparison.inputs) == ("diverges", "sample 2 of 3, given arrays")
+    with pytest.raises(bisect_nn.UsageError, match="A dump is of one run"):
+        compare(original, {"y": small["x"]}, [small, large])
+    with pytest.raises(TypeError, match="verdict"):
+        bool(comparison)
+
+
+def test_no_op_is_blamed_for_a_dump_of_other_inputs(compare):
+    values = tensors_of(model(LAYERS), X)
+    unknown, printed = compare(model(LAYERS), values, None, seed=1)
+    assert (unknown.verdict, unknown.first_divergent) == ("unresolved", None) and "--inputs" in printed
+    known, printed = compare(model(LAYERS), values | X, {"x": -X["x"]})
+    assert (known.verdict, known.first_divergent) == ("diverges", None) and "holds other inputs" in printed
+
+
+def nhwc(array):
+    return np.ascontiguousarray(array.transpose(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize(("dims", "size"), [("n,3,h,w", (5, 7)), ("n,3,h,w", (3, 3)), ("n,c,h,w", (5, 3))])
+def test_an_nhwc_dump_of_a_model_with_dynamic_dims(compare, tmp_path, dims, size):
+    def net(gain=1):
+        built = text_model(
+            f"g (float[{dims}] x) => (float[] y) {{ [conv] c = Conv<pads=[1,1,1,1]>(x, k) y = Tanh(c) }}"
+        )
+        built.graph.initializer.append(numpy_helper.from_array(kernel * np.float32(gain), "k"))
+        return built
+
+    kernel, x = rng.normal(0, 0.2, (3, 3, 3, 3)).astype("f"), rng.normal(size=(1, 3, *size)).astype("f")
+    right, wrong = ({k: nhwc(v) for k, v in tensors_of(net(gain), {"x": x}).items()} for gain in (1, 1.02))
+    assert compare(net(), right | {"x": nhwc(x)}, None)[0].verdict == "agree"
+    assert compare(net(), wrong | {"x": nhwc(x)}, None)[0].first_divergent == "c"
+
+    (tmp_path / "device").mkdir()
+    for name, value in ("conv_input", nhwc(x)), ("conv_output", right["c"]):
+        value.tofile(f"device/{name}_0_shape_{'_'.join(map(str, value.shape))}_Float32_NCHW.bin")
+    assert compare(net(), "device", None)[0].verdict == "agree"
+
+    nhwc(x).tofile("x.bin")
+    raw = {"inputs": "x.bin", "shapes": {"x": x.shape}}
+    comparison, printed = compare(net(), right, **raw)
+    assert (comparison.verdict, comparison.inputs) == ("agree", "x.bin, read as NHWC")
+    assert compare(net(), right, **raw, input_layout="NHWC")[0].verdict == "agree"
+    comparison, printed = compare(net(), right, **raw, input_layout="NCHW")
+    assert comparison.verdict == "diverges" and "misread" in printed
+
+
+def test_all_that_is_wrong_with_a_map_is_said_at_once(compare, tmp_path):
+    (tmp_path / "map.csv").write_text("tensor,source,layout\nc,nothing,\nr,short,\nd,d,sideways\nghost,e,\ny,y,\n")
+    with pytest.raises(bisect_nn.UsageError) as refusal:
+        compare(model(LAYERS), tensors_of(model(LAYERS), X) | {"short": np.ones(3, "f")}, map="map.csv")
+    assert re.findall(r"line (\d)", str(refusal.value)) == ["2", "3", "4", "5"]
+    assert (tmp_path / "out/mapping.csv").read_text().count(",wrong,") == 3

@@ -1,17 +1,19 @@
 """The steps of a comparison."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import onnx
 
 from bisect_nn.errors import CannotRun, Stopped, Stuck, UsageError, listing
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import InputsArgument, resolve_inputs
+from bisect_nn.graph.inputs import Sample, resolve_inputs
 from bisect_nn.graph.load import load_graph
-from bisect_nn.probe.accepted_inputs import accepted_sample
+from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.recording import Believed, Recording, expose
 from bisect_nn.progress import Progress
 from bisect_nn.results import SIDES, BackendInfo, Side
@@ -19,10 +21,11 @@ from bisect_nn.run.opening import Run
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.scope import in_parallel, overtime, raise_if_stopped
 from bisect_nn.tensors.compare import Tolerance, compare_all, error_of
-from bisect_nn.tensors.shapes import ShapesArgument
-from bisect_nn.tensors.store import fetch
+from bisect_nn.tensors.store import Held, fetch
+from bisect_nn.workflows.compare.corrections import Unmapped
 from bisect_nn.workflows.compare.dumps import read_dump
-from bisect_nn.workflows.compare.feeds import choose_sample
+from bisect_nn.workflows.compare.feeds import FITTING, GivenInputs, choose_samples, inputs_in
+from bisect_nn.workflows.compare.mapping import best_fit, compared_tensors, fitted
 from bisect_nn.workflows.compare.measuring import (
     LocalErrors,
     entrances,
@@ -33,7 +36,7 @@ from bisect_nn.workflows.compare.measuring import (
 )
 from bisect_nn.workflows.compare.reach import Reach, ranked
 from bisect_nn.workflows.compare.results import EXIT_CODES, Comparison, Coverage, Link, Row, Span, Verdict
-from bisect_nn.workflows.compare.second_model import HALF_FACTOR, SecondModel, tolerance_factor
+from bisect_nn.workflows.compare.second_model import HALF_FACTOR, SecondModel, past_the_names, tolerance_factor
 from bisect_nn.workflows.compare.sides import Mapper, Tensors, fill_from_backend
 
 MOST_RANKED = 10
@@ -45,8 +48,7 @@ class Request:
     sides: Mapping[Side, Spec | Path]  # a path is a dump
     model_b: Path | onnx.ModelProto | None
     corrections: Path | None
-    inputs: InputsArgument
-    shapes: ShapesArgument
+    inputs: GivenInputs
 
 
 class Comparer:
@@ -70,8 +72,8 @@ class Comparer:
         self.mapped = [side for side in SIDES if side in self.dumps or (side == "b" and self.copy)]
         if request.corrections and not self.mapped:
             raise UsageError("--map is for a dump or --model-b. Two backends on one model share its names.")
-        self.sample = choose_sample(graph, self.dumps, request.inputs, request.shapes, run.settings.seed)
-        self.names = [name for i in graph.operators for name in graph.used_writes(i) if name not in graph.constant]
+        self.sample = Sample({}, "not chosen yet", ())
+        self.names = compared_tensors(graph)
         self.notes = [note for dump in self.dumps.values() for note in dump.notes]
         self.stage = "start backends"
         self.versions: dict[Side, str] = {}
@@ -79,6 +81,7 @@ class Comparer:
         self.rows: dict[str, Row] = {}
         self.weights: list[Row] = []
         self.span: Span | None = None
+        self.doubts: list[str] = []  # why even a whole table proves nothing
         self.stop_reason: str | None = None  # set when the table is not whole
         self._second: SecondModel | None = None
 
@@ -104,20 +107,38 @@ class Comparer:
 
     def _record(self) -> Recording:
         self.stage, graph, runner = "record", self.graph, self.runner
-        try:  # the runner remembers this run, so it costs nothing when the inputs are accepted
-            expose(graph, graph.operators, self.sample.feeds, runner, [self.believed.spec], split_on_error=False)
-        except Stuck:
-            self.sample = accepted_sample(graph, self.sample, runner, list(self.specs.values())) or self.sample
+        dumps, specs = list(self.dumps.values()), list(self.specs.values())
+        samples = choose_samples(graph, self.request.inputs, dumps, runner, specs)
+        self.sample = max(samples, key=self._output_error) if samples[1:] else samples[0]
+        if samples[1:]:
+            self.notes.append(f"The outputs were compared on {len(samples)} samples. They differ most on this one.")
         try:
             return self.believed.record(graph, self.sample.feeds, runner)
         except Stuck as reason:
             raise CannotRun(f"{reason}. Check the model and its inputs.") from None
+
+    def _output_error(self, sample: Sample) -> float:
+        cases = {"a": whole(self.graph, sample.feeds), "b": whole(self.copy or self.graph, self._feeds_of_b(sample))}
+        a, b = in_parallel(lambda side: self.runner.run(self.specs[side], cases[side]), SIDES)
+        if a.failure or b.failure:
+            return math.inf
+        twins = dict(zip(a.outputs, b.outputs.values(), strict=False)) | b.outputs  # by name, or else by position
+        return max((error_of(value, twins[name]) for name, value in a.outputs.items() if name in twins), default=0)
+
+    def _feeds_of_b(self, sample: Sample) -> Mapping[str, Held]:
+        given = {name: fetch(value) for name, value in sample.feeds.items()}
+        return resolve_inputs(self.copy, given, None, 0)[0].feeds if self.copy else sample.feeds
 
     def _collect(self, recording: Recording) -> None:
         self.stage, graph, spill = "run both sides", self.graph, self.runner.scratch / "fit"
         mapper = Mapper(graph, recording.values, self.names, self.request.corrections, self.mapped)
         for side, dump in self.dumps.items():
             self.sides[side] = mapper.map(side, [e for e in dump.entries if e.tensor not in graph.inputs], spill)
+            held = inputs_in(graph, dump, self.sample.feeds)
+            if compare_all(held, self.sample.feeds, Tolerance(factor=HALF_FACTOR)):
+                self.sides[side].values |= held  # or the first op would be blamed for them
+                self.notes.append(f"The dump of side {side} holds other inputs than those that you gave.")
+        self._require_mapping()
 
         def run_side(side: Side) -> None:
             try:
@@ -131,14 +152,34 @@ class Comparer:
                 self.stop_reason = str(reason)
 
         in_parallel(run_side, self.specs)
+        self._require_mapping()
+
+    def _require_mapping(self) -> None:
+        if problems := dict.fromkeys(problem for side in self.sides.values() for problem in side.problems):
+            raise Unmapped("\n".join(problems))
 
     def _run_copy(self, copy: Graph, mapper: Mapper, spill: Path) -> Tensors:
-        own, given = Tensors(), {name: fetch(value) for name, value in self.sample.feeds.items()}
-        fill_from_backend(own, copy, resolve_inputs(copy, given, None, 0)[0].feeds, self.specs["b"], self.runner, {})
-        own.note_fusion(Tolerance(factor=tolerance_factor(self.graph, copy)))
+        graph, own = self.graph, Tensors()
+        fill_from_backend(own, copy, self._feeds_of_b(self.sample), self.specs["b"], self.runner, {})
+        own.note_fusion(Tolerance(factor=tolerance_factor(graph, copy)))
         self._second = SecondModel(copy, own.values)
-        found = mapper.map("b", self._second.entries(), spill)
+        entries = self._second.entries()
+        add_renamed = partial(past_the_names, graph, mapper.expected, copy, entries, self._rerun)
+        found = mapper.map("b", entries, spill, add_renamed)
+        sources = {link.tensor: link.source for link in found.links if link.tensor in found.values}
+        for name, source in sources.items():
+            if source in own.plain_outputs and (fit := best_fit(own.plain_outputs[source], mapper.expected[name])):
+                found.plain_outputs[name] = fitted(own.plain_outputs[source], mapper.expected[name], fit.layout)
+        lost = [name for name in graph.computed_outputs if name not in sources]
+        if lost and not set(sources.values()).issuperset(copy.computed_outputs):
+            self.doubts.append(f"no output of the second model matches {listing(lost)}")
         return replace(found, hides_fusion=own.hides_fusion, failure=own.failure, notes=own.notes)
+
+    def _rerun(self, nodes: Sequence[int], values: Mapping[str, Held]) -> Mapping[str, Held]:
+        nodes = [node for node in nodes if node not in self.graph.random]
+        with suppress(Stuck):
+            return expose(self.graph, nodes, values, self.runner, [self.believed.spec], split_on_error=False)[0]
+        return {}
 
     def _measure(self) -> None:
         self.stage, graph, tolerance = "measure", self.graph, self._tolerance()[0]
@@ -147,7 +188,7 @@ class Comparer:
             raise_if_stopped()
             self.rows[name] = row_of(name, graph.describe([graph.producer[name]])[0], a[name], b[name], tolerance)
         if not self.rows and not self.stop_reason:
-            raise UsageError("The two sides have no tensor of the model in common, so there is nothing to compare.")
+            raise Unmapped("The two sides have no tensor of the model in common, so there is nothing to compare.")
         if self._second:
             self._measure_copy(self._second, tolerance)
 
@@ -165,7 +206,7 @@ class Comparer:
         """The rows change only at the end: a local error that nothing has checked names no op."""
         self.stage, graph, tolerance = "replay", self.graph, self._tolerance()[0]
         local = {
-            side: LocalErrors(graph, {**tensors.values, **self.sample.feeds}, self.runner, recording.runner, tolerance)
+            side: LocalErrors(graph, {**self.sample.feeds, **tensors.values}, self.runner, recording.runner, tolerance)
             for side, tensors in self.sides.items()
         }
         for side in self.mapped:
@@ -186,7 +227,7 @@ class Comparer:
         with suppress(Stopped):  # the verdict does not depend on it
             reach.trace_the_rest()
         if reach.untraced:
-            self.notes.append(f"The effect on the outputs is not known for {reach.untraced} of the local errors.")
+            self.notes.append(f"The effect on the outputs is not known for {reach.untraced} nodes' own errors.")
 
     def _tolerance(self) -> tuple[Tolerance, str]:
         tolerance = Tolerance(self.settings.rtol, self.settings.atol)
@@ -194,14 +235,25 @@ class Comparer:
         factor = max(factor, HALF_FACTOR if any(side.is_half for side in self.sides.values()) else 1)
         if tolerance.is_users or factor == 1:
             return tolerance, str(tolerance)
-        return tolerance.times(factor), f"{factor * 1e-4:g} of each tensor's scale, since one side has fewer bits"
+        return tolerance.times(factor), f"a relative error of {factor * 1e-4:g}, since one side has fewer bits"
 
     def _unresolved(self) -> str | None:
         """Why agreement has not been shown, whatever the table says."""
         for side, tensors in self.sides.items():
             if failure := tensors.failure:
                 return f"side {side} fails to {failure.stage} the model as it is: {failure.message[:300]}"
-        return self.stop_reason
+        return self.stop_reason or next(iter(self.doubts), None)
+
+    def _may_be_of_other_inputs(self) -> bool:
+        """Generated inputs are the dump's own only if the device was given them."""
+        if not self.dumps or self.sample.recipe is None:
+            return False
+        made = set(self.sample.recipe.names)
+        for index in self.graph.operators:
+            if not made.isdisjoint(self.graph.reads[index]):
+                made.update(name for name in self.graph.writes[index] if name not in self.graph.static)
+        rows = [row for row in self.rows.values() if row.tensor in made]
+        return bool(rows) and all(row.accumulated_error > FITTING for row in rows)
 
     def _conclude(self) -> Comparison:
         graph, request, sides, rows = self.graph, self.request, self.sides, self.rows.values()
@@ -217,6 +269,12 @@ class Comparer:
         ]
         differs = any(row.divergent for row in rows) or any(row.share_over_tolerance for row in ends)
         differs = differs or compare_all(outputs, b, tolerance) is not None
+        if self._may_be_of_other_inputs():
+            differs, self.span = False, None
+            self.doubts.append(
+                "the inputs were generated, and nothing in the dump agrees with them. "
+                "Give the inputs that it was made from with --inputs"
+            )
         verdict: Verdict = "diverges" if differs else "unresolved" if self._unresolved() else "agree"
         if graph.random:
             self.notes.append(
@@ -232,7 +290,7 @@ class Comparer:
             input_files={},
             tolerance=rule,
             output_errors={name: error_of(value, b[name]) for name, value in outputs.items()},
-            first_divergent=next((row.tensor for row in rows if row.divergent), None),
+            first_divergent=next((row.tensor for row in rows if row.divergent and differs), None),
             span=self.span,
             ranking=tuple(row.tensor for row in ranked(rows)[:MOST_RANKED]),
             unfinished=self._unresolved(),

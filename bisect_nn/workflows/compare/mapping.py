@@ -2,21 +2,19 @@
 
 import math
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from bisect_nn.errors import UsageError
 from bisect_nn.graph.index import Graph
-from bisect_nn.report.sheets import read_rows
-from bisect_nn.results import SIDES, Side
+from bisect_nn.graph.matching import CLEARLY, EQUAL, NEAR, LookAlikes
+from bisect_nn.results import Side
 from bisect_nn.tensors.compare import is_float, widened
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 from bisect_nn.workflows.compare.dumps import Entry
+from bisect_nn.workflows.compare.modules import module_results
 from bisect_nn.workflows.compare.results import Link
 
 # What converters and quantisers add to a name.
@@ -45,7 +43,9 @@ _HOW = (
     "by node",
     "by node, through a suffix",
     "as a node's input",
+    "by module",
 )
+_BY_MODULE = len(_HOW) - 1
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,10 @@ def _file_safe(name: str) -> str:
     return re.sub(r"[/\\:.]", "_", name).lstrip("_")
 
 
+def compared_tensors(graph: Graph) -> list[str]:
+    return [name for i in graph.operators for name in graph.used_writes(i) if name not in graph.constant]
+
+
 class Matcher:
     def __init__(self, graph: Graph, expected: Mapping[str, Held], tensors: Sequence[str], side: Side) -> None:
         """`tensors` are those to compare, and `expected` gives their shapes, dtypes and rough values."""
@@ -135,16 +139,19 @@ class Matcher:
                 self._nodes_by[True, name].append(index)
                 self._nodes_by[False, _file_safe(name)].append(index)
 
-    def match(self, entries: Sequence[Entry], corrections: Mapping[str, tuple[Entry | None, str | None]]) -> list[Link]:
+    def match(self, entries: Sequence[Entry], corrections: Mapping[str, Link]) -> list[Link]:
         claims: dict[str, list[_Claim]] = defaultdict(list)
         doubts: dict[str, str] = {}
         misfits: dict[str, str] = {}
-        placed = {entry.source for entry, _ in corrections.values() if entry}
-        named = {
-            name for entry in entries if not entry.is_input for _, names in self._readings(entry) for name in names
-        }
+        placed, modules = {link.source for link in corrections.values()}, self._modules_among(entries)
+        named = {name for entry in entries if not entry.is_input for _, names in self.readings(entry) for name in names}
         for entry in (entry for entry in entries if entry.source not in placed):
-            for rank, names in self._readings(entry):
+            if entry.tensor in modules:
+                found = self._module_claims(entry, modules[entry.tensor])
+                for name, claim in found.items() if len(found) == 1 else ():
+                    claims[name].append(claim)
+                continue
+            for rank, names in self.readings(entry):
                 found = {name: claim for each in names for name, claim in self._claim(rank, entry, each, named)}
                 if len(found) > 1:
                     doubts |= dict.fromkeys(found, f"{entry.source} fits {len(found)} tensors")
@@ -155,18 +162,44 @@ class Matcher:
                 misfits |= {
                     n: f"{entry.source} is {describe(entry.value)}, not {describe(self.expected[n])}" for n in names
                 }
-        links = [
-            self._corrected(name, *corrections[name])
-            if name in corrections
-            else self._link(name, claims[name], doubts, misfits)
-            for name in self.tensors
-        ]
+        links = [corrections.get(name) or self._link(name, claims[name], doubts, misfits) for name in self.tensors]
+        links = self._with_nearer_arrays(links, entries, corrections) if modules else links
         used = {link.source for link in links}
         return links + [
             Link(self.side, "", e.source, "unused") for e in entries if e.source not in used and not e.is_input
         ]
 
-    def _readings(self, entry: Entry) -> Iterator[tuple[int, list[str]]]:
+    def _modules_among(self, entries: Sequence[Entry]) -> dict[str, list[str]]:
+        """Nothing, unless forward hooks saved these. A module `relu` need not make the tensor `relu`."""
+        names, modules = {entry.tensor for entry in entries if entry.node is None}, module_results(self.graph)
+        inner = names.intersection(self.tensors) - self.graph.output_names
+        return modules if len(names & modules.keys()) > len(inner) else {}
+
+    def _module_claims(self, entry: Entry, results: Sequence[str]) -> dict[str, _Claim]:
+        """A module may give several tensors, or be called again. Those about as near as the nearest are left."""
+        known = (name for name in results if (True, name) in self._tensors_by)
+        fits = {name: fit for name in known if (fit := best_fit(entry.value, self.expected[name], ""))}
+        limit = CLEARLY * min((fit.distance for fit in fits.values()), default=0)
+        return {name: _Claim(_BY_MODULE, entry, fit) for name, fit in fits.items() if fit.distance <= limit}
+
+    def _with_nearer_arrays(self, links: list[Link], entries: Sequence[Entry], corrected: Container[str]) -> list[Link]:
+        """An exporter folds BatchNorm into a Conv, whose node then gives the result of a module that has no node."""
+        arrays, used = {entry.source: entry.value for entry in entries}, {link.source for link in links}
+        spare = LookAlikes({source: value for source, value in arrays.items() if source not in used})
+
+        def improved(link: Link) -> Link:
+            expected = self.expected[link.tensor]
+            own = best_fit(arrays[link.source], expected) if link.status == "matched" else None
+            for source in spare.of(expected, NEAR if own else EQUAL):
+                fit = best_fit(arrays[source], expected, "")
+                if fit and source not in used and (own is None or CLEARLY * fit.distance < own.distance):
+                    used.add(source)
+                    return Link(self.side, link.tensor, source, "matched", note="by its values")
+            return link
+
+        return [link if link.tensor in corrected else improved(link) for link in links]
+
+    def readings(self, entry: Entry) -> Iterator[tuple[int, list[str]]]:
         """The tensors that an entry's names may stand for, surest first."""
         for rank, name in ((0, entry.tensor), (2, entry.node or entry.tensor)):
             spellings = [name] if name else []
@@ -203,58 +236,14 @@ class Matcher:
 
     def _link(self, name: str, claims: list[_Claim], doubts: dict[str, str], misfits: dict[str, str]) -> Link:
         surest = [claim for claim in claims if claim.doubt == min(each.doubt for each in claims)]
-        if len(surest) > 1 and not surest[0].entry.is_input:  # several readers of one tensor all hold the same
+        # Several readers of one tensor all hold the same, and so do a module and its last child.
+        if len(surest) > 1 and not surest[0].entry.is_input and surest[0].rank != _BY_MODULE:
             return Link(self.side, name, "", "ambiguous", note=" or ".join(claim.entry.source for claim in surest[:4]))
         if surest:
-            claim = surest[0]
+            claim = min(surest, key=lambda each: each.fit.distance)
             return Link(
                 self.side, name, claim.entry.source, "matched", claim.fit.layout, _HOW[claim.rank] + claim.through
             )
         if name in doubts:
             return Link(self.side, name, "", "ambiguous", note=doubts[name])
         return Link(self.side, name, "", "unmatched", note=misfits.get(name, ""))
-
-    def _corrected(self, name: str, entry: Entry | None, layout: str | None) -> Link:
-        if entry is None:
-            return Link(self.side, name, "", "unmatched", note="left blank in the map")
-        fit = best_fit(entry.value, self.expected[name], layout)
-        if fit is None:
-            raise UsageError(
-                f"The map gives {name!r} the source {entry.source!r}, which is {describe(entry.value)} and does not "
-                f"fit {describe(self.expected[name])}. Correct the source or its layout."
-            )
-        return Link(self.side, name, entry.source, "matched", fit.layout, "from the map")
-
-
-def read_corrections(
-    path: Path, side: Side, sides: Sequence[Side], tensors: Sequence[str], entries: Sequence[Entry]
-) -> dict[str, tuple[Entry | None, str | None]]:
-    """The rows of a user's mapping.csv for one of the mapped `sides`: each tensor's source and layout."""
-    sources, known = {entry.source: entry for entry in entries}, set(tensors)
-    corrections: dict[str, tuple[Entry | None, str | None]] = {}
-    for line, row in read_rows(path, ("tensor", "source")):
-        tensor, source, layout = row.get("tensor", ""), row.get("source", ""), row.get("layout", "").upper()
-        where, own = f"{path}, line {line}:", row.get("side", "").lower() or (sides[0] if len(sides) == 1 else "")
-        if not tensor or (own in SIDES and own != side):
-            continue
-        if own != side:
-            raise UsageError(f"{where} the side is {own!r}. Write a or b.")
-        tensor, source = _as_spelled(tensor, known), _as_spelled(source, sources)
-        if tensor not in known:
-            raise UsageError(f"{where} the model has no tensor {tensor!r} to compare. Copy the name from mapping.csv.")
-        if source and source not in sources:
-            raise UsageError(f"{where} side {side} has no array {source!r}. Copy the name from mapping.csv.")
-        if layout not in ("", "NCHW", "NHWC"):
-            raise UsageError(f"{where} the layout is {layout!r}. Write NHWC or NCHW, or leave it blank.")
-        earlier = corrections.get(tensor, (None, None))[0]
-        if source and earlier and earlier.source != source:
-            raise UsageError(f"{where} {tensor!r} already has the source {earlier.source!r}. Keep one of the rows.")
-        if source or tensor not in corrections:
-            corrections[tensor] = sources.get(source), {"": None, "NCHW": ""}.get(layout, layout)
-    return corrections
-
-
-def _as_spelled(name: str, known: Container[str]) -> str:
-    """macOS and some editors store an accent apart from its letter."""
-    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-    return next((spelling for spelling in spellings if spelling in known), name)

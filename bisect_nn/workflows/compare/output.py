@@ -1,6 +1,7 @@
 """A comparison as files and on the terminal."""
 
 import re
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, fields, replace
 from pathlib import Path
@@ -16,9 +17,11 @@ from bisect_nn.report.sheets import csv_text
 from bisect_nn.report.templating import render
 from bisect_nn.tensors.metrics import Metrics
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
+from bisect_nn.workflows.compare.corrections import MAPPING, write_mapping
 from bisect_nn.workflows.compare.results import Comparison, Link, Row, Span
 
-NAMES = ("report.json", "report.html", "tensors.csv", "mapping.csv")
+NAMES = ("report.json", "report.html", "tensors.csv", MAPPING)
+ALL_INPUTS = "inputs/inputs.npz"
 LABELS = ("tensor", "node", "op_type", "shape", "dtype")
 NUMBERS = ("local_error", "accumulated_error", "share_over_tolerance", *(f.name for f in fields(Metrics)))
 COLUMNS = (*LABELS, *NUMBERS, "local_error_a", "local_error_b", "divergent", "note", "output_effect", "nodes_replayed")
@@ -40,15 +43,14 @@ def _cells(row: Row) -> list[object]:
 
 
 def write_files(
-    folder: Path, comparison: Comparison, links: Sequence[Link], feeds: Mapping[str, Held], layout: str
+    folder: Path, comparison: Comparison, links: Sequence[Link], feeds: Mapping[str, Held], layout: str | None
 ) -> Comparison:
     comparison = replace(comparison, input_files=write_inputs(folder, feeds, layout))
-    table = csv_text(COLUMNS, map(_cells, comparison.tensors))
-    write_text(folder / "tensors.csv", table)
-    if comparison.model_b:
-        write_text(folder / "weights.csv", csv_text(COLUMNS, map(_cells, comparison.weights)))
-    columns = ("side", "tensor", "source", "layout", "status", "note")
-    write_text(folder / "mapping.csv", csv_text(columns, ([getattr(link, c) for c in columns] for link in links)))
+    tables = {"tensors": comparison.tensors} | ({"weights": comparison.weights} if comparison.model_b else {})
+    sheets = {kind: csv_text(COLUMNS, map(_cells, rows)) for kind, rows in tables.items()}
+    for kind, sheet in sheets.items():
+        write_text(folder / f"{kind}.csv", sheet)
+    write_mapping(folder / MAPPING, links)
     write_json(folder / "report.json", comparison)
     page = render(
         "compare.html",
@@ -57,8 +59,8 @@ def write_files(
         facts=list(facts(comparison)),
         numbers=(NUMBERS[0], "output_effect", *NUMBERS[1:]),
         columns=COLUMNS,
-        tables={"tensors": list(map(_shown, comparison.tensors)), "weights": list(map(_shown, comparison.weights))},
-        csv=table,
+        tables={kind: list(map(_shown, rows)) for kind, rows in tables.items()},
+        csv=sheets,
     )
     write_text(folder / "report.html", page)
     return comparison
@@ -70,15 +72,21 @@ def _shown(row: Row) -> list[object]:
     return [text.plain(c, 300) if isinstance(c, str) else str(c) if c and as_json(c) is None else c for c in cells]
 
 
-def write_inputs(folder: Path, feeds: Mapping[str, Held], layout: str) -> dict[str, str]:
-    (folder / "inputs").mkdir()
+def write_inputs(folder: Path, feeds: Mapping[str, Held], layout: str | None) -> dict[str, str]:
+    """Each as raw bytes for a device, and all in one file for bisect-nn."""
+    (folder / "inputs").mkdir(parents=True)
     files = {}
-    for k, (name, value) in enumerate(feeds.items()):
-        if isinstance(value, TENSOR) and value.dtype.kind != "O":
+    with zipfile.ZipFile(folder / ALL_INPUTS, "w") as arrays:  # numpy.savez cannot take every tensor name
+        for k, (name, value) in enumerate(feeds.items()):
+            if not isinstance(value, TENSOR):
+                continue
             array = fetch_tensor(value)
-            array = array.transpose(0, 2, 3, 1) if layout == "NHWC" and array.ndim == 4 else array
-            files[name] = f"inputs/{k}_{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:80]}.bin"
-            (folder / files[name]).write_bytes(np.ascontiguousarray(array).tobytes())
+            with arrays.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype == object else array)
+            if array.dtype != object:
+                array = array.transpose(0, 2, 3, 1) if layout == "NHWC" and array.ndim == 4 else array
+                files[name] = f"inputs/{k}_{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:80]}.bin"
+                (folder / files[name]).write_bytes(np.ascontiguousarray(array).tobytes())
     return files
 
 
@@ -89,7 +97,7 @@ def print_comparison(comparison: Comparison) -> None:
     differing = [row for row in rows.values() if row.accumulated_error and not row.misnamed]
     worst = [rows[name] for name in comparison.ranking] or sorted(differing, key=lambda row: -row.accumulated_error)
     is_traced = any(row.output_effect is not None for row in worst)
-    _print_table("Worst tensors" + ", by what their local error does to the outputs" * is_traced, worst[:10])
+    _print_table("Worst tensors" + ", by what their own error does to the outputs" * is_traced, worst[:10])
     worst_weights = sorted(
         (row for row in comparison.weights if row.accumulated_error), key=lambda row: -row.accumulated_error
     )
@@ -101,8 +109,8 @@ def print_comparison(comparison: Comparison) -> None:
 def _numbers(row: Row) -> dict[str, str]:
     return {
         "effect": text.number(row.output_effect),
-        "local": text.number(row.local_error),
-        "error": text.number(row.accumulated_error),
+        "own error": text.number(row.local_error),
+        "total error": text.number(row.accumulated_error),
         "cosine": f"{row.metrics.cosine_similarity:.5f}" if row.metrics else "",
         "SQNR dB": text.number(row.metrics.sqnr_db) if row.metrics else "",
     }
@@ -147,12 +155,12 @@ def _outputs(errors: dict[str, float]) -> str:
     name, others = f"'{text.plain(worst, 200)}'", f", the most of {len(errors)} outputs" * (len(errors) > 1)
     if errors[worst] == float("inf"):
         return f"{name} differs in shape, type, NaN or infinity"
-    return f"{name} differs by {text.number(errors[worst])} of its scale{others}" if errors[worst] else "equal"
+    return f"{name} has a relative error of {text.number(errors[worst])}{others}" if errors[worst] else "equal"
 
 
 def _first(row: Row, span: Span) -> Iterable[tuple[str, str]]:
     name = f"'{text.plain(row.tensor, 200)}'"
-    size = f"a local error of {text.number(row.local_error)} on side {row.worse_side}"
+    size = f"an error of its own of {text.number(row.local_error)} on side {row.worse_side}"
     size += f" ({text.plain(row.note, 300)})" * bool(row.note)
     if len(span.nodes) == 1:
         yield "first", f"{name}, from {text.node_label(span.nodes[0])}, with {size}"
@@ -173,7 +181,7 @@ def facts(comparison: Comparison) -> Iterable[tuple[str, str]]:
     if first and comparison.span:
         yield from _first(first, comparison.span)
     elif comparison.verdict == "diverges" and not comparison.unfinished:
-        yield "first", "No local error that reaches the outputs is over tolerance, so no single op shows as the cause."
+        yield "first", "No node's own error is over tolerance and reaches the outputs, so no op shows as the cause."
     if harmless := [row.tensor for row in comparison.tensors if row.harmless]:
         yield "harmless", f"{_some(harmless)}: over tolerance, but on these inputs the model absorbs it"
     if misnamed := [row.tensor for row in comparison.tensors if row.misnamed]:
@@ -182,8 +190,8 @@ def facts(comparison: Comparison) -> Iterable[tuple[str, str]]:
     for side in comparison.hides_fusion:
         yield (
             "warning",
-            f"Exposing tensors changed the outputs of {comparison.backends[side].spec} on side {side}, so this table "
-            "may hide a fault in a fusion. `bisect-nn MODEL`, without `compare`, finds those.",
+            f"Reading the inner tensors changed the outputs of {comparison.backends[side].spec} on side {side}, so a "
+            "fusion may be at fault that this table cannot show. `bisect-nn MODEL`, without `compare`, finds those.",
         )
     what = f"{text.count(len(comparison.tensors), 'tensor')} of {comparison.model}; inputs: {comparison.inputs}"
     yield "compared", text.plain(what)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from bisect_nn.results import BackendInfo, Node, Side
+from bisect_nn.results import BackendInfo, CommandResult, Node, Side
 from bisect_nn.tensors.metrics import Metrics
 
 COMPARISON_VERSION = 1
@@ -52,7 +52,7 @@ class Link:
     side: Side
     tensor: str
     source: str
-    status: Literal["matched", "unmatched", "ambiguous", "unused"]
+    status: Literal["matched", "unmatched", "ambiguous", "unused", "wrong"]
     layout: str = ""  # NHWC when the source was transposed
     note: str = ""
 
@@ -68,7 +68,9 @@ class Coverage:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(CommandResult):
+    answer = 'verdict == "agree"'
+
     verdict: Verdict
     exit_code: int
     model: str

@@ -1,16 +1,19 @@
 """Reads a quantised, fp16 or simplified copy of a model in the terms of the original."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
 
 from bisect_nn.graph import weights
 from bisect_nn.graph.index import Graph
+from bisect_nn.graph.matching import EQUAL, NEAR, Flow, LookAlikes, Run, match_tensors
 from bisect_nn.tensors.compare import is_float
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 from bisect_nn.workflows.compare.dumps import Entry
+from bisect_nn.workflows.compare.mapping import best_fit
+from bisect_nn.workflows.compare.results import Link
 
 # Multiples of the float32 tolerance, for a copy that is meant to differ: 5e-2 and 5e-3 of the scale.
 QUANTISED_FACTOR, HALF_FACTOR = 500, 50
@@ -36,6 +39,37 @@ def _factors(graph: Graph) -> set[float]:
 def _holds_codes(dtype: np.dtype) -> bool:
     """Quantised values, which mean nothing without their scale. Floats of 8 bits or fewer are such."""
     return dtype.itemsize <= (1 if is_float(dtype) else 4)
+
+
+def past_the_names(
+    graph: Graph, expected: Mapping[str, Held], copy: Graph, entries: Sequence[Entry], run: Run, links: list[Link]
+) -> list[Link]:
+    """Adds the tensors that the copy has renamed. They are found by their values and their place in the graph."""
+    named = {link.tensor: link.source for link in links if link.status == "matched"}
+    if tolerance_factor(graph, copy) > 1 and 2 * len(named) > sum(bool(link.tensor) for link in links):
+        return links  # what a quantiser adds is near to the model's tensors, and stands for none of them
+    other = Flow.of(copy, {entry.source: entry.value for entry in entries})
+    alike = LookAlikes(other.values)
+    moved = [a for a, b in named.items() if alike.of(expected[a], EQUAL) and b not in alike.of(expected[a], NEAR)]
+    if moved[1:]:  # a tool has numbered the tensors anew
+        named = {a: b for a, b in named.items() if a in graph.output_names}
+    for a, b in zip(graph.outputs, copy.outputs, strict=True) if len(graph.outputs) == len(copy.outputs) else ():
+        is_renamed = a not in copy.output_names and b not in graph.output_names
+        if is_renamed and b in other.values and best_fit(other.values[b], expected[a], ""):
+            named = {ours: theirs for ours, theirs in named.items() if theirs != b} | {a: b}
+    pairs = match_tensors(graph, expected, other, named, run)
+
+    def paired(link: Link) -> Link:
+        source = pairs.get(link.tensor, "")
+        if source == link.source or link.status == "wrong":
+            return link
+        if source and best_fit(other.values[source], expected[link.tensor], ""):
+            return Link(link.side, link.tensor, source, "matched", note="by its values and its place")
+        return Link(link.side, link.tensor, "", "unmatched")
+
+    links = [paired(link) for link in links if link.tensor]
+    used = {link.source for link in links}
+    return links + [Link("b", "", entry.source, "unused") for entry in entries if entry.source not in used]
 
 
 class SecondModel:

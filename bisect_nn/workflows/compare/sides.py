@@ -1,7 +1,7 @@
 """Collects one side's tensors under the model's names: from a backend, a dump or a second model."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,12 +16,14 @@ from bisect_nn.tensors import store
 from bisect_nn.tensors.compare import Tolerance, compare_all, is_float
 from bisect_nn.tensors.store import TENSOR, Held
 from bisect_nn.workers.runner import Runner
+from bisect_nn.workflows.compare.corrections import read_corrections
 from bisect_nn.workflows.compare.dumps import Entry
-from bisect_nn.workflows.compare.mapping import Matcher, best_fit, describe, fitted, read_corrections
+from bisect_nn.workflows.compare.mapping import Matcher, best_fit, describe, fitted
 from bisect_nn.workflows.compare.results import Link
 
 # A slow backend gets the model in parts, so that there is progress to show and something to keep after a stop.
 SLOW_PART_NODES = 200
+Improver = Callable[[list[Link]], list[Link]]
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Tensors:
     is_half: bool = False  # it holds float32 tensors in 16 bits
     notes: tuple[str, ...] = ()
     nodes_left: int = 0
+    problems: tuple[str, ...] = ()  # with the mapping
 
     def note_fusion(self, tolerance: Tolerance) -> None:
         """Whether exposing the tensors changed the outcome."""
@@ -81,27 +84,31 @@ class Mapper:
     corrections: Path | None
     mapped_sides: Sequence[Side]
 
-    def map(self, side: Side, entries: Sequence[Entry], spill: Path) -> Tensors:
-        given = (
-            read_corrections(self.corrections, side, self.mapped_sides, self.tensors, entries)
-            if self.corrections
-            else {}
-        )
-        links = Matcher(self.graph, self.expected, self.tensors, side).match(entries, given)
-        links = as_outputs(self.graph, self.expected, entries, links, given)
-        sources, found = {entry.source: entry.value for entry in entries}, Tensors({}, links)
+    def map(self, side: Side, entries: Sequence[Entry], spill: Path, improve: Improver = list) -> Tensors:
+        """`improve` may change what the names gave. What the user corrected is not its to change."""
+        sources, given, problems = {entry.source: entry.value for entry in entries}, dict[str, Link](), list[str]()
+        if self.corrections:
+            tensors = {name: self.expected[name] for name in self.tensors}
+            given, problems = read_corrections(self.corrections, side, self.mapped_sides, tensors, sources)
+        links = improve(Matcher(self.graph, self.expected, self.tensors, side).match(entries, given))
+        links = [given.get(link.tensor, link) for link in links]
+        try:
+            links = as_outputs(self.graph, self.expected, entries, links, given)
+        except UsageError as unplaced:
+            problems = problems or [str(unplaced)]
+        found = Tensors({}, links)
         for link in (link for link in links if link.status == "matched"):
             value, expected = sources[link.source], self.expected[link.tensor]
             found.values |= store.read(store.write({link.tensor: fitted(value, expected, link.layout)}, str(spill)))
             if isinstance(value, TENSOR) and isinstance(expected, TENSOR) and is_float(value.dtype):
                 found.is_half |= value.dtype.itemsize == 2 < expected.dtype.itemsize
-        if not found.values:
+        if not found.values and not problems:
             misfit = next((f" {link.note}." for link in links if link.note), "")
-            raise UsageError(
+            problems.append(
                 f"None of the {len(entries)} arrays of side {side}, such as {entries[0].source!r}, matches a tensor of "
-                f"the model.{misfit} Check the input shapes, or give --map with the columns tensor and source."
+                f"the model.{misfit} Check the input shapes."
             )
-        return found
+        return replace(found, problems=tuple(problems))
 
 
 def as_outputs(
@@ -128,11 +135,10 @@ def as_outputs(
 
 
 def _why_unplaced(entry: Entry, fitting: Sequence[str], outputs: Mapping[str, Held]) -> str:
-    fix = "Name the array with numpy.savez(path, **{NAME: array}), or give --map with the columns tensor and source."
     if fitting:
-        return f"The array {entry.source!r} could be any of the outputs {listing(fitting)}. {fix}"
+        return f"The array {entry.source!r} could be any of the outputs {listing(fitting)}."
     shown = "; ".join(f"{name!r} is {describe(value)}" for name, value in list(outputs.items())[:4])
     return (
         f"The array {entry.source!r} is {describe(entry.value)}, which fits no output: {shown}. "
-        f"Give the inputs that it was made from with --inputs. For an inner tensor: {fix[0].lower()}{fix[1:]}"
+        "If it is an output, give the inputs that it was made from with --inputs."
     )

@@ -14,7 +14,9 @@ from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workflows.compare import output
 from bisect_nn.workflows.compare.comparer import Comparer, Request
+from bisect_nn.workflows.compare.corrections import MAPPING, Unmapped, write_mapping
 from bisect_nn.workflows.compare.dumps import dump_path
+from bisect_nn.workflows.compare.feeds import LAYOUTS, GivenInputs
 from bisect_nn.workflows.compare.results import Comparison
 
 PROGRESS_SECONDS = 0.2
@@ -36,7 +38,7 @@ def compare(
     timeout: float = DEFAULT_TIMEOUT,
     budget: float | None = None,
     jobs: int | None = None,
-    input_layout: str = "NCHW",
+    input_layout: str | None = None,
     out: PathArgument | None = None,
     progress: Listener | None = None,
 ) -> Comparison:
@@ -48,14 +50,15 @@ def compare(
     """
     b = b or (Settings.b if model_b is None else a)
     settings = Settings(a, b, seed, rtol, atol, timeout=timeout, budget=budget, python=python, jobs=jobs)
-    if input_layout.upper() not in ("NCHW", "NHWC"):
+    given = GivenInputs(inputs, shapes, seed, input_layout.upper() if input_layout else None)
+    if given.layout not in (None, *LAYOUTS):
         raise UsageError(f"There is no input layout {input_layout!r}. Use NCHW or NHWC.")
     specs = zip(SIDES, (settings.a, settings.b), strict=True)
     sides = {side: dump_path(spec) or parse_spec(spec) for side, spec in specs}
     corrections = None if map is None else Path(map)
     with open_run(settings, out, output.NAMES, adopted=corrections) as run:
         run.protect(input_files([model, model_b, *sides.values()], inputs))
-        request = Request(_as_path(model), sides, _as_path(model_b) if model_b else None, corrections, inputs, shapes)
+        request = Request(_as_path(model), sides, _as_path(model_b) if model_b else None, corrections, given)
         comparer = Comparer(request, run)
         running = run.scope.start(comparer.run)
         while True:  # a compile may take minutes, and the listener still hears that the run is alive
@@ -63,8 +66,14 @@ def compare(
                 progress(comparer.progress)
             if wait([running], PROGRESS_SECONDS).done:
                 break
-        found, feeds = running.result(), comparer.sample.feeds
-        return run.finish(output.write_files(run.staging, found, comparer.links, feeds, input_layout.upper()))
+        try:
+            found = running.result()
+        except Unmapped as problems:
+            if corrections is None or corrections.resolve() != (run.out / MAPPING).resolve():
+                write_mapping(run.staging / MAPPING, comparer.links)
+                run.finish(None)
+            raise Unmapped(f"{problems}\nCorrect the sources in {run.out / MAPPING}, and give it as --map.") from None
+        return run.finish(output.write_files(run.staging, found, comparer.links, comparer.sample.feeds, given.layout))
 
 
 def _as_path(model: PathArgument | onnx.ModelProto) -> Path | onnx.ModelProto:
