@@ -76,3 +76,9 @@ def zipped(files):
         for name, data in files.items():
             archive.writestr(name, data)
     return content.getvalue()
+
+
+def saved(save, *arrays, **named):
+    content = io.BytesIO()
+    save(content, *arrays, **named)
+    return content.getvalue()

@@ -19,7 +19,7 @@ import pytest
 
 from bisect_nn import UsageError, serve
 from tests.models import FIXTURES, chain, cnn, text_model
-from tests.serving import Server, errors, zipped
+from tests.serving import Server, errors, saved, zipped
 
 HANGS = "planted:faults=Sin.hang"
 TWO_INPUTS = "g (float[n,3,h,4] x, int64[n] k) => (float[n,3,h,4] y, int64[n] m) { y = Sin(x) m = Neg(k) }"
@@ -34,12 +34,6 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def form(server):
     return server.add(text_model(TWO_INPUTS))
-
-
-def saved(save, *arrays, **named):
-    content = io.BytesIO()
-    save(content, *arrays, **named)
-    return content.getvalue()
 
 
 def test_every_request_needs_the_token(server, form):
@@ -131,16 +125,18 @@ def test_a_model_comes_with_its_external_data(server, tmp_path):
 
 
 def test_each_message_stands_beside_its_field_and_the_form_keeps_its_files(server, form):
-    fields = {"rtol": "-1", "timeout": "soon", "a.ort.opt": "fast", "b": "dump", "shape.0": "1x3x2x4", "shape.1": "1x1"}
+    fields = {"rtol": "-1", "timeout": "inf", "a.ort.opt": "fast", "b": "dump", "shape.0": "1x3x2x4", "shape.1": "1x1"}
     said = errors(server.request(form, fields))
     assert said.keys() == {"rtol", "timeout", "a.ort.opt", "b", "shape.1"}
-    assert said["rtol"] == "--rtol is -1.0. Give a number that is 0 or more."
-    assert said["shape.1"] == "--shapes gives 'k' the shape [1, 1], and the model needs [n]."
+    assert said["rtol"] == "“Relative tolerance” is -1.0. Give a number that is 0 or more."
+    assert said["timeout"] == "“Timeout” is 'inf'. Give a finite number, or leave it empty."
+    assert said["shape.1"] == "“Shape” gives 'k' the shape [1, 1], and the model needs [n]."
+    assert "'n'" in errors(server.request(form, {"shape.0": "2x3x2x4", "shape.1": "3"}))["shape.1"]
 
     files = {"input.0.files": ("x.npy", saved(np.save, np.ones((2, 3, 1, 4), "f"))), "input.1.files": ("k.bin", b"abc")}
     dump = {"job": "compare", "b": "dump", "b.dump.files": ("notes.txt", b"x"), "a.ort.provider": "Missing"}
     refused = server.request(form, files | dump)
-    assert errors(refused).keys() == {"input.1", "b.dump", "a.ort.provider"}
+    assert errors(refused).keys() == {"input.1", "b.dump", "a"}
     assert errors(refused)["input.1"].startswith("k.bin has 3 bytes")
     kept = re.search(r'name="input\.0" value="(\w+)" checked', refused.text)[1]
     arrays = zipfile.ZipFile(io.BytesIO(server.request(form, {"input.0": kept, "action": "inputs"}).content))
@@ -160,6 +156,16 @@ def test_generated_inputs_download_in_the_devices_layout(server, form):
     assert archive.read("inputs/0_x.bin") == arrays["x"].transpose(0, 2, 3, 1).tobytes()
     again = server.request(form, {"inputs.files": ("inputs.zip", content), "seed": "5", "action": "inputs"}).content
     assert zipfile.ZipFile(io.BytesIO(again)).read("inputs/0_x.bin") == arrays["x"].tobytes()
+
+
+def test_no_input_file_is_left_out(server, form):
+    x, k = np.ones((2, 3, 1, 4), "f"), np.array([7, 8])
+    both, array = ("both.npz", saved(np.savez, x=x, k=k)), saved(np.save, k)
+    assert (
+        "Both both.npz and k.npy" in errors(server.request(form, {"inputs.files": [both, ("k.npy", array)]}))["inputs"]
+    )
+    assert "which input" in errors(server.request(form, {"inputs.files": [both, ("ids.npy", array)]}))["inputs"]
+    assert "has been deleted" in errors(server.request(form, {"input.1": "0123456789ab"}))["input.1"]
 
 
 def job_of(server):
@@ -222,6 +228,10 @@ def test_runs_outlive_the_server_but_their_processes_do_not(tmp_path):
         done, cut, waiting = (path.replace(old.token, new.token) for path in (done, cut, waiting))
         assert all(path in new.request(f"/{new.token}/").text for path in (done, cut, waiting))
         assert "The server stopped" in new.request(cut).text and "The server stopped" in new.request(waiting).text
+        late = tmp_path / "runs" / waiting.rpartition("/")[2] / "out"  # as if its process had outlived the first server
+        assert "/files/report.html" in new.request(cut).text and "/files/report.html" not in new.request(waiting).text
+        shutil.copytree(tmp_path / "runs" / cut.rpartition("/")[2] / "out", late)
+        assert "/files/report.html" in new.request(waiting).text
         assert new.request(f"{done}/files/tensors.csv").text.startswith("tensor,")
         new.request(f"{done}/delete", {})
         assert not (tmp_path / "runs" / done.rpartition("/")[2]).exists()
@@ -249,7 +259,7 @@ def test_without_the_extra_the_command_says_what_to_install(tmp_path):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "[serve]" in done.stderr
 
 
-def test_a_store_from_the_first_release_opens_whole(tmp_path):
+def test_a_store_from_the_first_release_opens_whole_and_a_model_comes_with_its_weights(tmp_path):
     shutil.copytree(FIXTURES / "serve-v1", tmp_path / "store")
     stored = [json.loads(path.read_text()) for path in (tmp_path / "store").glob("runs/*/run.json")]
     assert len(stored) == 5
@@ -263,6 +273,10 @@ def test_a_store_from_the_first_release_opens_whole(tmp_path):
             for link in re.findall(r'(?:href|src)="([^"]*/files/([^"]+))"', shown):
                 assert server.request(link[0]).content == (folder / link[1]).read_bytes()
             assert ("/files/report.html" in shown) == bool(run["outcome"])
+        fixed = next(run for run in stored if run["job"] == "fix")
+        (tmp_path / "store/runs" / fixed["id"] / "out/fixed/model.onnx.data").write_bytes(b"weights")
+        linked = server.request(f"/{server.token}/runs/{fixed['id']}/files/fixed/model.onnx").content
+        assert zipfile.ZipFile(io.BytesIO(linked)).namelist() == ["fixed/model.onnx", "fixed/model.onnx.data"]
         corrected = next(run for run in stored if run["corrections"] and run["outcome"])
         again = server.request(f"/{server.token}/runs/{corrected['id']}/mapping", {}).location
         assert "3 of 3 tensors matched" in server.wait_for(again)

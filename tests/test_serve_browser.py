@@ -12,8 +12,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.conftest import run_script
-from tests.models import Builder, chain, cnn, fault
-from tests.serving import Server, zipped
+from tests.models import Builder, chain, cnn, fault, text_model
+from tests.serving import Server, saved, zipped
 
 HANGS = "planted:faults=Sin.hang"
 MARKUP = '<img src=x onerror="alert(1)">'
@@ -82,8 +82,8 @@ def run(model, feeds, optimised=True):
 
 def choose_ort_without_and_with_its_optimiser(page):
     page.get_by_label("Side b", exact=True).select_option("ort")
-    page.locator("[data-when='a=ort'] summary").click()
-    page.locator("[name='a.ort.opt']").fill("off")
+    page.get_by_text("Options of side a").locator("visible=true").click()
+    page.locator("[name='a.ort.opt']").select_option("off")
 
 
 def test_find_gives_a_repro_that_runs_and_the_issue_text(page, tmp_path):
@@ -120,13 +120,13 @@ def test_fix_gives_a_model_that_is_right(page, tmp_path):
     np.testing.assert_allclose(run(fixed, feeds)[0], right, atol=1e-4)
 
 
-def test_precision_gives_a_model_within_the_limit(page, tmp_path):
+def test_precision_gives_a_model_and_claims_nothing_on_generated_inputs(page, tmp_path):
     model, _ = cnn(blocks=1)
     upload(page, model, "Precision")
     page.get_by_label("Side b", exact=True).select_option("ort")
     page.get_by_label("Largest error").fill("0.02")
     feeds = dict(np.load(zipfile.ZipFile(download(page, INPUTS, tmp_path)).extract("inputs.npz", tmp_path)))
-    assert start(page) == "limit met"
+    assert start(page) == "limit not proven"
     mixed = onnx.load(download(page, "Download the converted model", tmp_path))
     assert onnx.TensorProto.FLOAT16 in {tensor.data_type for tensor in mixed.graph.initializer}
     right = run(model, feeds)[0]
@@ -142,27 +142,36 @@ def test_compare_takes_a_dump_and_a_corrected_mapping(page, cli, tmp_path):
     expect(page.locator("#model-inputs")).to_contain_text(MARKUP)
     inputs = zipfile.ZipFile(download(page, INPUTS, tmp_path))
     x = np.frombuffer(inputs.read(inputs.namelist()[0]), np.float32).reshape(1, 2, 3, 4).transpose(0, 2, 3, 1)
-    values = {"first": np.sin(x), "kernel7": 1.5 * np.cos(np.sin(x)), "third": np.exp(1.5 * np.cos(np.sin(x)))}
+    values = {"kernel1": np.sin(x), "kernel2": 1.5 * np.cos(np.sin(x)), "kernel3": np.exp(1.5 * np.cos(np.sin(x)))}
     dump = {f"{node}_output_0_shape_1_3_4_2_Float32_NHWC.bin": value.tobytes() for node, value in values.items()}
     names = list(dump)
+    page.get_by_label("A second model", exact=True).set_input_files(file("hidden.onnx", b"no model"))
     page.get_by_label("Side b", exact=True).select_option("dump")
     packed = file("dump.zip", zipped({name: dump[name] for name in names[:2]}))
     page.get_by_label("Dump of side b").set_input_files([packed, file(names[2], dump[names[2]])])
-    assert start(page) == "diverges"
+    assert start(page) == "could not run"
 
-    page.get_by_text("2 of 3 tensors matched", exact=True).click()
-    array = page.get_by_label(f"Array for {second}")
-    array.fill("kernel8")
-    array.press("Enter")
-    expect(page.locator("#mapping .error")).to_contain_text("side b has no array 'kernel8'")
-    expect(array).to_have_value("kernel8")
-    expect(array).to_be_focused()
-    array.fill(names[1])
-    array.press("Enter")
+    arrays = [page.get_by_label(f"Array for {name}", exact=True) for name in (first, second, "third_out")]
+    for array, source in zip(arrays, ("kernel8", "kernel9", names[2]), strict=True):
+        array.fill(source)
+    arrays[0].press("Enter")
+    expect(page.locator("#mapping .error")).to_have_text([f"Side b has no array 'kernel{k}'." for k in (8, 9)])
+    expect(arrays[0]).to_have_value("kernel8")
+    expect(arrays[0]).to_be_focused()
+    assert "--map" not in page.locator("#status").inner_text()
+    for array, source in zip(arrays, names, strict=True):
+        array.fill(source)
+    arrays[0].press("Enter")
     expect(page.get_by_text("3 of 3 tensors matched", exact=True)).to_be_visible()
+    page.get_by_role("link", name="Change and run again").click()
+    expect(page.get_by_label(re.compile("Use the corrections of run"))).to_be_checked()
+    assert start(page) == "diverges"
+    assert [array.input_value() for array in arrays] == names
+    used = zipfile.ZipFile(download(page, "Download its inputs", tmp_path))
+    assert used.read(inputs.namelist()[0]) == inputs.read(inputs.namelist()[0])
 
     report = page.frame_locator("iframe")
-    report.get_by_role("button", name="local error").click()
+    report.get_by_role("button", name="own error").click()
     expect(report.locator("#rows tbody td").first).to_have_text(second)
     report.get_by_label("Chart").select_option("cosine_similarity")
     expect(report.locator("#chart")).to_contain_text("cosine similarity")
@@ -181,7 +190,7 @@ def test_by_keyboard_a_mistake_is_corrected_and_a_run_is_watched_cancelled_and_d
     page.get_by_label("Seed").fill("-3")
     page.keyboard.press("Enter")
     expect(page.get_by_label("Seed")).to_be_focused()
-    expect(page.get_by_label("Seed")).to_have_accessible_error_message("--seed is -3. Give a number that is 0 or more.")
+    expect(page.get_by_label("Seed")).to_have_accessible_error_message("“Seed” is -3. Give a number that is 0 or more.")
     expect(page.get_by_label("Side b", exact=True)).to_have_value(HANGS)
     page.keyboard.press("Home")
     page.keyboard.press("Delete")
@@ -192,10 +201,57 @@ def test_by_keyboard_a_mistake_is_corrected_and_a_run_is_watched_cancelled_and_d
     expect(page.locator("#detail")).to_contain_text("3 nodes left")
     page.get_by_role("button", name="Cancel").focus()
     expect(page.locator("#detail")).not_to_have_text(page.locator("#detail").inner_text())
+    cancel = page.locator("#cancel").evaluate("button => button.form.action")
     page.keyboard.press("Enter")  # the update left the focus where it was
+    page.request.post(cancel)  # as the second half of a double click
     assert result(page) == "cancelled"
     expect(page.frame_locator("iframe").locator("body")).to_contain_text("interrupted")
     assert "--seed 3" in page.locator("#command").inner_text()
     page.get_by_role("button", name="Delete").press("Enter")
     expect(page.locator("#models")).to_contain_text("hangs.onnx")
-    expect(page.get_by_role("link", name="Find · hangs.onnx")).to_have_count(0)
+    expect(page.get_by_role("link", name=re.compile("Find · hangs.onnx"))).to_have_count(0)
+
+
+def inputs_of_the_run(page, folder):
+    return np.load(zipfile.ZipFile(download(page, "Download its inputs", folder)).extract("inputs.npz", folder))
+
+
+def is_as_wide_as_the_screen(page):
+    return all(frame.evaluate("document.documentElement.scrollWidth <= innerWidth") for frame in page.frames)
+
+
+def test_on_a_phone_the_run_uses_the_files_that_the_form_shows(page, tmp_path):
+    def npy(name, value):
+        return file(name, saved(np.save, np.full(2, value, "f")))
+
+    page.set_viewport_size({"width": 360, "height": 740})
+    upload(
+        page, text_model("g (float[2] p, float[2] q) => (float[2] y) { y = Sub(p, q) }"), "Compare", "n" * 60 + ".onnx"
+    )
+    choose_ort_without_and_with_its_optimiser(page)
+    page.get_by_label("Seed").fill("4")
+    page.get_by_text("A file for each input").click()
+    page.get_by_label("q", exact=True).set_input_files(npy("old.npy", 1))
+    assert is_as_wide_as_the_screen(page) and start(page) == "agree"
+    assert inputs_of_the_run(page, tmp_path)["q"].tolist() == [1, 1] and is_as_wide_as_the_screen(page)
+
+    page.go_back()
+    expect(page.get_by_label("Seed")).to_have_value("4")
+    expect(page.locator("[name='a.ort.opt']")).to_be_visible()
+    expect(page.locator("[name='a.ort.opt']")).to_have_value("off")
+    expect(page.get_by_role("radio", name=re.compile("^Compare"))).to_be_checked()
+
+    page.go_forward()
+    page.get_by_role("link", name="Change and run again").click()
+    expect(page.get_by_label("Use old.npy")).to_be_checked()
+    new = [file("new.npz", saved(np.savez, q=np.full(2, 2, "f"))), npy("p.npy", 3)]
+    page.get_by_label("Your own inputs").set_input_files(new)
+    expect(page.get_by_label("Use old.npy")).not_to_be_checked()
+    assert start(page) == "agree"
+    assert {name: value[0] for name, value in inputs_of_the_run(page, tmp_path).items()} == {"p": 3, "q": 2}
+
+    page.get_by_role("link", name="bisect-nn").click()
+    newest = page.locator("#runs tbody tr")
+    expect(newest.nth(0)).to_contain_text("Your own inputs: new.npz, p.npy")
+    expect(newest.nth(1)).to_contain_text("q: old.npy")
+    assert is_as_wide_as_the_screen(page)

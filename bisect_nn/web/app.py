@@ -6,6 +6,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import IO, Any, cast
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -13,9 +14,10 @@ import flask
 from werkzeug.exceptions import Forbidden, HTTPException, RequestEntityTooLarge
 from werkzeug.wrappers import Request
 
-from bisect_nn import runtimes
 from bisect_nn.report import text
 from bisect_nn.web import pages
+from bisect_nn.web.fields import in_the_pages_words
+from bisect_nn.web.form import Form
 from bisect_nn.web.jobs import JOBS
 from bisect_nn.web.site import Site, scratch, site
 from bisect_nn.web.uploads import MOST_FILES, Arriving
@@ -39,9 +41,10 @@ def create_app(shared: Site, token: str) -> flask.Flask:
     )
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters |= {"plain": text.plain, "message": _message, "date": _date, "duration": _duration}
-    app.jinja_env.globals |= {"site": shared, "JOBS": JOBS, "count": text.count, "dump_formats": runtimes.dump_formats}
+    app.jinja_env.globals |= {"site": shared, "JOBS": JOBS, "count": text.count, "form_of": partial(Form.of, shared)}
     app.register_blueprint(pages.models)
     app.register_blueprint(pages.runs)
+    app.before_request(shared.queue.look_for_late_results)
     app.teardown_request(_remove_scratch)
     app.after_request(_add_headers)
     app.register_error_handler(HTTPException, _error_page)
@@ -74,7 +77,8 @@ def _error_page(error: HTTPException) -> tuple[str, int]:
 def _message(message: str) -> str:
     """A user knows a file by its name, not by where the server keeps it."""
     folders = r"/(incoming/\w+/model|models/\w+/(model|uploads/\w+(/[\w.-]+(?=/))?)|runs/\w+)/"
-    return text.plain(re.sub(re.escape(str(site().store.root)) + folders, "", message))
+    message = re.sub(re.escape(str(site().store.root)) + folders, "", in_the_pages_words(message))
+    return "\n".join(map(text.plain, message.split("\n")))
 
 
 def _date(moment: float) -> str:

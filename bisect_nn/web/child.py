@@ -5,6 +5,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,7 +16,6 @@ import bisect_nn
 from bisect_nn.errors import UsageError
 from bisect_nn.graph import generate
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.walk import opset_of
 from bisect_nn.run.opening import open_run
@@ -23,12 +23,13 @@ from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.scope import in_parallel
 from bisect_nn.settings import Settings
 from bisect_nn.tensors.shapes import Shapes
-from bisect_nn.tensors.store import TENSOR, fetch_tensor
+from bisect_nn.tensors.store import fetch_tensor
 from bisect_nn.web.store import Model, Tensor, new_id
 from bisect_nn.web.uploads import files_in, model_in
 from bisect_nn.workers.child import Child, Died, tell
 from bisect_nn.workflows.compare.dumps import read_dump
-from bisect_nn.workflows.compare.output import write_inputs
+from bisect_nn.workflows.compare.feeds import GivenInputs, choose_samples
+from bisect_nn.workflows.compare.output import ALL_INPUTS, write_inputs
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -85,72 +86,101 @@ def _tensor(graph: Graph, entry: onnx.ValueInfoProto) -> Tensor:
     )
 
 
-def check(
-    scratch: Path,
-    model: str,
-    seed: int,
-    shapes: dict[str, str],
-    inputs: dict[str, list[str]],
-    dumps: dict[str, str],
-    models: dict[str, str],
-    specs: dict[str, str],
-) -> dict[str, str]:
-    """Try the fields on the command's own readers. Each mapping is by field, and so are the messages."""
-    messages: dict[str, str] = {}
+@dataclass(frozen=True)
+class Files:
+    """What a form names that the server itself never opens. The keys are fields."""
+
+    model: Path
+    shapes: dict[str, str]
+    inputs: dict[str, list[str]]
+    seed: int
+    layout: str | None
+    specs: dict[str, str] = field(default_factory=dict)
+    dumps: dict[str, Path] = field(default_factory=dict)  # by side
+    models: dict[str, Path] = field(default_factory=dict)
+
+    @property
+    def sources(self) -> list[str]:
+        return [source for sources in self.inputs.values() for source in sources]
+
+    @property
+    def given(self) -> GivenInputs:
+        return GivenInputs(self.sources, [text for text in self.shapes.values() if text], self.seed, self.layout)
+
+
+def check(files: Files, sides: list[str], folder: Path | None) -> tuple[dict[str, str], GivenInputs]:
+    """Tries the files and these sides as the command would. Returns a message for each field at fault, and the inputs.
+
+    With a `folder`, raw NHWC inputs are converted there, for a job that reads raw bytes in the model's own layout.
+    """
+    messages, given = dict[str, str](), files.given
 
     @contextmanager
-    def beside(field: str) -> Iterator[None]:
+    def beside(name: str) -> Iterator[None]:
         try:
             yield
         except UsageError as error:
-            messages[field] = str(error)
+            messages[name] = str(error)
 
-    if shapes or inputs:
-        graph = load_graph(model, scratch)
-        try:
-            resolve_inputs(graph, [text for each in inputs.values() for text in each] or None, [*shapes.values()], seed)
-        except UsageError as error:
-            messages[_field_at_fault(graph, str(error), shapes, inputs, seed)] = str(error)
-    for field, path in dumps.items():
-        with beside(field):
-            read_dump(Path(path), scratch / "dump")
-    for field, path in models.items():
-        with beside(field):
-            load_graph(path, scratch)
-    for field, text in specs.items():
-        with beside(field), open_run(Settings()) as run:
-            run.runner.version(parse_spec(text))
-    return messages
+    with open_run(Settings()) as run:
+        for side, path in files.dumps.items():
+            with beside(f"{side}.dump"):
+                read_dump(path, run.runner.scratch / "dump")
+        for name, path in files.models.items():
+            with beside(name):
+                load_graph(path, run.runner.scratch)
+        for side in sides:
+            with beside(side):
+                run.runner.version(parse_spec(files.specs[side]))
+        if files.shapes or files.inputs:
+            graph = load_graph(files.model, run.runner.scratch)
+            try:
+                given.read(graph)
+            except UsageError as error:
+                messages[_field_at_fault(graph, str(error), files)] = str(error)
+            if folder and given.layout == "NHWC" and not messages:
+                converted = [
+                    _converted(graph, given, source, folder / f"{k}.npy") for k, source in enumerate(files.sources)
+                ]
+                given = replace(given, sources=converted)
+    return messages, given
 
 
-def _field_at_fault(graph: Graph, message: str, shapes: dict[str, str], inputs: dict[str, list[str]], seed: int) -> str:
+def _converted(graph: Graph, given: GivenInputs, source: str, path: Path) -> str:
+    alone = replace(given, sources=[source])
+    for name in alone.raw(graph):
+        path.parent.mkdir(exist_ok=True)
+        np.save(path, fetch_tensor(alone.read(graph)[0].feeds[name]))
+        return f"{name}={path}" if len(graph.inputs) > 1 else str(path)
+    return source
+
+
+def _field_at_fault(graph: Graph, message: str, files: Files) -> str:
     """The first field with which the same message comes."""
-    dims: list[str] = []
-    sources: list[str] = []
-    for field in *shapes, *inputs:
-        dims += [shapes[field]] if field in shapes else []
-        sources += inputs.get(field, [])
+    so_far = replace(files, shapes={}, inputs={})
+    for name in *files.shapes, *files.inputs:
+        if name in files.shapes:
+            so_far.shapes[name] = files.shapes[name]
+        else:
+            so_far.inputs[name] = files.inputs[name]
         try:
-            resolve_inputs(graph, sources or None, dims, seed)
+            so_far.given.read(graph)
         except UsageError as error:
             if str(error) == message:
-                return field
+                return name
     return "inputs"
 
 
-def device_inputs(
-    scratch: Path, path: Path, layout: str, model: str, inputs: list[str], shapes: list[str], seed: int = 0
-) -> None:
-    feeds = resolve_inputs(load_graph(model, scratch), inputs or None, shapes, seed)[0].feeds
-    with zipfile.ZipFile(path, "w") as archive:
-        for file in write_inputs(scratch, feeds, layout).values():
-            archive.write(scratch / file, file)
-        with archive.open("inputs.npz", "w", force_zip64=True) as packed, zipfile.ZipFile(packed, "w") as arrays:
-            for name, value in feeds.items():  # numpy.savez cannot take every tensor name
-                if isinstance(value, TENSOR):
-                    with arrays.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        array = fetch_tensor(value)
-                        np.save(member, array.astype(str) if array.dtype == object else array)
+def device_inputs(files: Files, path: Path) -> None:
+    with open_run(Settings()) as run, zipfile.ZipFile(path, "w") as archive:
+        graph, sides = load_graph(files.model, run.runner.scratch), [*map(parse_spec, files.specs.values())]
+        dumps = [read_dump(dump, run.runner.scratch / "dump") for dump in files.dumps.values()]
+        samples = choose_samples(graph, files.given, dumps, run.runner, sides)
+        for k, sample in enumerate(samples, 1):
+            folder, inside = run.staging / str(k), f"sample-{k}/" * bool(samples[1:])
+            for name in write_inputs(folder, sample.feeds, files.layout).values():
+                archive.write(folder / name, inside + name)
+            archive.write(folder / ALL_INPUTS, f"{inside}inputs.npz")
 
 
 def job(function: str, arguments: dict[str, Any]) -> None:

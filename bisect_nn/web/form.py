@@ -1,7 +1,8 @@
-"""Turns the form into the arguments of a job. Each message is the command line's, and is kept by field."""
+"""A run as the user has described it: what the form shows, and the arguments of its job."""
 
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,165 +12,205 @@ from werkzeug.utils import secure_filename
 
 from bisect_nn.errors import UsageError
 from bisect_nn.results import SIDES
-from bisect_nn.runtimes.spec import find_backend, harmless_options
+from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.settings import Settings
-from bisect_nn.web import child, uploads
-from bisect_nn.web.jobs import JOBS
-from bisect_nn.web.site import Site, scratch
-from bisect_nn.web.store import Model, new_id
+from bisect_nn.web import child, mapping, uploads
+from bisect_nn.web.fields import DUMP, SETTINGS, Field, fields_of
+from bisect_nn.web.site import Site
+from bisect_nn.web.store import Model, Run, new_id
+from bisect_nn.workflows.compare.feeds import GivenInputs
 from bisect_nn.workflows.precision.request import Request
 
-DEFAULTS = {"job": "find", "a": Settings.a, "b": Settings.b, "to": "fp16"}
-DUMP = "dump"
-_NUMBERS: dict[str, Callable[[str], float]] = {"seed": int} | dict.fromkeys(
-    ("rtol", "atol", "timeout", "budget", "max_error"), float
-)
+_GONE = "What was uploaded here before has been deleted with its run. Choose the files again."
 
 
 class Form:
     """`values` are the fields as entered. That of a file is the id of its upload, so the form keeps files too."""
 
-    def __init__(self, site: Site, model: Model, values: dict[str, str]) -> None:
-        self.site, self.model, self.values = site, model, DEFAULTS | values
+    def __init__(self, site: Site, model: Model, values: Mapping[str, str]) -> None:
+        self.site, self.model, self.fields = site, model, fields_of(model, site.sides)
+        defaults = {name: each.default for name, each in self.fields.items() if each.kind == "choice"}
+        self.values = defaults | {name: value.strip() for name, value in values.items()}
         self.errors: dict[str, str] = {}
-        self._input_fields = {f"input.{k}": tensor.name for k, tensor in enumerate(model.inputs)}
-        self._to_check: dict[str, dict[str, Any]] = {"dumps": {}, "models": {}, "specs": {}}
+
+    @classmethod
+    def of(cls, site: Site, run: Run) -> "Form":
+        has_map = (site.store.folder(run) / mapping.MAP).exists()
+        return cls(site, site.store.models[run.model], run.form | {"map": run.id * has_map})
+
+    def applies(self, field: Field) -> bool:
+        return all(self.values.get(name) in allowed for name, allowed in field.when.items())
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        """All that the run is made from: the fields that are shown and filled in."""
+        shown = (name for name, field in self.fields.items() if self.applies(field))
+        return {name: self.values[name] for name in shown if self.values.get(name)}
+
+    def summary(self) -> list[str]:
+        """What sets this run apart, besides its job and its sides."""
+        said = []
+        for name, value in self.chosen.items():
+            field = self.fields[name]
+            if name.partition(".")[0] not in ("job", *SIDES) or field.kind == "files":
+                text = self.kept(name) or field.choices.get(value, value)
+                said.append(field.label if field.kind == "tick" else f"{field.label}: {text}")
+        return said
 
     @contextmanager
-    def beside(self, field: str) -> Iterator[None]:
+    def beside(self, name: str) -> Iterator[None]:
         try:
             yield
         except UsageError as error:
-            self.errors[field] = str(error)
-
-    def receive(self, files: "MultiDict[str, FileStorage]") -> None:
-        for field in "inputs", *self._input_fields, "a.dump", "b.dump", "model_b":
-            if chosen := [file for file in files.getlist(f"{field}.files") if file.filename]:
-                with self.beside(field):
-                    key, stem = new_id(), secure_filename(Path(chosen[0].filename or "").stem)[:80]
-                    name = stem if stem and len(chosen) == 1 else "uploaded"  # a report knows a dump by its folder
-                    uploads.keep(chosen, self.site.store.uploads(self.model) / key / name, self.site.limits)
-                    self.values[field] = key
-
-    def upload(self, field: str) -> Path | None:
-        key = self.values.get(field, "")
-        folder = self.site.store.uploads(self.model) / key
-        return folder if key.isalnum() and len(key) < 100 and folder.is_dir() else None
-
-    def kept(self, field: str) -> list[str]:
-        folder = self.upload(field)
-        return [file.name for file in uploads.files_in(folder)] if folder else []
+            self.errors.setdefault(name, str(error))
 
     def has_entries(self, *prefixes: str) -> bool:
         """Whether a folded group of fields has something to show."""
-        return any(field.startswith(prefixes) for field in (*filter(self._text, self.values), *self.errors))
+        return any(name.startswith(prefixes) for name in (*filter(self.values.get, self.values), *self.errors))
 
-    def _text(self, field: str) -> str:
-        return self.values.get(field, "").strip()
+    def receive(self, files: "MultiDict[str, FileStorage]") -> None:
+        shown = [field for field in self.fields.values() if field.kind in ("file", "files") and self.applies(field)]
+        new = {field.name: [file for file in files.getlist(f"{field.name}.files") if file.filename] for field in shown}
+        for field in shown:
+            if new[field.name] or new.get(field.replaced_by):
+                self.values.pop(field.name, None)
+            if chosen := new[field.name]:
+                with self.beside(field.name):
+                    key, stem = new_id(), secure_filename(Path(chosen[0].filename or "").stem)[:80]
+                    name = stem if stem and len(chosen) == 1 else "uploaded"  # a report knows a dump by its folder
+                    uploads.keep(chosen, self.site.store.uploads(self.model) / key / name, self.site.limits)
+                    self.values[field.name] = key
+
+    def _upload(self, name: str) -> Path | None:
+        key = self.chosen.get(name, "")
+        folder = self.site.store.uploads(self.model) / key
+        return folder if key.isalnum() and len(key) < 100 and folder.is_dir() else None
+
+    def _mapped_run(self) -> Run | None:
+        run = self.site.store.runs.get(self.values.get("map", ""))
+        return (
+            run if run and run.model == self.model.id and (self.site.store.folder(run) / mapping.MAP).exists() else None
+        )
+
+    def kept(self, name: str) -> str:
+        """What the field holds from before, in words."""
+        if name == "map":
+            return f"the corrections of run {run.number}" if (run := self._mapped_run()) else ""
+        folder = self._upload(name) if self.fields[name].kind in ("file", "files") else None
+        return uploads.described(folder) if folder else ""
+
+    def check_offers(self) -> None:
+        """An earlier run, or a page that was left open, may name what this server no longer has."""
+        for name, value in self.chosen.items():
+            field = self.fields[name]
+            if field.kind in ("file", "files", "kept") and not self.kept(name):
+                self.errors.setdefault(name, _GONE)
+            elif field.kind == "choice" and value not in field.choices:
+                advice = " Start it with --side, or choose another." * (name.partition(".")[0] in SIDES)
+                self.errors[name] = f"This server does not offer {value!r} here.{advice}"
 
     def _shapes(self) -> dict[str, str]:
-        shapes = {}
-        for k, tensor in enumerate(self.model.inputs):
-            if text := self._text(f"shape.{k}"):
-                shapes[f"shape.{k}"] = f"{tensor.name}:" + re.sub(
-                    r"(?<=\d)\s*[x\u00d7, ]\s*(?=\d)", "x", text.strip("[]()")
-                )
-        return shapes
+        texts = {k: self.chosen.get(f"shape.{k}", "").strip("[]()") for k in range(len(self.model.inputs))}
+        dims = {k: re.sub(r"(?<=\d)\s*[x\u00d7, ]\s*(?=\d)", "x", text) for k, text in texts.items() if text}
+        return {f"shape.{k}": f"{self.model.inputs[k].name}:{text}" for k, text in dims.items()}
 
     def _inputs(self) -> dict[str, list[str]]:
-        inputs = {}
-        if folder := self.upload("inputs"):
-            inside = uploads.innermost(folder)
-            files = uploads.files_in(folder)
-            if any(re.fullmatch(r"input_\d+\.pb", file.name) for file in files):  # ONNX test data goes by folder
-                inputs["inputs"] = [str(inside if inside.is_dir() else inside.parent)]
-            else:  # the zip for the device also holds each input as raw bytes
-                inputs["inputs"] = [str(file) for file in [f for f in files if f.suffix == ".npz"] or files]
-        for field, name in self._input_fields.items():
-            if folder := self.upload(field):
-                inputs[field] = [f"{name}={file}" for file in uploads.files_in(folder)]
+        inputs, names = {}, [tensor.name for tensor in self.model.inputs]
+        if folder := self._upload("inputs"):
+            with self.beside("inputs"):
+                inputs["inputs"] = uploads.input_sources(folder, names)
+        for k, name in enumerate(names):
+            if folder := self._upload(f"input.{k}"):
+                inputs[f"input.{k}"] = [f"{name}={file}" for file in uploads.files_in(folder)]
         return inputs
 
-    def _number(self, field: str) -> dict[str, Any]:
-        text, kind = self._text(field), _NUMBERS[field]
-        with self.beside(field):
-            try:
-                given: dict[str, Any] = {field: kind(text)} if text else {}
-            except ValueError:
-                raise UsageError(f"--{field.replace('_', '-')}: invalid {kind.__name__} value: {text!r}.") from None
-            Request("fp16", **given) if field == "max_error" else Settings(**given)
-            return given
-        return {}
+    def _setting(self, field: Field, text: str) -> dict[str, Any]:
+        if field.kind == "tick":
+            return {field.name.removeprefix("no_"): not field.name.startswith("no_")}
+        if field.kind == "choice":
+            return {field.name: text}
+        try:
+            given: dict[str, Any] = {field.name: int(text) if field.kind == "integer" else float(text)}
+            if not math.isfinite(given[field.name]):
+                raise ValueError
+        except (ValueError, OverflowError):
+            wanted = "a whole number" if field.kind == "integer" else "a finite number"
+            raise UsageError(f"“{field.label}” is {text!r}. Give {wanted}, or leave it empty.") from None
+        Request(self.fields["to"].default, **given) if field.name == "max_error" else Settings(**given)
+        return given
 
-    def input_arguments(self) -> dict[str, Any]:
-        return {
-            "model": str(self.site.store.model_path(self.model)),
-            "inputs": [source for sources in self._inputs().values() for source in sources],
-            "shapes": list(self._shapes().values()),
-            **self._number("seed"),
-        }
-
-    def _side(self, side: str) -> str:
+    def _spec(self, side: str) -> str:
         key = self.values[side]
-        if key == DUMP:
-            if self.values["job"] != "compare":
-                find_backend(DUMP)  # raises the command line's advice
-            if (folder := self.upload(f"{side}.dump")) is None:
-                self.errors.setdefault(f"{side}.dump", "Choose the dump's files, or a zip of its folder.")
-                return DUMP
-            path = uploads.innermost(folder)
-            path = path if path.is_dir() or path.suffix.lower() in (".npz", ".json") else path.parent
-            self._to_check["dumps"][f"{side}.dump"] = str(path)
-            return f"dump:path={path}"
-        backend = self.site.sides.backend_of(key)
-        prefix = f"{side}.{backend}."
-        options = {f.removeprefix(prefix): self._text(f) for f in self.values if f.startswith(prefix) and self._text(f)}
+        prefix = f"{side}.{self.site.sides.backends[key]}."
+        options = {name.removeprefix(prefix): v for name, v in self.values.items() if name.startswith(prefix) and v}
         for option, value in options.items():
-            with self.beside(prefix + option if option in harmless_options(backend) else side):
+            with self.beside(prefix + option if prefix + option in self.fields else side):
                 self.site.sides.with_options(key, {option: value})
-        if any(field == side or field.startswith(prefix) for field in self.errors):
-            return key
-        spec = str(self.site.sides.with_options(key, options))
-        if options:  # without any, the list of sides has shown whether it loads
-            self._to_check["specs"][prefix + next(iter(options)) if len(options) == 1 else side] = spec
-        return spec
+        is_refused = any(name == side or name.startswith(prefix) for name in self.errors)
+        return "" if is_refused else str(self.site.sides.with_options(key, options))
 
-    def _setting(self, name: str) -> dict[str, Any]:
-        text = self._text(name)
-        if name in _NUMBERS:
-            return self._number(name)
-        if name == "shrink":
-            return {"shrink": False} if self._text("no_shrink") else {}
-        if name == "weights_only":
-            return {name: True} if text and self.values["to"] == "int8" else {}
-        if name == "model_b":
-            if folder := self.upload(name):
-                self._to_check["models"][name] = str(uploads.model_in(folder))
-            return dict(self._to_check["models"])
-        return {name: text} if text else {}
-
-    def job_arguments(self) -> dict[str, Any]:
-        """Only good when there are no `errors` afterwards."""
-        if self.values["job"] not in JOBS:
-            self.errors["job"] = "Choose a job."
-            return {}
-        arguments: dict[str, Any] = {}
-        for side in SIDES:
-            with self.beside(side):
-                arguments[side] = self._side(side)
-        arguments |= self.input_arguments() | {"jobs": self.site.jobs}
-        for name in JOBS[self.values["job"]].settings:
-            with self.beside(name):
-                arguments |= self._setting(name)
-        self.check(arguments)
-        return {name: value for name, value in arguments.items() if value not in (None, [])}
-
-    def check(self, arguments: dict[str, Any]) -> None:
-        """What only the files and the runtimes themselves can tell."""
+    def _to_read(self) -> tuple[child.Files, dict[str, Any]]:
+        """What only a child may open, and the settings. Both are good only if there are no `errors` afterwards."""
+        self.check_offers()
+        chosen, settings = self.chosen, dict[str, Any]()
+        for field in (field for field in SETTINGS if field.name in chosen):
+            with self.beside(field.name):
+                settings |= self._setting(field, chosen[field.name])
         # An input without a rank has no default shape, so its empty field may be the mistake.
         unranked = {f"shape.{k}": "" for k, t in enumerate(self.model.inputs) if t.is_dynamic and not t.default_shape}
-        fields: dict[str, Any] = {"shapes": unranked | self._shapes(), "inputs": self._inputs(), **self._to_check}
-        if any(fields.values()):
+        path, seed = self.site.store.model_path(self.model), settings.get("seed", 0)
+        files = child.Files(path, unranked | self._shapes(), self._inputs(), seed, chosen.get("layout"))
+        for side in (side for side in SIDES if side not in self.errors):
+            with self.beside(side):
+                if self.values[side] != DUMP:
+                    files.specs[side] = self._spec(side)
+                elif folder := self._upload(f"{side}.dump"):
+                    files.dumps[side] = uploads.dump_in(folder)
+        if folder := self._upload("model_b"):
+            with self.beside("model_b"):
+                files.models["model_b"] = uploads.model_in(folder)
+        return files, settings
+
+    def _check(self, files: child.Files, folder: Path | None = None) -> GivenInputs:
+        """What only the files and the runtimes themselves can tell. `folder` may take converted inputs."""
+        # Without options, the list of sides has shown whether one loads.
+        tried = [side for side in files.specs if files.specs[side] and self.has_entries(f"{side}.")]
+        if tried or files.shapes or files.inputs or files.dumps or files.models:
             with self.beside(""):
-                found = child.ask(child.check, scratch(), arguments["model"], arguments.get("seed", 0), **fields)
-                self.errors = found | self.errors
+                messages, given = child.ask(child.check, files, tried, None if self.errors else folder)
+                self.errors = messages | self.errors
+                return given
+        return files.given
+
+    def write_inputs(self, path: Path) -> None:
+        """The inputs that a run of this form starts with, as a zip. There is none if there are `errors` afterwards."""
+        files = self._to_read()[0]
+        self._check(files)
+        if not self.errors:
+            with self.beside("inputs"):
+                child.ask(child.device_inputs, files, path)
+
+    def make_run(self) -> Run | None:
+        """None if there are `errors`. It is not saved yet."""
+        (files, arguments), key = self._to_read(), new_id()
+        job, folder = self.values["job"], self.site.store.run_folder(key)
+        for side in (side for side in SIDES if self.values[side] == DUMP):
+            if job != "compare":
+                self.errors[side] = "A dump cannot be run again in parts. Choose the job Compare, or another side."
+            elif side not in files.dumps:
+                self.errors.setdefault(f"{side}.dump", "Choose the dump's files, or a zip of its folder.")
+        earlier = self._mapped_run() if "map" in self.chosen else None
+        if earlier and not (files.dumps or files.models):
+            self.errors["map"] = "A mapping is for a dump or a second model. Choose one, or untick this."
+        given = self._check(files, None if job == "compare" else folder)
+        if self.errors:
+            return None
+        sides = files.specs | {side: f"dump:path={path}" for side, path in files.dumps.items()}
+        arguments |= {"inputs": given.sources, "shapes": given.shapes, "jobs": self.site.jobs}
+        arguments |= {name: str(path) for name, path in files.models.items()}
+        arguments |= {"input_layout": given.layout} if job == "compare" else {}
+        arguments = {"model": str(files.model), **{side: sides[side] for side in SIDES}, **arguments}
+        a, b = (DUMP if side in files.dumps else parse_spec(sides[side]).public for side in SIDES)
+        filled = {name: value for name, value in arguments.items() if value not in (None, [])}
+        run = self.site.store.new_run(key, self.model, job, (a, b), self.chosen, filled)
+        return mapping.carried_over(self.site.store, earlier, run) if earlier else run

@@ -15,30 +15,23 @@ class Job:
     function: str  # of bisect_nn, and the command of that name
     title: str
     purpose: str
-    settings: tuple[str, ...]  # its arguments, beside the model, the sides and the inputs
 
 
-_SEARCH = ("rtol", "atol", "timeout", "budget", "strategy", "shrink")
 JOBS = {
-    "find": Job("bisect", "Find", "Which op differs, on which side, with a tiny repro.", _SEARCH),
-    "fix": Job("fix", "Fix", "Find the faults, and write a model that avoids them.", (*_SEARCH, "keep")),
-    "compare": Job(
-        "compare",
-        "Compare",
-        "Every tensor side by side: backends, a dump or a second model.",
-        ("rtol", "atol", "timeout", "budget", "model_b"),
-    ),
-    "precision": Job(
-        "precision",
-        "Precision",
-        "Go to float16 or int8, with the fewest nodes left in float32.",
-        ("to", "max_error", "weights_only", "timeout", "budget"),
-    ),
+    "find": Job("bisect", "Find", "Which op differs, on which side, with a tiny repro."),
+    "fix": Job("fix", "Fix", "Find the faults, and write a model that avoids them."),
+    "compare": Job("compare", "Compare", "Every tensor side by side: backends, a dump or a second model."),
+    "precision": Job("precision", "Precision", "Go to fewer bits, with the fewest nodes left in float32."),
 }
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("agree", "not_needed", "fixed", "split"), "good"),
     **dict.fromkeys(("diverges", "failed"), "bad"),
     **dict.fromkeys(("noise", "partial"), "warn"),
+}
+_LIMIT_LABELS: dict[bool | None, tuple[str, Tone]] = {
+    True: ("limit met", "good"),
+    False: ("limit missed", "bad"),
+    None: ("limit not proven", "open"),
 }
 _FIX_LABELS = {"not_needed": "no fix needed", "failed": "not fixed", "partial": "partly fixed"}
 
@@ -67,10 +60,11 @@ def outcome_in(results: Path, job: str) -> Outcome | None:
 def _outcome(report: dict[str, Any], job: str) -> Outcome:
     if job == "precision":
         models = (report["result"],) if report["result"] else ()
-        return Outcome("limit met", "good", (), models) if report["met"] else Outcome("limit missed", "bad", (), models)
-    repros = tuple((finding["title"], finding["repro"]) for finding in report.get("findings", ()))
+        return Outcome(*_LIMIT_LABELS[report["met"]], (), models)
+    findings = report.get("findings", ())
+    repros = tuple((finding["title"], finding["repro"]) for finding in findings if finding["repro"])
     if fix := report.get("fix"):
         status, parts = fix["status"], tuple(part["model"] for part in fix["parts"])
         return Outcome(_FIX_LABELS.get(status, status), _TONES.get(status, "open"), repros, parts)
-    label = count(len(repros), "finding") if repros else report["verdict"]
+    label = count(len(findings), "finding") if findings else report["verdict"]
     return Outcome(label, _TONES.get(report["verdict"], "open"), repros, is_mapped=bool(report.get("mapping")))

@@ -1,50 +1,68 @@
-"""A comparison's mapping, as rows to correct. Only the corrections go into the next run's map."""
+"""A comparison's mapping, as rows to correct. The next run gets every row just as it is shown."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from bisect_nn.report.files import write_text
-from bisect_nn.report.sheets import csv_text, read_rows
+from bisect_nn.report.sheets import read_rows
 from bisect_nn.report.text import plain
-from bisect_nn.web.store import Run
+from bisect_nn.web.store import Run, Store
+from bisect_nn.workflows.compare.corrections import MAPPING, write_mapping
 from bisect_nn.workflows.compare.results import Link
 
-# In a run's folder: the map that it was given, and the mapping that this corrects, for when the run is refused.
-MAP, EARLIER = "map.csv", "earlier-mapping.csv"
-Corrections = dict[str, tuple[str, str]]
+MAP = "map.csv"  # in a run's folder: the map that it was given
+_MAPPED_FIELDS = ("a", "b", "a.dump", "b.dump", "model_b")
 
 
 class Editor:
     def __init__(self, run: Run, path: Path) -> None:
-        links = [msgspec.convert(row, Link) for _, row in read_rows(path, ("tensor", "source"))]
-        self.errors: dict[Link, str] = {}
+        links = [
+            msgspec.convert({"status": "unmatched"} | row, Link) for _, row in read_rows(path, ("tensor", "source"))
+        ]
         self.corrections = run.corrections
-        self.sources = sorted({link.source for link in links if link.source})
-        self.unused = [link.source for link in links if link.status == "unused"]
-        self.rows = [self._as_entered(link, run) for link in links if link.tensor]
+        self.sources = sorted({link.source for link in links if link.source and link.status != "wrong"})
+        self.unused = [link for link in links if link.status == "unused"]
+        # An empty layout would be chosen again by the values, which may undo the user's choice.
+        self.rows = [replace(k, layout=k.layout or "NCHW" * (k.status == "matched")) for k in links if k.tensor]
         self.open = sum(row.status != "matched" for row in self.rows)
 
-    def _as_entered(self, row: Link, run: Run) -> Link:
-        if run.outcome or (key := f"{row.side}:{row.tensor}") not in run.corrections:
-            return row
-        (source, layout), line = run.corrections[key], list(run.corrections).index(key) + 2
-        row = replace(row, source=source, layout=layout)
-        self.errors[row] = run.message * (f", line {line}:" in run.message or repr(row.tensor) in run.message)
-        return row
+    @classmethod
+    def of(cls, store: Store, run: Run) -> "Editor | None":
+        if run.is_active or (run.outcome and not run.outcome.is_mapped):
+            return None
+        paths = store.results(run) / MAPPING, store.folder(run) / MAP
+        return next((cls(run, path) for path in paths if path.exists()), None)
 
-    def corrected(self, form: Mapping[str, str]) -> Corrections:
-        """Fields go by row number, and hold names as the page spells them."""
-        spelled, corrections = {plain(source): source for source in self.sources}, dict(self.corrections)
+    def apply(self, form: Mapping[str, str], store: Store, run: Run) -> Run:
+        """`run` with the mapping in `form`, whose fields go by row number and hold names as the page spells them."""
+        spelled, corrections, rows = {plain(source): source for source in self.sources}, dict(self.corrections), []
         for k, row in enumerate(self.rows):
             text, layout = form.get(f"source.{k}", plain(row.source)), form.get(f"layout.{k}", row.layout)
             if (text, layout) != (plain(row.source), row.layout):
-                corrections[f"{row.side}:{row.tensor}"] = spelled.get(text, text.strip()), layout
-        return corrections
+                source = spelled.get(text, text.strip())
+                row = Link(row.side, row.tensor, source, "matched" if source else "unmatched", layout)
+                corrections[f"{row.side}:{row.tensor}"] = source, layout
+            rows.append(row)
+        return _with_map(store, replace(run, corrections=corrections), [*rows, *self.unused])
 
 
-def write_map(path: Path, corrections: Corrections) -> None:
-    rows = ([*key.split(":", 1), source, layout] for key, (source, layout) in corrections.items())
-    write_text(path, csv_text(("side", "tensor", "source", "layout"), rows))
+def _with_map(store: Store, run: Run, links: Iterable[Link]) -> Run:
+    path = store.folder(run) / MAP
+    path.parent.mkdir(exist_ok=True)
+    write_mapping(path, links)
+    return replace(run, arguments=run.arguments | {"map": str(path)})
+
+
+def carried_over(store: Store, earlier: Run, run: Run) -> Run:
+    """The whole mapping for the same arrays. For others only the user's own rows, so that new arrays are matched."""
+    rows = [
+        Link("a" if key[0] == "a" else "b", key[2:], source, "matched" if source else "unmatched", layout)
+        for key, (source, layout) in earlier.corrections.items()
+    ]
+    run = _with_map(store, replace(run, corrections=earlier.corrections), rows)
+    if all(earlier.form.get(name) == run.form.get(name) for name in _MAPPED_FIELDS):
+        shutil.copyfile(store.folder(earlier) / MAP, store.folder(run) / MAP)
+    return run

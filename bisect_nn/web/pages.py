@@ -1,9 +1,8 @@
 """What the server answers to each request: the first page, a model's form, a run, and the downloads."""
 
-import shutil
 import time
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from flask import Blueprint, abort, redirect, render_template, request, send_file, send_from_directory, url_for
@@ -12,12 +11,12 @@ from flask.typing import ResponseReturnValue
 from bisect_nn.errors import UsageError
 from bisect_nn.report.script import LOCAL_PATHS
 from bisect_nn.report.text import plain
-from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.web import child, mapping, uploads
-from bisect_nn.web.form import DUMP, Form
+from bisect_nn.web.form import Form
 from bisect_nn.web.jobs import command_line
 from bisect_nn.web.site import scratch, site
-from bisect_nn.web.store import Model, Run, new_id
+from bisect_nn.web.store import Model, Run
+from bisect_nn.workflows.compare.output import ALL_INPUTS
 
 models = Blueprint("models", __name__)
 runs = Blueprint("runs", __name__, url_prefix="/runs/<key>")
@@ -61,10 +60,12 @@ def _form_page(form: Form) -> str:
 
 @models.get("/models/<key>")
 def show_model(key: str) -> str:
-    earlier = site().store.runs.get(request.args.get("like", ""))
-    form = Form(site(), _model(key), earlier.form if earlier else {})
-    if earlier and earlier.state == "refused":
-        form.errors[""] = earlier.message
+    if "like" not in request.args:
+        return _form_page(Form(site(), _model(key), {}))
+    form = Form.of(site(), earlier := _run(request.args["like"]))
+    form.check_offers()
+    if earlier.state == "refused":
+        form.errors[""] = f"Run {earlier.number} could not run. {earlier.message}"
     return _form_page(form)
 
 
@@ -72,26 +73,16 @@ def show_model(key: str) -> str:
 def submit(key: str) -> ResponseReturnValue:
     form = Form(site(), _model(key), request.form.to_dict())
     form.receive(request.files)
-    if form.values.pop("action", "") == "inputs":
-        return _device_inputs(form)
-    arguments = form.job_arguments()
-    if form.errors:
-        return _form_page(form), REFUSED
-    a, b = (DUMP if form.values[side] == DUMP else parse_spec(arguments[side]).public for side in "ab")
-    run = Run(new_id(), time.time(), key, form.values["job"], (a, b), form.values, arguments)
+    if request.form.get("action") == "inputs":
+        form.write_inputs(path := scratch() / "inputs.zip")
+        return (_form_page(form), REFUSED) if form.errors else send_file(path, as_attachment=True)
+    run = form.make_run()
+    return _start(run) if run else (_form_page(form), REFUSED)
+
+
+def _start(run: Run) -> ResponseReturnValue:
     site().store.save(run)
     return redirect(url_for("runs.show_run", key=run.id), 303)
-
-
-def _device_inputs(form: Form) -> ResponseReturnValue:
-    arguments, path = form.input_arguments(), scratch() / "inputs.zip"
-    form.check(arguments)
-    if not form.errors:
-        layout = "NHWC" if form.values.get("layout") == "NHWC" else "NCHW"
-        with form.beside("inputs"):
-            child.ask(child.device_inputs, scratch(), path, layout, **arguments)
-            return send_file(path, as_attachment=True)
-    return _form_page(form), REFUSED
 
 
 @models.post("/models/<key>/delete")
@@ -107,26 +98,17 @@ def _run(key: str) -> Run:
     return site().store.runs.get(key) or abort(404, "There is no such run. It may have been deleted.")
 
 
-def _mapping_file(run: Run) -> Path | None:
-    if run.outcome and run.outcome.is_mapped:
-        return site().store.results(run) / "mapping.csv"
-    earlier = site().store.folder(run) / mapping.EARLIER
-    return earlier if earlier.exists() and not run.is_active else None
-
-
-def _model_files(run: Run) -> list[Path]:
-    """The models that a job wrote. Their weights, and the script that joins several, lie in their folder."""
-    if not run.outcome:
-        return []
-    results = site().store.results(run)
-    starts = tuple(name.rpartition("/")[0] + "/" if "/" in name else name for name in run.outcome.models)
+def _files_of(results: Path, models: Iterable[str]) -> list[Path]:
+    """With their weights, and the script that joins several. Those lie in a model's folder, or begin with its name."""
+    starts = tuple(name.rpartition("/")[0] + "/" if "/" in name else name.partition(".")[0] + "." for name in models)
     return [file for file in uploads.files_in(results) if file.relative_to(results).as_posix().startswith(starts)]
 
 
 @runs.get("")
 def show_run(key: str) -> str:
     run, store = _run(key), site().store
-    results, log, links = store.results(run), store.log(run), _mapping_file(run)
+    results, log = store.results(run), store.log(run)
+    model_files = _files_of(results, run.outcome.models if run.outcome else ())
     issues = [results / folder / "issue.md" for _, folder in run.outcome.repros] if run.outcome else []
     return render_template(
         "run.html",
@@ -135,17 +117,17 @@ def show_run(key: str) -> str:
         now=time.time(),
         command=command_line(run),
         issues=[path.read_text(encoding="utf-8") if path.exists() else "" for path in issues],
-        model_files=[file.relative_to(results).as_posix() for file in _model_files(run)],
+        model_files=[file.relative_to(results).as_posix() for file in model_files],
         has={path.name for path in results.glob("*")} if run.outcome else set(),
         reports=REPORTS,
-        editor=links and mapping.Editor(run, links),
+        editor=mapping.Editor.of(store, run),
         log=log.read_text(errors="replace")[-_LOG_CHARACTERS:] if run.state == "crashed" and log.exists() else "",
     )
 
 
 @runs.post("/cancel")
 def cancel(key: str) -> ResponseReturnValue:
-    site().queue.cancel(_run(key))
+    site().queue.cancel(_run(key), "at_once" in request.form)
     return redirect(url_for(".show_run", key=key), 303)
 
 
@@ -160,25 +142,20 @@ def delete_run(key: str) -> ResponseReturnValue:
 @runs.post("/mapping")
 def correct(key: str) -> ResponseReturnValue:
     run, store = _run(key), site().store
-    links = _mapping_file(run) or abort(404, "This run has no mapping.")
+    editor = mapping.Editor.of(store, run) or abort(404, "This run has no mapping.")
     # From the form again: the stored arguments may name programs that this server's flags do not offer.
-    form = Form(site(), store.models[run.model], run.form)
-    arguments = form.job_arguments()
-    if form.errors:
-        abort(409, " ".join(form.errors.values()))
-    corrections = mapping.Editor(run, links).corrected(request.form)
-    again = Run(new_id(), time.time(), run.model, run.job, run.sides, run.form, arguments, corrections)
-    store.folder(again).mkdir()
-    shutil.copyfile(links, store.folder(again) / mapping.EARLIER)
-    mapping.write_map(store.folder(again) / mapping.MAP, corrections)
-    arguments["map"] = str(store.folder(again) / mapping.MAP)
-    store.save(again)
-    return redirect(url_for(".show_run", key=again.id), 303)
+    form = Form(site(), store.models[run.model], run.form | {"map": ""})
+    again = form.make_run() or abort(409, " ".join(form.errors.values()))
+    return _start(editor.apply(request.form, store, again))
 
 
 @runs.get("/files/<path:name>")
 def file(key: str, name: str) -> ResponseReturnValue:
-    response = send_from_directory(site().store.results(_run(key)), name, as_attachment=name not in REPORTS)
+    run = _run(key)
+    results = site().store.results(run)
+    if name.endswith(".onnx") and (together := _files_of(results, [name]))[1:] and results / name in together:
+        return _send_zip(run, together, run.job)
+    response = send_from_directory(results, name, as_attachment=name not in REPORTS)
     if name in REPORTS:  # it has inline styles and scripts, under a policy of its own
         response.headers["Content-Security-Policy"] = "frame-ancestors 'self'"
     return response
@@ -190,10 +167,10 @@ def results_zip(key: str) -> ResponseReturnValue:
     return _send_zip(run, uploads.files_in(site().store.results(run)), "results")
 
 
-@runs.get("/models.zip")
-def models_zip(key: str) -> ResponseReturnValue:
+@runs.get("/inputs.zip")
+def inputs_zip(key: str) -> ResponseReturnValue:
     run = _run(key)
-    return _send_zip(run, _model_files(run), run.job)
+    return _send_zip(run, uploads.files_in(site().store.results(run) / "inputs"), "inputs")
 
 
 def _send_zip(run: Run, files: Sequence[Path], what: str) -> ResponseReturnValue:
@@ -201,6 +178,7 @@ def _send_zip(run: Run, files: Sequence[Path], what: str) -> ResponseReturnValue
     with zipfile.ZipFile(path, "w") as archive:
         for each in files:
             if not each.name.startswith(".") and each.name != LOCAL_PATHS:
-                archive.write(each, each.relative_to(store.results(run)))
+                name = each.relative_to(store.results(run)).as_posix()
+                archive.write(each, each.name if name == ALL_INPUTS else name)
     stem = plain(Path(store.models[run.model].name).stem, 100)
     return send_file(path, as_attachment=True, download_name=f"{stem}-{what}.zip")

@@ -31,22 +31,29 @@ class Queue:
         # Never resumed: a stored run names programs that this server's flags may not offer.
         for run in store.newest_runs():
             if run.is_active:
-                outcome = outcome_in(store.results(run), run.job)
-                store.save(replace(run, state="cancelled", message=_SERVER_STOPPED, outcome=outcome))
+                store.save(replace(run, state="cancelled", message=_SERVER_STOPPED))
+
+    def look_for_late_results(self) -> None:
+        """A run outlives a server that is killed for long enough to save them, perhaps after the next has started."""
+        with self._lock:
+            for run in self._store.newest_runs():
+                is_cut_short = run.state == "cancelled" and not run.outcome
+                if is_cut_short and (outcome := outcome_in(self._store.results(run), run.job)):
+                    self._store.runs[run.id] = replace(run, outcome=outcome)
 
     def active(self) -> list[Run]:
         """The running one first."""
         return [run for run in reversed(self._store.newest_runs()) if run.is_active]
 
-    def cancel(self, run: Run) -> None:
-        """A running job first gets time to save what it has found. Asked again, it is killed."""
+    def cancel(self, run: Run, at_once: bool = False) -> None:
+        """A running job gets time to save what it has found, however often this is asked, unless `at_once`."""
         with self._lock:
             run = self._store.runs[run.id]
             if run.state == "queued":
                 self._store.save(replace(run, state="cancelled", message=_NEVER_BEGAN))
-            elif run.state == "running" and self._child:
-                (self._child.process.kill if self.why_stopping else self._child.process.terminate)()
+            elif run.state == "running" and self._child and (at_once or not self.why_stopping):
                 self.why_stopping = "You cancelled this run."
+                (self._child.process.kill if at_once else self._child.process.terminate)()
 
     def work(self, scope: Scope) -> None:
         while not scope.stop_reason:

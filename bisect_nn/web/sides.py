@@ -6,8 +6,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from bisect_nn import runtimes
+from bisect_nn.backends.protocol import Option
 from bisect_nn.errors import UsageError
-from bisect_nn.runtimes.spec import Spec, find_backend, harmless_options, is_harmless, options_of, parse_spec
+from bisect_nn.runtimes.spec import (
+    EVERY_SIDE,
+    Spec,
+    find_backend,
+    harmless_options,
+    is_harmless,
+    options_of,
+    parse_spec,
+)
 from bisect_nn.scope import Scope
 from bisect_nn.settings import Settings
 from bisect_nn.web import child
@@ -16,7 +25,6 @@ from bisect_nn.web import child
 @dataclass(frozen=True)
 class Offer:
     key: str  # the spec that it stands for
-    backend: str
     label: str
     is_available: bool
 
@@ -29,18 +37,27 @@ def _needs_a_flag(name: str) -> bool:
         return True
 
 
+def _page_options(name: str) -> list[Option]:
+    rows, keys = (*options_of(find_backend(name)[1]), *EVERY_SIDE), harmless_options(name)
+    return [row for row in rows if row.key in keys]
+
+
 class Sides:
+    """`backends` has the name of the backend for each side on offer, and `options` what the page may set for each."""
+
     def __init__(self, given: Sequence[str], python: str | None, scope: Scope) -> None:
         self._python, self._scope = python, scope
         self._versions: Future[dict[str, str | None]] | None = None
         self._given = {text: parse_spec(text) for text in given}
-        self._names = [name for name in runtimes.names() if not _needs_a_flag(name)]
+        usable = [name for name in runtimes.names() if not _needs_a_flag(name)]
+        self.backends = {key: spec.name for key, spec in self._given.items()} | {name: name for name in usable}
+        self.options = {name: _page_options(name) for name in self.backends.values()}
         self.with_options(Settings.a, {})  # checks `python`
 
     def ask_versions(self) -> "Future[dict[str, str | None]]":
         """Importing the runtimes takes seconds, so the first page begins it, and the choice of a file hides it."""
         if self._versions is None or (self._versions.done() and self._versions.exception()):
-            specs = {key: self._under_python(key) for key in (*self._given, *self._names)}
+            specs = {key: self._under_python(key) for key in self.backends}
             self._versions = self._scope.start(child.ask, child.versions, specs)
         return self._versions
 
@@ -56,20 +73,11 @@ class Sides:
                 continue
             title = find_backend(name)[1].title or name
             label = f"{title} {re.split('[,-]', version)[0]}" if version is not None else f"{title} (not installed)"
-            offers.append(Offer(key, name, f"{label}, as {key}" if spec else label, version is not None))
+            offers.append(Offer(key, f"{label}, as {key}" if spec else label, version is not None))
         return offers
 
-    def page_options(self) -> dict[str, dict[str, str]]:
-        """For each backend that has any, the hint of each option."""
-        return {offer.backend: hints for offer in self.offers() if (hints := harmless_options(offer.backend))}
-
-    def backend_of(self, key: str) -> str:
-        if key not in (*self._given, *self._names):
-            raise UsageError(f"This server does not offer the side {key!r}. Start it with --side, or choose another.")
-        return self._given[key].name if key in self._given else key
-
     def with_options(self, key: str, options: Mapping[str, str]) -> Spec:
-        name = self.backend_of(key)
+        name = self.backends[key]
         for option, value in options.items():
             if not is_harmless(name, option, value):
                 raise UsageError(

@@ -1,9 +1,11 @@
 """The server's folder: models/ID holds a model and what was uploaded for it, and runs/ID one run."""
 
+import itertools
 import secrets
 import shutil
+import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -63,7 +65,7 @@ class Run:
     model: str  # its id
     job: str
     sides: tuple[str, str]
-    form: dict[str, str]  # as it was entered
+    form: dict[str, str]  # the fields that were shown and filled in
     arguments: dict[str, Any]  # of the job's function
     corrections: dict[str, tuple[str, str]] = field(default_factory=dict)  # "SIDE:TENSOR" to its source and layout
     state: State = "queued"
@@ -71,6 +73,7 @@ class Run:
     ended: float | None = None
     message: str = ""
     outcome: Outcome | None = None
+    number: int = 0  # for people
     schema_version: int = FORMAT_VERSION
 
     @property
@@ -108,6 +111,10 @@ class Store:
             (self.root / name).mkdir(exist_ok=True)
         self.models = self._load("models/*/model.json", Model)
         self.runs = {key: run for key, run in self._load("runs/*/run.json", Run).items() if run.model in self.models}
+        self._numbers = itertools.count(max((run.number for run in self.runs.values()), default=0) + 1)
+        for run in (run for run in reversed(self.newest_runs()) if not run.number):
+            with suppress(OSError):
+                self.save(replace(run, number=next(self._numbers)))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -124,7 +131,15 @@ class Store:
         return found
 
     def folder(self, record: Model | Run) -> Path:
-        return self.root / ("models" if isinstance(record, Model) else "runs") / record.id
+        return self.root / "models" / record.id if isinstance(record, Model) else self.run_folder(record.id)
+
+    def run_folder(self, key: str) -> Path:
+        return self.root / "runs" / key
+
+    def new_run(
+        self, key: str, model: Model, job: str, sides: tuple[str, str], form: dict[str, str], arguments: dict[str, Any]
+    ) -> Run:
+        return Run(key, time.time(), model.id, job, sides, form, arguments, number=next(self._numbers))
 
     def model_path(self, model: Model) -> Path:
         return self.folder(model) / "model" / model.file

@@ -1,19 +1,23 @@
 """Uploaded files: streamed to disk, unpacked under a limit, and kept inside their folder."""
 
+import re
 import shutil
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from werkzeug.datastructures import FileStorage
 
 from bisect_nn.errors import UsageError, listing
+from bisect_nn.tensors.files import npz_members
 
 MOST_FILES = 50_000
 MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
+_ONE_ARRAY = (".npy", ".bin", ".raw", ".pb")
 _LITTER = ("__MACOSX", ".DS_Store", "Thumbs.db")
 
 
@@ -113,6 +117,54 @@ def innermost(folder: Path) -> Path:
     while folder.is_dir() and len(entries := list(folder.iterdir())) == 1:
         folder = entries[0]
     return folder
+
+
+@lru_cache(1000)
+def described(folder: Path) -> str:
+    """An upload never changes, and a dump may have thousands of files."""
+    names = [file.name for file in files_in(folder)]
+    return ", ".join(names[:2]) + f" and {len(names) - 2:,} more" * (len(names) > 2)
+
+
+def dump_in(folder: Path) -> Path:
+    path = innermost(folder)
+    return path if path.is_dir() or path.suffix.lower() in (".npz", ".json") else path.parent
+
+
+def input_sources(folder: Path, inputs: Sequence[str]) -> list[str]:
+    """Every file as a value of `--inputs`. One that cannot be used is refused, never left out."""
+    files = sorted((file for file in files_in(folder) if not _repeats_another(file)), key=_in_counting_order)
+    tests = dict.fromkeys(file.parent for file in files if re.fullmatch(r"input_\d+\.pb", file.name))
+    files = [f for f in files if not (tests and re.fullmatch(r"(in|out)put_\d+\.pb|.*\.onnx", f.name))]
+    samples = [*tests, *(file for file in files if file.suffix.lower() not in _ONE_ARRAY or not inputs[1:])]
+    named = []
+    for file in (file for file in files if file not in samples):
+        stems = file.stem, re.sub(r"^\d+_", "", file.stem)
+        fitting = [n for n in inputs if n == file.stem] or [n for n in inputs if re.sub(r"[^\w-]", "_", n) in stems]
+        if len(fitting) != 1:
+            raise UsageError(
+                f"{file.name} does not say which input it is for. Name it after one of {listing(inputs)}, "
+                "or choose it under “A file for each input”."
+            )
+        if twice := next((sample for sample in samples if _may_hold(sample, fitting[0])), None):
+            raise UsageError(f"Both {twice.name} and {file.name} give the input {fitting[0]!r}. Leave one of them out.")
+        named.append(f"{fitting[0]}={file}")
+    return [*map(str, samples), *named]
+
+
+def _repeats_another(file: Path) -> bool:
+    """The zip for a device holds each input as raw bytes, and again in inputs.npz."""
+    return file.parent.name == "inputs" and file.suffix == ".bin" and (file.parent.parent / "inputs.npz").exists()
+
+
+def _in_counting_order(file: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(file))
+
+
+def _may_hold(sample: Path, name: str) -> bool:
+    if sample.is_dir() or not zipfile.is_zipfile(sample):
+        return sample.is_dir() or sample.suffix.lower() == ".json"
+    return any(member == name for member, _ in npz_members(sample))
 
 
 def model_in(folder: Path) -> Path:

@@ -2,23 +2,32 @@
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const POLL_MILLISECONDS = 700;
 
+// The server ignores a field by the same rule that hides it here.
 function showWhatApplies(form) {
-  const holds = rule => {
-    const [name, value] = rule.split("="), field = form.elements[name];
-    return (field.selectedOptions[0]?.dataset.backend ?? field.value) === value;
-  };
-  for (const part of all("[data-jobs], [data-when]", form)) {
-    const {jobs, when, unless} = part.dataset;
-    part.hidden = (jobs && !jobs.split(" ").includes(form.elements.job.value)) || (when && !holds(when)) || (unless && holds(unless));
+  for (const part of all("[data-when]", form)) {
+    part.hidden = !Object.entries(JSON.parse(part.dataset.when)).every(([name, values]) => values.includes(form.elements[name].value));
   }
   for (const input of all("input[type=file]", form)) input.disabled = Boolean(input.closest("[hidden]"));
+  for (const kept of all("[data-replaced-by]", form)) {
+    const isReplaced = kept.dataset.replacedBy.split(" ").some(name => form.elements[`${name}.files`]?.files.length);
+    if (isReplaced !== kept.disabled) Object.assign(kept, {disabled: isReplaced, checked: !isReplaced});
+  }
+}
+// After Back, the browser fills the fields in again, but leaves their groups folded.
+function unfoldWhatIsFilled(form) {
+  const isFilled = field => field.type === "checkbox" ? field.checked : field.value;
+  for (const group of all("details", form)) group.open ||= all("input, select", group).some(isFilled);
 }
 const jobForm = document.getElementById("job-form");
 if (jobForm) {
   jobForm.addEventListener("change", () => showWhatApplies(jobForm));
-  addEventListener("pageshow", () => showWhatApplies(jobForm));
+  addEventListener("pageshow", () => setTimeout(() => { showWhatApplies(jobForm); unfoldWhatIsFilled(jobForm); }));
   showWhatApplies(jobForm);
 }
+// The layout that was found for one array says nothing of the next.
+document.getElementById("mapping")?.addEventListener("input", ({target}) => {
+  if (target.name.startsWith("source.")) target.closest("tr").querySelector("select").value = "";
+});
 document.querySelector("[aria-invalid]")?.focus();
 
 for (const zone of all(".drop")) {
