@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 import bisect_nn
 from bisect_nn import UsageError, runtimes
 from bisect_nn.graph.index import Graph
+from bisect_nn.web.jobs import outcome_in
 from bisect_nn.workflows.precision import output
 from bisect_nn.workflows.precision.quality import Example, Yardstick, relative_errors
-from bisect_nn.workflows.precision.results import BeforeAndAfter, upgraded
+from bisect_nn.workflows.precision.results import BeforeAndAfter
 from tests.models import text_model
 
 EXACT, ROUNDS = "ort:opt=off", "reference"  # NumPy really computes in float16, and compiles nothing
@@ -172,7 +173,7 @@ def test_a_slow_backend_that_lacks_a_narrow_op_with_samples_of_two_shapes(precis
         and result.minimal
         and causes(result) == {"t": "unsupported", "sq": "overflow", "r": "overflow"}
     )
-    assert "no float16 Tanh" in result.kept[0].why and any("switchable" in note for note in result.notes)
+    assert "no float16 Tanh" in result.kept[0].why and any("both formats" in note for note in result.notes)
 
 
 def test_int8_outliers_are_kept_and_the_printed_arguments_make_a_like_model(precision, tmp_path):
@@ -229,6 +230,21 @@ def test_unseen_samples_that_miss_join_the_search_and_the_others_test_the_result
     assert result.met and causes(result) == {"square": "overflow", "root": "overflow"}
     assert (result.samples.searched, result.samples.held_out, result.samples.joined) == (10, 2, 2)
     assert any("joined the search" in warning for warning in result.warnings)
+
+
+def test_a_tensor_that_nearly_overflows_stays_in_float32(precision):
+    model, inputs = parsed(SQUARES), [{"x0": feeds["x0"] * 125} for feeds in samples(9)]
+    result = precision(model, "fp16", 0.01, ROUNDS, inputs[:8])
+    assert result.met and causes(result) == {"square": "overflow", "root": "overflow"}
+    assert misses(model, really_rounding(saved(result)), [{"x0": inputs[8]["x0"] * 1.1}], 0.01) == 0
+
+
+def test_samples_of_many_shapes_share_a_compile_and_a_dim_of_one_size_is_named(precision):
+    text = "g (float[B,N,16] x0) => (float[B,N,16] y) { y = MatMul(x0, w) }"
+    inputs = [samples(1, shape=(1, n, 16))[0] for n in range(1, 13)]
+    result = precision(parsed(text, w=np.eye(16)), "int8-dynamic", 0.05, "ort", inputs)
+    assert result.met and result.compiles["b"] < len(inputs)
+    assert "Every sample has B=1. If you run other sizes, add samples of those." in result.notes
 
 
 def test_a_miss_on_the_last_unseen_samples_is_a_miss(precision):
@@ -404,14 +420,12 @@ def test_padding_is_left_out_only_along_the_masks_own_tokens(declared, other, is
     assert error_between(expected, expected * mask[:, ::-1, None], declared, **feeds) == 1
 
 
-def test_a_report_of_version_1_opens_whole(precision):
-    old = json.loads((Path(__file__).parents[1] / "fixtures/precision-v1/report.json").read_text())
+def test_a_report_of_version_1_opens_and_no_field_of_it_is_gone(precision):
+    folder = Path(__file__).parents[1] / "fixtures/precision-v1"
     result = precision(parsed(SQUARES), "fp16", 0.01, EXACT, samples())
-    today, new = json.loads((result.out / "report.json").read_text()), upgraded(old)
-    assert new.keys() == today.keys() and upgraded(today) == today
-    assert {key for key in old if new[key] != old[key]} == {"schema_version", "seconds"}
-    assert new["elapsed"] == old["seconds"] and new["seconds"]["after"] == old["mixed"]["seconds"]
-    assert new["bytes"] == {"before": old["float32"]["size"], "after": old["mixed"]["size"]}
+    assert outcome_in(folder, "precision") == outcome_in(result.out, "precision") is not None
+    old, today = (json.loads((each / "report.json").read_text()) for each in (folder, result.out))
+    assert old.keys() < today.keys() and (old["schema_version"], today["schema_version"]) == (1, 2)
 
 
 def test_a_result_that_gains_nothing_says_so_in_its_first_line(precision):
@@ -461,6 +475,7 @@ def test_ctrl_c_keeps_the_best_model_so_far(tmp_path):
 def test_a_spent_budget_gives_no_claim_that_was_not_measured(precision):
     result = precision(network("overflow", {1}), "fp16", 0.02, ROUNDS, samples(), budget=1e-6)
     assert result.exit_code == 1 and "the budget ran out" in result.reason and not result.keep
+    assert "misses" not in output.headline(result)
 
 
 @pytest.mark.parametrize(

@@ -208,8 +208,8 @@ def notes(result: MixedModel, search: Search, trial: Trial) -> Iterator[str]:
         yield f"The bodies of {listing(nested, most=3)} {how}. Export a model without them for a finer result."
     if result.minimal and trial.keep and search.proof is not search.real:
         yield (
-            "The drops were run on one switchable copy of the model, which gave the very values of the real "
-            f"models on {spec.public}."
+            "To save compiles, most trials ran on one model that holds each node in both formats. It gave exactly "
+            f"the values of the real models on {spec.public}."
         )
-    if spec.backend.slow and (shapes := len({example.shapes for example in examples})) > 1:
+    if spec.backend.slow and not spec.is_symbolic and (shapes := len({example.shapes for example in examples})) > 1:
         yield f"The samples have {shapes} sets of shapes, and each costs its own compiles. Pad them to save time."

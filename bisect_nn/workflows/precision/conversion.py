@@ -105,11 +105,11 @@ def prepare(original: Graph, request: Request, scratch: Path) -> Source:
     opset, needed = walk.opset_of(model), BFLOAT16_CONV_OPSET if convolves else LEAST_OPSET
     if request.to != "fp16" and opset < needed:
         model = _upgraded(model, needed, TITLES[request.to])
-        changes.append(f"its opset was raised from {opset} to {needed}, which {TITLES[request.to]} needs")
+        changes.append(f"its opset was raised from {opset} to {needed}")
     model = weights.with_weights(model, original.folder)
     _store_constants(model)
     if _name_nodes(model):
-        changes.append("its nodes that had no name of their own were given one")
+        changes.append("its nodes were given unique names")
     folder = Path(tempfile.mkdtemp(dir=scratch))
     return Source(Graph(weights.spill(model, folder / "weights.bin"), folder), tuple(changes))
 

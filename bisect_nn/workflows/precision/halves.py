@@ -108,6 +108,9 @@ class HalfNodes(HalfConversion):
             tensors = (*graph.reads[i], *graph.writes[i])
             if not ranges.containers.isdisjoint(tensors):
                 self.fixed[node.name] = "unsupported", "it works on a sequence or an optional, which stays float32"
+            elif close := next(filter(self._nearly_overflows, tensors), None):
+                peak, end = f"{ranges.peak(close):.3g}", f"{half.name} ends at {half.largest:.5g}"
+                self.fixed[node.name] = "overflow", f"'{close}' reaches {peak} on the samples, and {end}"
             elif any(map(self.is_float32, tensors)):
                 op_type = self._lacks_half(node)
                 self.offer(
@@ -120,6 +123,11 @@ class HalfNodes(HalfConversion):
 
     def is_float32(self, tensor: str) -> bool:
         return original_name(tensor) in self._ranges
+
+    def _nearly_overflows(self, tensor: str) -> bool:
+        """The error stays small right up to an overflow, so no margin on the error guards against one."""
+        ranges = self._ranges
+        return tensor in ranges and ranges.peak(tensor) <= self.half.largest < ranges.likely_peak(tensor)
 
     def takes_half(self, node: onnx.NodeProto, slot: int, is_output: bool = False) -> bool:
         """An op that ONNX does not define is left to the backend to refuse."""

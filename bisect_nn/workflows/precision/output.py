@@ -42,9 +42,13 @@ def headline(result: MixedModel) -> str:
     what = "weight-only " * result.weights_only + TITLES[result.to]
     subject, limit = f"{what} on {text.plain(result.backends['b'].spec)}", f"the limit of {result.max_error:g}"
     kept = f"with {text.count(len(result.keep), 'node')} kept in float32"
+    if result.result is None:
+        return f"No model was made for {subject}"
     if result.met is None:
         is_within = result.error is not None and result.error <= result.max_error
         return f"Unproven: {subject} {'is within' if is_within else 'misses'} {limit} on these inputs, {kept}"
+    if not result.met and result.stopped:
+        return f"Stopped before {subject} was shown to meet {limit}"
     if not result.met:
         return f"{subject} misses {limit}"
     is_useless = result.seconds.before and result.seconds.after and not (result.bytes.is_gain or result.seconds.is_gain)
@@ -69,7 +73,7 @@ def _facts(result: MixedModel, most_outputs: int) -> Iterator[tuple[str, str]]:
         return
     how = f"by {text.plain(result.metric)} " if result.metric else ""
     against = f"{how}against float32 on {text.plain(result.backends['a'].spec)}"
-    yield "error", f"{_error(result.error)} {against}; the plain conversion's is {_error(result.plain_error)}"
+    yield "error", f"{_error(result.error)} {against}; {_error(result.plain_error)} before the search"
     if samples.held_out:
         searched = f"{_error(samples.searched_error)} on the {samples.searched:,} that guided the search"
         yield "unseen", f"{_error(result.unseen_error)} on {text.count(samples.held_out, 'sample')}; {searched}"

@@ -10,10 +10,11 @@ import numpy as np
 
 from bisect_nn.errors import CannotRun, Stuck
 from bisect_nn.graph import weights
-from bisect_nn.graph.case import Case
+from bisect_nn.graph.case import AtAnyShape, Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.probe.recording import Believed
 from bisect_nn.probe.telling_inputs import Branch, all_branches, branches_taken
+from bisect_nn.runtimes.spec import TRUSTED, Spec
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor, tensors_in
 from bisect_nn.workers.runner import Result, Runner
 from bisect_nn.workflows.precision.branches import loops_entered, untested_nodes
@@ -29,6 +30,12 @@ _AT_MOST_ONE = {"Tanh", "Sigmoid", "HardSigmoid", "Softmax", "Softsign", "Erf", 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
+def compiled_once(spec: Spec, case: Case) -> Case:
+    """Samples of many shapes then share one compile, where the backend does not compile for a shape."""
+    is_general = spec.name == TRUSTED.name or spec.is_symbolic
+    return AtAnyShape(case.model, case.feeds, case.folder) if is_general else case
+
+
 @dataclass(frozen=True)
 class Recorder:
     graph: Graph
@@ -38,7 +45,7 @@ class Recorder:
     def run(self, case: Case) -> Result:
         """On the side that is believed, or on the first stand-in that knows all its ops."""
         for spec in self.believed.specs:
-            result = Runner(self.runner.pool, self.runner.timeout).run(spec, case)
+            result = Runner(self.runner.pool, self.runner.timeout).run(spec, compiled_once(spec, case))
             if result.failure is None or result.failure.stage == "run":
                 break
         return result
@@ -105,6 +112,10 @@ class Ranges:
 
     def peak(self, name: str) -> float:
         return max(map(abs, self.extremes[name]))
+
+    def likely_peak(self, name: str) -> float:
+        """What a new sample will seldom exceed."""
+        return max(map(abs, self._with_headroom(name)))
 
     def calibrated(self, percentile: float | None) -> dict[str, Range]:
         """The ranges of the activations: their likely extremes, or what holds this percentage of their values."""

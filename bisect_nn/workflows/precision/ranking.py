@@ -137,7 +137,7 @@ def explain(conversion: Conversion, node: int, suspect: Suspect, values: Mapping
     if found:
         return found
     gain = suspect.spread / suspect.local_error if suspect.local_error else 0
-    size = f"errs by {suspect.local_error:.2g} of its result"
+    size = f"has a relative error of {suspect.local_error:.2g}"
     size += f", which later nodes amplify {gain:.3g} times" * (gain > LARGE_GAIN)
     if is_summed:
         return "accumulation", f"it sums {terms:,} rounded terms, and {size}"
@@ -229,14 +229,15 @@ def _in_int8(conversion: Int8, node: onnx.NodeProto, tensors: Mapping[tuple[str,
             axis = _channel_axis(node)
             others = tuple(k for k in range(x.ndim) if k != axis)
             sizes = sizes / np.maximum(sizes.max(others, keepdims=True), np.finfo(np.float32).tiny)
-        low, high = conversion.calibration.get(name, (-float(sizes.max()), float(sizes.max())))
+        own = (-sizes.max(), sizes.max()) if role == "weight" else (x.min(initial=0), x.max(initial=0))
+        low, high = map(float, conversion.calibration.get(name, own))
         step, nonzero = (high - low) / INT8_STEPS, sizes[sizes != 0]
         if not nonzero.size or not step:
             continue
         if (channel := _outlier_channel(sizes)) and not (role == "weight" and recipe.per_channel):
             axis, index, peak, usual = channel
             where = f"channel {index} (axis {axis}) of its {role} '{name}' reaches {peak:.3g}"
-            rest = f"{peak / usual:.3g} times the median channel, which is left {usual / step:.2g} of 255 steps"
+            rest = f"{peak / usual:.3g} times the median channel, which gets {usual / step:.2g} of int8's 255 steps"
             found.append((2, peak / usual, "outlier", f"{where}, {rest}"))
         elif (lost := float(np.mean(nonzero < step / 2))) > 0.5:
             found.append(

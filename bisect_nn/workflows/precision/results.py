@@ -120,20 +120,3 @@ class MixedModel(CommandResult):
     @property
     def exit_code(self) -> int:
         return 3 if self.met is None else int(not self.met)
-
-
-def upgraded(report: dict[str, Any]) -> dict[str, Any]:
-    """A stored `report.json` in today's form. `met` stays what its own release found."""
-    if report["schema_version"] > 1:
-        return report
-    before, after = report["float32"] or {}, report["mixed"] or {}
-    return report | {
-        "schema_version": SCHEMA_VERSION,
-        "elapsed": report["seconds"],
-        "seconds": {"before": before.get("seconds"), "after": after.get("seconds")},
-        "bytes": {"before": before.get("size"), "after": after.get("size")},
-        "unseen_error": (report["samples"] or {}).get("held_out_error"),
-        "error_on_b": report["error"],
-        "metric": None,
-        "quantize_dynamic": None,
-    }

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from bisect_nn.errors import CannotRun, listing
+from bisect_nn.graph.sizes import open_dims
 from bisect_nn.graph.slicing import whole
-from bisect_nn.report.text import count
+from bisect_nn.report.text import count, dims_label
 from bisect_nn.run.session import Session
 from bisect_nn.tensors.compare import has_numbers
 from bisect_nn.tensors.store import fetch, identity
 from bisect_nn.workflows.precision.branches import other_flags
 from bisect_nn.workflows.precision.quality import Example
+from bisect_nn.workflows.precision.ranges import compiled_once
 from bisect_nn.workflows.precision.request import LEAST_SAMPLES
 
 UNSEEN_EVERY = 3
@@ -55,6 +57,15 @@ def why_no_claim(session: Session) -> str | None:
     return None
 
 
+def note_on_sizes(session: Session) -> list[str]:
+    """Sums grow with a size, and dynamic int8 shares one range across a batch."""
+    first, *others = ({(dim.label, dim.size) for dim in open_dims(session.graph, each)} for each in session.samples)
+    same = dict(sorted(first.intersection(*others)))
+    if not same or why_no_claim(session):
+        return []
+    return [f"Every sample has {dims_label(same)}. If you run other sizes, add samples of those."]
+
+
 def drop_repeats(session: Session) -> None:
     """A copy of a sample that guided the search is not unseen."""
     by_content = {identity([fetch(s.feeds[name]) for name in sorted(s.feeds)]): s for s in session.samples}
@@ -65,7 +76,7 @@ def run_float32(session: Session) -> Split:
     session.progress.update("run the float32 model", len(session.graph.operators))
     a, examples = session.pair.a, []
     for sample in session.samples:
-        result = session.runner.run(a, whole(session.graph, sample.feeds))
+        result = session.runner.run(a, compiled_once(a, whole(session.graph, sample.feeds)))
         if result.failure:
             raise CannotRun(
                 f"{a} cannot run the float32 model on {sample.source}: {result.failure.message[:400]}. "
@@ -75,7 +86,8 @@ def run_float32(session: Session) -> Split:
     split = Split(examples, why_no_claim(session))
     for flag in other_flags(session.graph, [example.feeds for example in split.searched]):
         for example in [example for example in split.searched if not example.is_added]:
-            result = session.runner.run(a, whole(session.graph, feeds := {**example.feeds, **flag}))
+            feeds = {**example.feeds, **flag}
+            result = session.runner.run(a, compiled_once(a, whole(session.graph, feeds)))
             if result.failure or not any(map(has_numbers, result.outputs.values())):
                 break
             split.searched.append(

@@ -233,7 +233,7 @@ class Search:
         is_refused = any(trial.failure for (own, _), trial in self.real.trials.items() if own is self.conversion)
         self.suspects = ranking.suspects(self.conversion, self._worst, self.values, judge, self._recorder, is_refused)
         if isinstance(self.conversion, HalfNodes) and self.real.spec.backend.slow:
-            self.progress.update("compile a switchable model")
+            self.progress.update("compile both formats")
             self._switching = SwitchingJudge(self.real, self.conversion, self._refused, self._cleanup)
             self.stand_in = self._switching
             if self.stand_in.measure(self.conversion, self._refused, [self._worst]).failure:

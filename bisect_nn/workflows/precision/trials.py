@@ -17,7 +17,7 @@ from bisect_nn.workers.runner import Result, Runner
 from bisect_nn.workflows.precision.conversion import Conversion
 from bisect_nn.workflows.precision.halves import HalfNodes, switch_name
 from bisect_nn.workflows.precision.quality import Example, Yardstick
-from bisect_nn.workflows.precision.ranges import Recorder, likely_largest
+from bisect_nn.workflows.precision.ranges import Recorder, compiled_once, likely_largest
 
 Keep = frozenset[str]
 CONVERT = "convert"
@@ -117,7 +117,7 @@ class Judge:
 
     def _run(self, trial: Trial, example: Example) -> Result:
         try:
-            return self._runner.run(self.spec, self.case(trial, example))
+            return self._runner.run(self.spec, compiled_once(self.spec, self.case(trial, example)))
         except Stuck as error:
             return unconverted(error)
 

@@ -26,7 +26,7 @@ from bisect_nn.workflows.precision.quality import Example, Yardstick
 from bisect_nn.workflows.precision.ranges import Recorder
 from bisect_nn.workflows.precision.request import TITLES, Request
 from bisect_nn.workflows.precision.results import BeforeAndAfter, Cost, MixedModel
-from bisect_nn.workflows.precision.samples import drop_repeats, run_float32
+from bisect_nn.workflows.precision.samples import drop_repeats, note_on_sizes, run_float32, why_no_claim
 from bisect_nn.workflows.precision.search import Search, best_of
 from bisect_nn.workflows.precision.trials import Trial
 
@@ -80,6 +80,7 @@ def precision(
             backends={side: replace(session.backends[side], version=versions[side]) for side in SIDES},
             max_error=request.limit,
             metric=own_metric.name if own_metric else None,
+            met=None if why_no_claim(session) else False,
             reason=f"No model was tried, since {stopped}. Give it more time."
             if stopped
             else f"No model could be made: {TRUSTED.title}'s quantiser fails on every recipe. Try --to fp16.",
@@ -164,7 +165,7 @@ def _finish(base: MixedModel, session: Session, source: Source, search: Search, 
     if source.changes and (result.keep or result.recipe):
         _save(Case(source.graph.model, {}, source.graph.folder), session, output.NAMED)
         result = replace(result, named_model=output.NAMED)
-        changes = " and ".join(source.changes)
+        changes = "; ".join(source.changes)
         notes.append(f"To convert again yourself, start from {output.NAMED}. It is your model, but {changes}.")
     before = after = float32_error = None
     with suppress(Stopped), Scope(_deadline(session)), nullcontext() if b.backend.slow else overtime():
@@ -187,7 +188,7 @@ def _finish(base: MixedModel, session: Session, source: Source, search: Search, 
         result,
         reason=conclusion.why_unmet(result, search, trial, float32_error),
         warnings=tuple(conclusion.warnings(result, search, trial)),
-        notes=(*notes, *conclusion.notes(result, search, trial)),
+        notes=(*notes, *conclusion.notes(result, search, trial), *note_on_sizes(session)),
     )
 
 
