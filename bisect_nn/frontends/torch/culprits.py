@@ -255,4 +255,11 @@ def _plain(trial: Trial) -> list | None:
 def frozen_dim(names: Sequence[str], mismatch: Mismatch, line: PyTorchLine | None) -> Fault:
     title = f"The export fixed the size of {', '.join(names)}, which the options declare dynamic"
     advice = "Look for int(), len() or range() of that size, or a test of it, and keep it a plain x.shape[k]."
-    return Fault("capture", line or NO_LINE, title, mismatch, advice, proof="The file refuses any other size.")
+    return Fault("capture", line or NO_LINE, title, mismatch, advice)
+
+
+def refused_dims(raised: Raised, fixed: Sequence[tuple[int, PyTorchLine]]) -> Fault | None:
+    """The exporter says that a dynamic dim came out fixed only at the end, far from the line that fixed it."""
+    said = re.search(r"(?:static shape of|specialized it to be a constant) \(?(\d+)", raised.failure.message)
+    line = next((line for size, line in fixed if said and size == int(said[1])), None)
+    return line and frozen_dim(["a dim"], Mismatch("error", "b", failure=raised.failure), line)

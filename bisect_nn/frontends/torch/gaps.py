@@ -13,7 +13,7 @@ from itertools import islice
 from bisect_nn.frontends.torch.programs import Eager, Program, Result, Results, Values
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.matching import LookAlikes
-from bisect_nn.results import Difference, Failure, Mismatch
+from bisect_nn.results import Difference, Failure, Mismatch, PyTorchLine
 from bisect_nn.tensors.compare import Tolerance, compare, is_blank, is_float, is_uniform, worst
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 
@@ -60,17 +60,30 @@ class GapSearch:
         self._alikes = LookAlikes({k: v for k, v in eager.values.items() if k not in eager.flow.weights})
         self._outputs = list(zip(eager.flow.outputs, program.outputs, strict=True))
         self._blank = {name for name in eager.graph.producer if is_uniform(eager.values[name])}
+        self._ran = {_where(each.line) for each in eager.flow.operations}
         self.twins: dict[str, list[str]] = {}  # for each tensor of the program
         self._results: Results = {}
         self._take({**program.feeds, **program.run(program.graph.operators, program.feeds, {})})
-        self._untouched = dict(self._results)
 
-    def mismatch(self, without: Collection[Gap] = ()) -> Mismatch | None:
-        """At the outputs, with all gaps so far closed, or all but these."""
-        put = {name: value for name, value in self.put.items() if all(name != gap.wrong for gap in without)}
-        results = self._results if not without else self._untouched
-        if without and put:
-            results = {**self.program.feeds, **self.program.run(self.program.graph.operators, self.program.feeds, put)}
+    def matter(self, gaps: Collection[Gap], others: Iterable[Gap]) -> bool:
+        """Whether the outputs are wrong while only these are open. What is put in for a later gap would hide them
+        there, so they also matter if they change what such a gap reads.
+        """
+        graph, feeds = self.program.graph, self.program.feeds
+        put = {name: value for name, value in self.put.items() if all(name != gap.wrong for gap in gaps)}
+        results = {**feeds, **self.program.run(graph.operators, feeds, put)}
+        read = {name for gap in others for node in gap.nodes for name in graph.reads[node] if gap.wrong in put}
+        for name in read.intersection(self._values()).difference(put):
+            got = results.get(name)
+            if got is None or isinstance(got, Failure) or compare("", self._values()[name], got, self.tolerance):
+                return True
+        return self._mismatch_in(results) is not None
+
+    def mismatch(self) -> Mismatch | None:
+        """At the outputs, with all gaps so far closed."""
+        return self._mismatch_in(self._results)
+
+    def _mismatch_in(self, results: Results) -> Mismatch | None:
         differences = [self._output_difference(k, results) for k in range(len(self._outputs))]
         if any(isinstance(each, Failure) for each in differences):
             failure = next(each for each in differences if isinstance(each, Failure))
@@ -79,7 +92,7 @@ class GapSearch:
         return Mismatch(found.kind, difference=found) if found else None
 
     def reopen(self, gaps: Iterable[Gap]) -> None:
-        """For `mismatch(without=...)`: they turned out not to matter."""
+        """For `matter`: they turned out not to matter."""
         for gap in gaps:
             del self.put[gap.wrong]
 
@@ -126,13 +139,30 @@ class GapSearch:
 
     def _take(self, results: Results) -> None:
         self._results |= results
-        self.twins |= {name: self._twins_of(value) for name, value in results.items()}
+        self.twins |= {name: self._twins_of(name, value) for name, value in results.items()}
 
-    def _twins_of(self, value: Result) -> list[str]:
+    def _twins_of(self, name: str, value: Result) -> list[str]:
         if not isinstance(value, TENSOR):
             return []
         array = fetch_tensor(value)
-        return [name for name in self._alikes.of(array, ALIKE)[:MOST_ALIKE] if self._is_twin(name, array)]
+        equal = [right for right in self._alikes.of(array, ALIKE)[:MOST_ALIKE] if self._is_twin(right, array)]
+        return self._of_the_same_line(name, equal)
+
+    def _of_the_same_line(self, name: str, equal: list[str]) -> list[str]:
+        """Values can be equal by accident: where a halving is left out, the next one gives its result."""
+        graph, node = self.eager.graph, self.program.graph.producer.get(name)
+        if node is None or not self.program.keeps_shapes or _where(self.program.lines[node]) not in self._ran:
+            return equal
+        kept: list[str] = []
+        for right in sorted(equal, key=lambda each: graph.producer.get(each, -1)):
+            k = graph.producer.get(right)
+            if (
+                k is None
+                or _where(self.eager.line(k)) == _where(self.program.lines[node])
+                or {*kept} & {*graph.reads[k]}
+            ):
+                kept.append(right)
+        return kept
 
     def _is_twin(self, right: str, value: Result) -> bool:
         own = self.eager.values[right]
@@ -181,7 +211,7 @@ class GapSearch:
         for by_line in (True, False) if lines else (False,):
             for right in rights:
                 own, value = self.eager.line(graph.producer[right]), self.eager.values[right]
-                near = [name for name in names if not lines or by_line == self._is_at(name, own.file, own.line)]
+                near = [name for name in names if not lines or by_line == self._is_at(name, own)]
                 same = [name for name in near if _is_same_kind(value, self._results.get(name))]
                 for name in same[:MOST_SAME_SIZE]:
                     is_output = (right, name) in outputs
@@ -194,9 +224,8 @@ class GapSearch:
                 yield from ((right, name, value) for name in others[:MOST_OTHER_SIZE])
                 yield from ((right, name, value) for end, name in outputs if end == right and not by_line)
 
-    def _is_at(self, name: str, file: str, number: int) -> bool:
-        line = self.program.lines[self.program.graph.producer[name]]
-        return (line.file, line.line) == (file, number)
+    def _is_at(self, name: str, line: PyTorchLine) -> bool:
+        return _where(self.program.lines[self.program.graph.producer[name]]) == _where(line)
 
     def _may_be_misshapen(self, name: str, right: Held) -> bool:
         """It has no value, or has another size or dtype than it should."""
@@ -217,7 +246,7 @@ class GapSearch:
             name for node in graph.descendants([graph.producer[right]], graph.operators) for name in graph.writes[node]
         }
         for name, value in results.items():
-            for twin in set(self._twins_of(value)).difference(self.twins.get(name, ())):
+            for twin in set(self._twins_of(name, value)).difference(self.twins.get(name, ())):
                 # Through an operator that changes nothing, a guess meets itself.
                 is_news = (
                     twin in later and twin not in self._blank and not self._is_twin(twin, self.eager.values[right])
@@ -240,6 +269,10 @@ class GapSearch:
             for twin in read.intersection(self.twins.get(name, ()))
         }
         return Gap(right, wrong, tuple(operations), tuple(nodes), got, values, fed, len(values) < len(self._results))
+
+
+def _where(line: PyTorchLine) -> tuple[str, int]:
+    return line.file, line.line
 
 
 def _back_from(graph: Graph, names: Iterable[str], stops: Collection[str]) -> list[str]:

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bisect_nn.errors import Stuck, listing
+from bisect_nn.errors import Stuck
 from bisect_nn.frontends.torch import culprits, runtime_stage
 from bisect_nn.frontends.torch.excerpts import Trial, with_views
-from bisect_nn.frontends.torch.faults import NO_LINE, Fault, place, short
+from bisect_nn.frontends.torch.faults import Fault, place, short
 from bisect_nn.frontends.torch.flow import Axis, Raised
 from bisect_nn.frontends.torch.gaps import Gap, GapSearch
-from bisect_nn.frontends.torch.preparation import preparation_of, read_deployed
+from bisect_nn.frontends.torch.input_stage import faults_in
 from bisect_nn.frontends.torch.programs import Eager, Values
 from bisect_nn.frontends.torch.routes import OnnxRoute, Outputs, Route, eager_outputs, mismatch_of, open_route
 from bisect_nn.frontends.torch.samples import ModuleInputs, dynamic_axes, given_inputs, other_sizes
@@ -24,6 +25,7 @@ from bisect_nn.frontends.torch.stages import (
     StageFinder,
     modules_that_train,
 )
+from bisect_nn.frontends.torch.variations import MOST_PROPOSALS, Variations
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.results import Failure, Finding, Mismatch, Node, Noise, Report, Tried
 from bisect_nn.run.opening import Run
@@ -35,7 +37,6 @@ from bisect_nn.tensors.shapes import ShapesArgument, parse_shapes
 if TYPE_CHECKING:
     from bisect_nn.frontends.torch.inside.host import Host
 
-LEAST_SIZES, MOST_PROPOSALS = 3, 40
 MOST_GAPS = 100
 # With another checkpoint every layer is a gap, and the first few say all.
 MOST_WEIGHT_GAPS = 3
@@ -53,6 +54,8 @@ class Answer:
     inputs: ModuleInputs | None = None  # those that the verdict rests on
     tried: list[Tried] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    compared: int = 0  # samples
+    error: float = 0.0  # the largest relative error of the outputs on any
 
     @property
     def in_runtime(self) -> tuple[Finding, ...]:
@@ -76,11 +79,16 @@ class Inquiry:
         self.axes = dynamic_axes(self.description.arguments, self.example, route)
         samples = given_inputs(self.example, self.axes, route, inputs, shapes)
         self.axes = {name: axes for name, axes in self.axes.items() if axes and name not in self._pinned(shapes)}
-        if deployed is not None:
-            self._check_preparation(samples[0], deployed)
-        if all(self._agrees(sample, self._expected(sample)) for sample in samples) and self._other_sizes_agree(
-            samples[0]
-        ):
+        arguments, first = self.description.arguments, samples[0]
+        for found in () if deployed is None else faults_in(deployed, first.feeds, arguments, route, self.tolerance):
+            if isinstance(found, str):
+                self.answer.notes.append(found)
+            else:
+                self.answer.symptom = self.answer.symptom or found.mismatch
+                self.answer.faults.append(found)
+        if not all(self._agrees(sample, self._expected(sample)) for sample in samples):
+            self.answer.notes += ["Other sizes are tried once these inputs agree."] * bool(self.axes)
+        elif self._agrees_beyond(first):
             self.answer.inputs = self.answer.inputs if self.answer.noise else samples[0]
             if isinstance(self.route, OnnxRoute) and self.axes and self.side.symbolic:
                 self._search_the_file(samples[0], self.route.believed)
@@ -105,7 +113,8 @@ class Inquiry:
         if isinstance(route, Raised):
             self.answer.symptom = Mismatch("error", "b", failure=route.failure)
             eager = Eager.record(self.host, self.example, self.run.runner)
-            if fault := culprits.failed_export(route, eager, self._trials(eager)):
+            fault = culprits.refused_dims(route, self.host.fixed_sizes())
+            if fault := fault or culprits.failed_export(route, eager, self._trials(eager)):
                 self.answer.faults.append(replace(fault, proof="The export of the whole module fails with this error."))
                 raise Stuck("the export fails, so there is nothing to compare")
             raise Stuck("the export fails, but not when it is given the module's operators alone")
@@ -125,50 +134,12 @@ class Inquiry:
         tolerance = self.tolerance.closer if closer else self.tolerance
         return mismatch_of(expected, self.route.outputs(feeds, spec), tolerance, self.route.names)
 
-    def _check_preparation(self, sample: ModuleInputs, inputs: InputsArgument) -> None:
-        names = {alias: each.name for each in self.description.arguments for alias in (*each.aliases, each.name)}
-        deployed = read_deployed(inputs, names | (self.route.arguments if isinstance(self.route, OnnxRoute) else {}))
-        found = {
-            name: preparation_of(store.fetch_tensor(sample.feeds[name]), value) for name, value in deployed.items()
-        }
-        assert self.route is not None
-        wanted, differing = self.route.outputs(sample.feeds, self.side), {n: p for n, p in found.items() if p}
-        for name, preparation in differing.items():
-            if isinstance(wanted, Failure):
-                return  # the search finds out why
-            if (mismatch := self._mismatch(wanted, sample.feeds | {name: deployed[name]}, self.side)) is None:
-                self.answer.notes.append(f"--b-inputs holds other values for {name!r}, but they give the same outputs.")
-                continue
-            title = f"The deployed program's input {name!r} differs from the example, and not by layout, order or scale"
-            proof = "Side b gives other outputs on it than on the example."
-            advice = "Check that both come from the same data, and are resized, cropped or tokenised in the same way."
-            if preparation.undone is not None and preparation.differences:
-                left = self._mismatch(wanted, sample.feeds | {name: preparation.undone}, self.side)
-                error = left and left.difference and left.difference.error
-                before = (mismatch.difference and mismatch.difference.error) or 1.0
-                if left is None or (error and error < 0.1 * before):
-                    title = f"The deployed program's input {name!r} has {', and '.join(preparation.differences)}"
-                    rest = f", but for a relative error of {error:.1g} from the input's fewer bits" if error else ""
-                    proof = f"With that undone, side b gives the outputs that it gives on the example{rest}."
-                    advice = "Prepare the input in the deployed program as the example is prepared."
-            self.answer.symptom = self.answer.symptom or mismatch
-            self.answer.faults.append(Fault("input", NO_LINE, title, mismatch, advice, proof=proof))
-
-    def _other_sizes_agree(self, base: ModuleInputs) -> bool:
-        unvaried = {(name, axis.position): axis.name for name, axes in self.axes.items() for axis in axes}
-        for _, sample in zip(range(MOST_PROPOSALS), other_sizes(base, self.axes), strict=False):
-            varied = {key for key in unvaried if _size(sample, *key) != _size(base, *key)}
-            if len(self.answer.tried) >= LEAST_SIZES and not varied:
-                continue
-            if isinstance(expected := eager_outputs(self.host, sample.feeds, self.run.runner), Failure):
-                continue  # the module itself does not take these sizes
-            if not self._agrees(sample, expected):
-                return False
-            unvaried = {key: name for key, name in unvaried.items() if key not in varied}
-        if unvaried:
-            names = listing(dict.fromkeys(unvaried.values()))
-            self.answer.notes.append(f"No other size of {names} was found that the module takes. Give --inputs of one.")
-        return True
+    def _agrees_beyond(self, base: ModuleInputs) -> bool:
+        variations = Variations(self.host, self.run.runner, base, self.run.settings.seed)
+        varied = chain(variations.sizes(self.axes), variations.values(), variations.branches())
+        agrees = all(self._agrees(sample, expected) for sample, expected in varied)
+        self.answer.notes += variations.notes
+        return agrees
 
     def _agrees(self, sample: ModuleInputs, expected: list[store.Held]) -> bool:
         """Rounding aside. It searches where they do not."""
@@ -177,11 +148,12 @@ class Inquiry:
         route, answer, before = self.route, self.answer, len(self.answer.faults)
         got = route.outputs(sample.feeds, self.side)
         symptom = mismatch_of(expected, got, self.tolerance, route.names)
+        error = float("inf") if isinstance(got, Failure) else max(map(error_of, expected, got))
+        answer.compared, answer.error = answer.compared + 1, max(answer.error, error)
         if sample.dims:
-            error = float("inf") if isinstance(got, Failure) else max(map(error_of, expected, got))
             answer.tried.append(Tried(sample.dims, error if error < float("inf") else None))
         if not mismatch_of(expected, got, self.tolerance.closer):
-            if any(map(is_blank, expected)):
+            if any(map(is_blank, expected)) and not sample.is_made_up:
                 self._require_more_than_blanks(sample)
             return True
         answer.inputs, answer.symptom = sample, symptom or answer.symptom
@@ -219,10 +191,14 @@ class Inquiry:
     def _search_the_export(self, sample: ModuleInputs, tolerance: Tolerance, symptom: Mismatch) -> Fault | None:
         """It returns a fault only when training mode is in the way."""
         assert self.route is not None
+        if symptom.failure and (refused := self._refused_size(sample, symptom)):
+            self.answer.faults.append(refused)
+            return None
         search, finder = self._search(sample, tolerance)
         if search.mismatch() is None:
-            self.answer.faults.append(self._refused_size(sample, symptom))
-            return None
+            raise Stuck(
+                "each part of the export is right, and only the whole file is not. Its annotations may be wrong"
+            )
         training = list(modules_that_train(self.host, search.eager, sample.feeds, self.route)) if self._trains else []
         found: dict[object, tuple[Fault | Rounding | RuntimesFault, list[Gap]]] = {}
         try:
@@ -282,7 +258,8 @@ class Inquiry:
         """A gap is a cause only if the outputs are wrong while it alone is open."""
         is_mended = search.mismatch() is None
         for cause, gaps in found:
-            if is_mended and len(found) > 1 and search.mismatch(without=gaps) is None:
+            others = [gap for other, theirs in found if other is not cause for gap in theirs]
+            if is_mended and others and not search.matter(gaps, others):
                 search.reopen(gaps)
                 self.answer.notes.append(
                     f"Not a cause: {place(cause.line)} differs too, but the outputs do not show it."
@@ -310,21 +287,21 @@ class Inquiry:
         proof = "In eval mode the whole model agrees." if agrees else "The other findings are for eval mode."
         self.answer.faults[position] = replace(fault, proof=proof)
 
-    def _refused_size(self, sample: ModuleInputs, symptom: Mismatch) -> Fault:
+    def _refused_size(self, sample: ModuleInputs, symptom: Mismatch) -> Fault | None:
         assert self.route is not None
         declared = {name: self.route.declared_dims(name) or [] for name in self.axes}
-        frozen = [
-            axis.name
+        frozen = {
+            axis.name: size
             for name, axes in self.axes.items()
             for axis in axes
             if declared[name] and isinstance(size := declared[name][axis.position], int)
-            if size != _size(sample, name, axis.position)
-        ]
+            if size != sample.size(name, axis.position)
+        }
         if not frozen:
-            raise Stuck(
-                "each part of the export is right, and only the whole file is not. Its annotations may be wrong"
-            )
-        return culprits.frozen_dim(list(dict.fromkeys(frozen)), symptom, None)
+            return None
+        lines = (line for size, line in self.host.fixed_sizes() if size in frozen.values())
+        fault = culprits.frozen_dim(list(frozen), symptom, next(lines, None))
+        return replace(fault, proof="The file refuses any other size.")
 
     def _search_side_b(self, sample: ModuleInputs, plain: list[store.Held]) -> None:
         assert self.route is not None
@@ -371,10 +348,6 @@ class Inquiry:
                 f"an output can show little on these inputs, being empty, NaN or one value, and the result of "
                 f"{place(line)} before it is not found in the export. Give other --inputs"
             )
-
-
-def _size(sample: ModuleInputs, name: str, axis: int) -> int:
-    return store.tensors_in(sample.feeds[name])[0].shape[axis]
 
 
 def _lost(search: GapSearch) -> str:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
+
 from bisect_nn.errors import Stopped, Stuck, UsageError
 from bisect_nn.frontends.torch import repro, runtime_stage
 from bisect_nn.frontends.torch.faults import Fault, place
@@ -26,8 +28,10 @@ from bisect_nn.run.session import environment
 from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.scope import overtime
 from bisect_nn.tensors.files import require_content
+from bisect_nn.tensors.store import fetch_tensor
 
 MOST_PLACES = 4
+OTHER_INPUTS = "other-inputs.npz"
 _ALWAYS_WALKED: tuple[Stage, ...] = ("capture", "translation", "optimiser", "runtime")
 
 
@@ -84,6 +88,10 @@ def concluded(inquiry: Inquiry, request: Request) -> Report:
     findings = [_finding(fault, run, f"finding-{k}", builds) for k, fault in enumerate(answer.faults, 1)]
     unresolved, harmless = Unresolved(answer.doubt) if answer.doubt else None, tuple[Harmless, ...]()
     notes = [*(answer.inputs.notes if answer.inputs else ()), *answer.notes]
+    if answer.inputs and answer.inputs.is_made_up and (answer.faults or answer.in_runtime or answer.doubt):
+        arrays = {name: fetch_tensor(value) for name, value in answer.inputs.feeds.items()}
+        np.savez(run.staging / OTHER_INPUTS, allow_pickle=False, **arrays)
+        notes.append(f"The given inputs agree. It shows on other values, which are in {OTHER_INPUTS} by the report.")
     if (inner := answer.runtime) is not None:
         findings += runtime_stage.move_files(inner, run.staging, len(findings) + 1)
         unresolved, harmless, notes = inner.unresolved or unresolved, inner.harmless, [*notes, *inner.notes]

@@ -18,7 +18,7 @@ from bisect_nn.frontends.torch.routes import OnnxRoute, Route
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import InputsArgument, resolve_inputs
 from bisect_nn.tensors.shapes import ShapesArgument, parse_shapes
-from bisect_nn.tensors.store import Held, fetch_tensor
+from bisect_nn.tensors.store import Held, fetch_tensor, tensors_in
 
 # No size is tried that would make an input this many times as large as the example's, or than a small one.
 MOST_GROWTH, SMALL = 8, 1 << 16
@@ -31,6 +31,10 @@ class ModuleInputs:
     source: str
     notes: tuple[str, ...] = ()
     dims: dict[str, int] = field(default_factory=dict)  # empty for inputs that the user gave
+    is_made_up: bool = False  # its values are not the user's
+
+    def size(self, name: str, axis: int) -> int:
+        return tensors_in(self.feeds[name])[0].shape[axis]
 
 
 def dynamic_axes(arguments: Sequence[Argument], example: Values, route: Route | None) -> dict[str, list[Axis]]:

@@ -136,7 +136,7 @@ class _Process:
             raise
         if stuck:
             raise Stuck(stuck)
-        if method in ("use_eval", "take_excerpt"):
+        if method in ("use_eval", "use_options", "take_excerpt"):
             self._settings[method] = args
         return answer
 

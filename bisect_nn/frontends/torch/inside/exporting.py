@@ -1,7 +1,8 @@
 """Exports a module just as the user does, and keeps what the exporter captured."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,16 @@ from torch.utils import _pytree as pytree
 
 from bisect_nn.frontends.torch.inside import captured
 from bisect_nn.frontends.torch.inside.arrays import to_array
+from bisect_nn.frontends.torch.inside.decompositions import decomposing
 from bisect_nn.frontends.torch.inside.example import Example
+from bisect_nn.frontends.torch.inside.lines import line_of_stack
+from bisect_nn.results import PyTorchLine
+from bisect_nn.rewriters.onnxscript import leaving_out
 
 # For each input that the file may have: the number of an argument, or the value of a plain number in the example.
 Inputs = list[int | np.ndarray]
+# Beside the exporter's: the rules that its optimiser must leave out, and the operators to decompose.
+OWN_OPTIONS = ("without_rules", "decomposed")
 _translations: dict[str, Any] = {}
 
 
@@ -24,7 +31,14 @@ def to_onnx(example: Example, file: Path, **changes: Any) -> tuple[Callable[[], 
     args, kwargs = example.copied()
     options = example.options | changes
     is_stock = not options.get("custom_translation_table")
-    with example.left_as_it_is(), _keeping_traces() as traces, reusing_translations(options["dynamo"] and is_stock):
+    rules, operators = (options.pop(key, ()) for key in OWN_OPTIONS)
+    with (
+        example.left_as_it_is(),
+        _keeping_traces() as traces,
+        reusing_translations(options["dynamo"] and is_stock),
+        leaving_out(rules) if rules else nullcontext(),
+        decomposing(operators) if operators else nullcontext(),
+    ):
         program = torch.onnx.export(example.module, args, str(file), kwargs=kwargs, **options)
     if program is not None:
         return partial(captured.of_exported_program, program.exported_program), _inputs_of(program, (args, kwargs))
@@ -69,6 +83,26 @@ def _keeping_traces() -> Iterator[list[tuple[torch.Graph, list[torch.Tensor]]]]:
 
     with patch.object(torch.jit, "_get_trace_graph", keeping):
         yield traces
+
+
+@contextmanager
+def noting_fixed_sizes(names: Mapping[int, str], is_symbolic: bool = True) -> Iterator[list[tuple[int, PyTorchLine]]]:
+    """`names` has the name of each module under its `id`. Tracing has no symbolic sizes, and so notes nothing."""
+    fixed: list[tuple[int, PyTorchLine]] = []
+    if not is_symbolic:
+        yield fixed
+        return
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    set_replacement = ShapeEnv._set_replacement
+
+    def noting(shapes: Any, symbol: Any, value: Any, *rest: Any, **options: Any) -> Any:
+        if value.is_Integer and (line := line_of_stack(sys._getframe(), None, names)).line:
+            fixed.append((int(value), line))
+        return set_replacement(shapes, symbol, value, *rest, **options)
+
+    with patch.object(ShapeEnv, "_set_replacement", noting):
+        yield fixed
 
 
 @contextmanager

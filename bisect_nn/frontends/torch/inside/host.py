@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -20,10 +21,11 @@ from bisect_nn.errors import Stuck, UsageError
 from bisect_nn.frontends.torch.flow import Computed, Dataflow, Description, Entries, Excerpt, Exported, Raised
 from bisect_nn.frontends.torch.inside import captured, exporting
 from bisect_nn.frontends.torch.inside.arrays import read_tensors, tensors_of, to_array
+from bisect_nn.frontends.torch.inside.decompositions import table_for
 from bisect_nn.frontends.torch.inside.example import Example, users_errors
 from bisect_nn.frontends.torch.inside.lines import raised
-from bisect_nn.frontends.torch.inside.recorder import Recorder, Rounder
-from bisect_nn.results import Failure
+from bisect_nn.frontends.torch.inside.recorder import Decisions, Recorder, Rounder
+from bisect_nn.results import Failure, PyTorchLine
 from bisect_nn.rewriters.onnxscript import REWRITER, leaving_out
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors import store
@@ -31,7 +33,7 @@ from bisect_nn.tensors.compare import error_of
 
 ROUNDING_DRAWS = 3
 # The exporter's options that bear on single operators, and that a script can spell.
-_FOR_EXCERPTS = ("dynamo", "opset_version", "optimize", "do_constant_folding")
+_FOR_EXCERPTS = ("dynamo", "opset_version", "optimize", "do_constant_folding", *exporting.OWN_OPTIONS)
 
 
 class Host:
@@ -42,6 +44,7 @@ class Host:
         self._capture: Callable[[], captured.Captured] | None = None
         self._weights: dict[int, tuple[torch.Tensor, Any]] = {}  # each is written once
         self._excerpt: Host | None = None
+        self._fixed_sizes: list[tuple[int, PyTorchLine]] = []
 
     def describe(self) -> Description:
         example, versions = self._example, [torch.__version__]
@@ -62,7 +65,16 @@ class Host:
 
     def use_eval(self, in_eval: bool) -> None:
         """For this search alone: the user's module keeps its modes."""
-        self._in_eval, self._capture = in_eval, None
+        self._in_eval = in_eval
+        self._forget_the_export()
+
+    def use_options(self, changes: Mapping[str, Any]) -> None:
+        """For each later export."""
+        self._example = replace(self._example, options={**self._example.options, **changes})
+        self._forget_the_export()
+
+    def _forget_the_export(self) -> None:
+        self._capture = None
         for name in "_program", "_lowered", "_captured":
             vars(self).pop(name, None)
 
@@ -102,6 +114,20 @@ class Host:
                 f"the module's operators cannot be recorded ({raised(error, '', {}).failure.message})"
             ) from None
 
+    def decisions(self, feeds: Entries) -> list[tuple[PyTorchLine, bool]]:
+        with contextlib.suppress(Exception), self._running():  # it may refuse these values, behind a test of them
+            decisions, (args, kwargs) = Decisions(), self._example.holding(self._inputs(feeds))
+            with decisions:
+                self._example.module(*args, **kwargs)
+        return list(dict.fromkeys(decisions.taken))
+
+    def fixed_sizes(self) -> list[tuple[int, PyTorchLine]]:
+        """Each size that the last capture had left open and then fixed, with the line that made it do so."""
+        return self._fixed_sizes
+
+    def decomposes(self, name: str) -> bool:
+        return bool(table_for([name]))
+
     def rounding(self, feeds: Entries, recorded: Entries) -> dict[str, float]:
         """How far each tensor of a recording moves, over its largest value, when every operator rounds differently."""
         values, moves = store.read(recorded), dict[str, float]()
@@ -118,8 +144,9 @@ class Host:
     def export(self, **changes: Any) -> Exported | Raised:
         """To ONNX, with these options changed."""
         file = Path(tempfile.mkdtemp(dir=self._scratch), "model.onnx")
+        is_symbolic = self._example.options["dynamo"]
         try:
-            with self._mode():
+            with self._mode(), exporting.noting_fixed_sizes(self._names, is_symbolic) as self._fixed_sizes:
                 capture, inputs = exporting.to_onnx(self._example, file, **changes)
         except ModuleNotFoundError as error:
             raise UsageError(f"The exporter needs {error.name}. Install it beside PyTorch.") from None
@@ -226,7 +253,7 @@ class Host:
 
     @cached_property
     def _program(self) -> torch.export.ExportedProgram:
-        with self._mode():
+        with self._mode(), exporting.noting_fixed_sizes(self._names) as self._fixed_sizes:
             return exporting.to_program(self._example)
 
     def _lowered_for(self, side: Spec) -> torch.export.ExportedProgram:

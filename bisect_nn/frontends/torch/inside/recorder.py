@@ -13,10 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from bisect_nn.frontends.torch.flow import Dataflow, Operation
 from bisect_nn.frontends.torch.inside.arrays import tensors_of
 from bisect_nn.frontends.torch.inside.lines import line_of_stack
+from bisect_nn.results import PyTorchLine
 
 # Where a tensor lives is no part of what an operator computes.
 _PLACEMENT = ("device", "pin_memory", "layout", "generator")
-_AS_WRITTEN = {"aten.is_nonzero.default": "bool"}
+_AS_WRITTEN = {"aten.is_nonzero.default": "if {}: pass"}
+_TESTS = tuple(
+    getattr(torch.ops.aten, name).default for name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose")
+)
 
 
 class Recorder(TorchDispatchMode):
@@ -71,7 +75,7 @@ class Recorder(TorchDispatchMode):
         names = iter(writes)
         targets = [next(names) if isinstance(each, torch.Tensor) else "_" for each in _listed(result)]
         comma = "," * (len(targets) == 1 and isinstance(result, list | tuple))
-        call = f"{_AS_WRITTEN.get(op, f'torch.ops.{op}')}({', '.join(shown)})"
+        call = _AS_WRITTEN.get(op, f"torch.ops.{op}({{}})").format(", ".join(shown))
         operation = Operation(
             reads,
             writes,
@@ -146,4 +150,20 @@ class Rounder(Recorder):
                 sway = (4 * torch.rand(tensor.shape, generator=self._generator) - 2) * torch.finfo(tensor.dtype).eps
                 moved = tensor.double() * (1 + sway.to(tensor.device).double())
                 tensor.copy_(torch.where(tensor == tensor.round(), tensor, moved.to(tensor.dtype)))
+        return result
+
+
+class Decisions(TorchDispatchMode):
+    """Notes each truth value that Python takes from a tensor, as an `if` does."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.taken: list[tuple[PyTorchLine, bool]] = []
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, bool) and function in _TESTS:
+            self.taken.append((line_of_stack(sys._getframe(), None, {}), result))
         return result
