@@ -91,6 +91,24 @@ def test_pinned_dims_are_written_into_the_model_that_is_compiled_for_all_sizes(t
     assert onnx.printer.to_text(shipped.model).count("[4,L]") == 2
 
 
+@pytest.mark.parametrize("unnamed", ["", "None"])
+def test_dims_without_names_that_must_be_equal_are_no_fault_of_a_symbolic_compile(bisect, unnamed):
+    model = text_model("g (float[?,?] x, float[?,1] z) => (float[?,?] y) { s = Add(x, z)  y = Softmax(s) }")
+    for dim in (dim for entry in model.graph.input for dim in entry.type.tensor_type.shape.dim if not dim.dim_value):
+        dim.dim_param = unnamed
+    report = bisect(model, {"x": np.eye(2, dtype=f32), "z": f32([[1], [2]])})
+    assert (report.verdict, report.tried[-1].dims) == ("agree", "symbolic")
+    assert report.tried[1].dims["x[0]"] == report.tried[1].dims["z[0]"] != report.tried[1].dims["x[1]"]
+
+
+def test_a_large_model_is_tried_at_a_size_of_one_and_with_an_empty_cache(bisect):
+    chain = " ".join(f"t{k + 1} = Neg(t{k})" for k in range(44))
+    decoder = f"""g (float[batch,seq] x, float[batch,past] cache, float[batch,total] mask) => (float[batch,total] y) {{
+        t0 = Concat<axis=1>(cache, x)  {chain}  y = Mul(t44, mask) }}"""
+    tried = [each.dims for each in bisect(text_model(decoder), b="ort:opt=off").tried]
+    assert {"batch": 1, "seq": 1, "past": 1, "total": 2} in tried and 0 in {dims["past"] for dims in tried}
+
+
 def test_a_fault_at_another_length_is_found_unless_the_length_is_pinned(bisect):
     feeds = {"x": np.random.default_rng(0).normal(size=(1, 2, 15)).astype(f32)}
     report = bisect(text_model(POOL), feeds, shrink=False)
@@ -124,7 +142,7 @@ def test_a_fault_that_needs_a_dynamic_batch_is_one_node_and_keeps_its_dim(bisect
     report = bisect(model, b="openvino", shrink=False)
     assert ops_of(report) == [["ConvTranspose"]]
     batch = onnx.load(report.out / "finding-1/model.onnx").graph.input[0].type.tensor_type.shape.dim[0]
-    assert not batch.HasField("dim_value")
+    assert not batch.HasField("dim_value") and "needs a dynamic dim" in report.findings[0].notes[0]
 
 
 def test_infinity_against_a_number_is_no_noise(bisect):
@@ -132,6 +150,12 @@ def test_infinity_against_a_number_is_no_noise(bisect):
     report = bisect(model, {"x": f32([-30, -3, 0, 5])}, shrink=False)
     (finding,) = report.findings
     assert (ops_of(report), finding.kind, finding.blame) == ([["Sigmoid", "Log"]], "nonfinite", "a")
+
+
+def test_an_infinity_that_a_later_op_turns_into_a_number_is_no_noise(bisect):
+    model = text_model("""g (float[4] x) => (float[4] y) <float least = {-50}> {
+        s = Sigmoid(x)  l = Log(s)  y = Max(l, least) }""")
+    assert ops_of(bisect(model, {"x": f32([-30, -3, 0, 5])}, shrink=False)) == [["Sigmoid", "Log"]]
 
 
 @pytest.mark.parametrize("backend", ["planted", "slowplanted"])

@@ -1,4 +1,4 @@
-"""Says what a backend's switches and tuning records have to do with a fault, in terms of the user's own model."""
+"""Says what switches, tuning records and dynamic dims have to do with a fault, in terms of the user's own model."""
 
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +11,8 @@ from bisect_nn.backends.abilities import Tunable
 from bisect_nn.diagnose.diagnosis import Diagnosis
 from bisect_nn.diagnose.optimiser import switched, switches_to_try, with_options
 from bisect_nn.errors import Stopped, Stuck
+from bisect_nn.graph.index import Graph
+from bisect_nn.graph.sizes import declaring, dynamic_dims
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.noise import is_cured
 from bisect_nn.probe.pair import Outcome, Pair
@@ -49,6 +51,9 @@ class Remedies:
             side, switch = evidence.origin.switch
             self._switches[side, switch.how] = switched(evidence.pair, side, switch)
             notes.append(f"The cause is {switch.cause}.")
+        with suppress(Stopped, Stuck):
+            if _needs_a_dynamic_dim(evidence.original, evidence.pair):
+                notes.append("It needs a dynamic dim, which the repro keeps. With fixed sizes these nodes agree.")
         return replace(finding, notes=(*notes, *(n for n in finding.notes if n not in evidence.original.notes)))
 
     def _tuned(self, side: Side) -> Tunable:
@@ -101,6 +106,14 @@ class Remedies:
                     return
 
 
+def _needs_a_dynamic_dim(outcome: Outcome, pair: Pair) -> bool:
+    case = outcome.case
+    if pair.slow or (outcome.mismatch and outcome.mismatch.kind in ("timeout", "nondeterministic")):
+        return False
+    dims = dynamic_dims(Graph(case.model, case.folder), case.feeds)
+    return bool(dims) and is_cured(pair.judge(replace(case, model=declaring(case.model, dims))), pair)
+
+
 def _at_each_place(finding: Finding, diagnosis: Diagnosis) -> Iterator[Outcome]:
     """Places of one bug may have other shapes, and so other kernels."""
     cause = diagnosis.cause
@@ -113,6 +126,6 @@ def _at_each_place(finding: Finding, diagnosis: Diagnosis) -> Iterator[Outcome]:
 
 def _removal(lines: Sequence[int]) -> str:
     if len(lines) > MOST_TRIED_RECORDS:
-        return f"Its next fastest are bad too. Removing all its {len(lines)} records cures it."
+        return f"Its next fastest are bad too. Removing all its {len(lines)} records ends the fault."
     later = ", ".join(map(str, lines[1:]))
-    return f"Removing that{f', and the next fastest (line {later}),' * bool(later)} cures it."
+    return f"Removing that{f', and the next fastest (line {later}),' * bool(later)} ends the fault."

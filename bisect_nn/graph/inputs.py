@@ -21,6 +21,7 @@ from bisect_nn.tensors.store import Held
 InputSource = str | os.PathLike[str] | Mapping[str, Any] | np.ndarray
 InputsArgument = InputSource | Sequence[InputSource] | None
 MOST_NAMED_DIMS = 8
+NO_NAMES = ("", "?", "None", "-1")  # what exporters write for a dim that has none
 _BY_DEFAULT = "Dynamic dims were set by default"
 _BY_SEARCH = "The model refused the default dims, and accepts these"
 
@@ -205,8 +206,7 @@ def _clash(graph: Graph, shapes: Shapes) -> str:
     first: dict[str, tuple[str, int]] = {}
     for name, shape in shapes.items():
         for dim, size in zip(dims_of(graph.inputs[name]) or (), shape, strict=False):
-            # Exporters write such names for a dim that has none.
-            if isinstance(dim, str) and dim not in ("", "?", "None", "-1"):
+            if isinstance(dim, str) and dim not in NO_NAMES:
                 other, its_size = first.setdefault(dim, (name, size))
                 if size != its_size:
                     return f"The model's dim {dim!r} is {its_size} in {other!r} and {size} in {name!r}."

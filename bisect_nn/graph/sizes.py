@@ -1,7 +1,7 @@
 """A model's open dims: those that it declares dynamic and `--shapes` does not pin. A sample can be resized in them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnx
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.generate import Axis, dims_of, generate
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample
+from bisect_nn.graph.inputs import NO_NAMES, Sample
 from bisect_nn.tensors.compare import is_float
 from bisect_nn.tensors.shapes import show_shapes
 from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
@@ -29,7 +29,7 @@ def dynamic_dims(graph: Graph, feeds: Mapping[str, Held]) -> list[Dim]:
         if entry.type.HasField("tensor_type") and isinstance(value := feeds[name], TENSOR):
             for k, (dim, size) in enumerate(zip(dims_of(entry) or [""] * len(value.shape), value.shape, strict=False)):
                 if isinstance(dim, str):
-                    named[dim or f"{name}[{k}]"][name, k] = size
+                    named[f"{name}[{k}]" if dim in NO_NAMES else dim][name, k] = size
     for label in [label for label, sizes in named.items() if len(set(sizes.values())) > 1]:
         # Some exporters give unrelated dims one name.
         named |= {f"{name}[{k}]": {(name, k): size} for (name, k), size in named.pop(label).items()}
@@ -63,8 +63,11 @@ def declaring(model: onnx.ModelProto, dims: Iterable[Dim]) -> onnx.ModelProto:
     return model
 
 
-def as_shipped(graph: Graph, sample: Sample) -> Graph:
-    """With only its open dims left dynamic. One that shares its name with unrelated dims loses the name."""
+def as_shipped(graph: Graph, sample: Sample, others: Sequence[Sample] = ()) -> Graph:
+    """With only its open dims left dynamic. One that shares its name with unrelated dims loses the name.
+
+    Dims without a name share one if they are equal in all the `others` too: the model may need them to be.
+    """
     dims, still_open = dynamic_dims(graph, sample.feeds), open_dims(graph, sample)
     model = declaring(graph.model, [dim for dim in dims if dim not in still_open])
     inputs = {entry.name: entry.type.tensor_type.shape.dim for entry in model.graph.input}
@@ -72,6 +75,14 @@ def as_shipped(graph: Graph, sample: Sample) -> Graph:
         inputs[name].extend([onnx.TensorShapeProto.Dimension()] * (axis + 1 - len(inputs[name])))
         if inputs[name][axis].dim_param not in ("", label):
             inputs[name][axis].Clear()
+    alike: dict[object, list[onnx.TensorShapeProto.Dimension]] = defaultdict(list)
+    for dim, (name, axis) in ((dim, axis) for dim in still_open for axis in dim.axes):
+        if not inputs[name][axis].dim_param:
+            sizes = (other.dims[dim.label] for other in others if other.dims)
+            alike[(dim.size, *sizes)].append(inputs[name][axis])
+    for k, group in enumerate(group for group in alike.values() if len(group) > 1):
+        for each in group:
+            each.dim_param = f"shared_dim_{k}"
     return graph if model == graph.model else Graph(model, graph.folder, graph.inside)
 
 

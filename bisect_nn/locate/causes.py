@@ -38,7 +38,7 @@ def settle(search: Search, ledger: Ledger) -> None:
         for future in [scope.start(_settle, search.prober, fault, ledger.symptom) for fault in ledger.unsettled]:
             for place, settled in result_of(future):
                 if settled is None:
-                    reason = "an op differs, but the rest of the model runs from neither side's result"
+                    reason = "an op differs, but the nodes after it run from neither side's result"
                     ledger.give_up(place, Doubt(reason))
                 elif not settled.effect.is_cause:
                     ledger.harmless.append(settled)
@@ -177,7 +177,7 @@ def effect_of(
     if from_a.failure and from_b.failure:
         return None
     if failure := from_a.failure or from_b.failure:
-        return Effect(True, f"The rest of the model cannot run on one side's result: {failure.message[:200]}"), None
+        return Effect(True, f"The nodes after it cannot run on one side's result: {failure.message[:200]}"), None
     ends_of = from_a.outputs, from_b.outputs
     effect = _effect(*ends_of, prober.pair.tolerance, "Alone, it")
     moved = effect.difference if effect.is_cause and not graph.random else None

@@ -89,6 +89,7 @@ class Scan:
     suspects: dict[int, Difference] = field(default_factory=dict)
     ties: list[int] = field(default_factory=list)  # over tolerance, by rounding
     unjudged: list[int] = field(default_factory=list)
+    has_lone_infinity: bool = False  # or NaN: in a tensor of the side or of the recording, and not in the other
 
 
 def scan(
@@ -109,6 +110,9 @@ def scan(
         misfits |= {n: recorded[n] for n, value in batch.values.items() if _layout(value) != _layout(recorded[n])}
         for node, replayed in replay(graph, batch.nodes, given, pair.runner, recording.runner, computed):
             found.accumulated[node] = max(error_of(recorded[name], own[name]) for name in replayed)
+            if found.accumulated[node] == math.inf and not found.has_lone_infinity:
+                apart = compare_all({name: recorded[name] for name in replayed}, own, pair.tolerance)
+                found.has_lone_infinity = apart is not None and apart.kind == "nonfinite"
             if not misfits.keys().isdisjoint(graph.reads[node]):
                 continue
             found.local[node] = max(error_of(value, own[name]) for name, value in replayed.items())

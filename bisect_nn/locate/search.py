@@ -87,7 +87,7 @@ class Search:
 
     def probe_rest(self, ledger: Ledger) -> None:
         prober, nodes = self.prober, tuple(sorted(with_dequantisers(self.graph, ledger.unpinned, ledger.region)))
-        self.progress.update("probe the rest", len(nodes))
+        self.progress.update("test the other nodes", len(nodes))
         case, inside, values = prober.slice(nodes), set(nodes), self.recording.values
         reads = (name for node in nodes for name in self.graph.reads[node])
         boundary = {

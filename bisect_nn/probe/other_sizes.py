@@ -35,9 +35,10 @@ def other_sizes(graph: Graph, sample: Sample, runner: Runner, spec: Spec, most: 
     """`sample` resized, as far as `spec` runs that.
 
     In this order: odd and unequal, even, the least, with an empty cache, a little more, and doubled or halved.
+    The empty cache costs little, and every decoder starts with one, so it does not count towards `most`.
     """
     dims = open_dims(graph, sample)
-    return list(itertools.islice(_Sizer(graph, sample, dims, runner, spec).samples(), most)) if dims else []
+    return list(_Sizer(graph, sample, dims, runner, spec).samples(most)) if dims else []
 
 
 def _with_remainders(parity: int) -> Rule:
@@ -87,7 +88,7 @@ class _Sizer:
         self.answers: dict[frozenset[tuple[Dim, int]], Sample | None] = {}
         self.timeout, self.flaws = 0.0, set[str]()
 
-    def samples(self) -> Iterator[Sample]:
+    def samples(self, most: int) -> Iterator[Sample]:
         given = self.runner.run(self.spec, AtAnyShape(self.model, self.sample.feeds, self.graph.folder), remember=False)
         if given.failure:
             return
@@ -95,11 +96,14 @@ class _Sizer:
         self.flaws = self._flaws(given.outputs)
         seen: list[object] = []
         kinds = (self._best(*rules) for rules in _KINDS)
-        for sizes in itertools.chain(itertools.islice(kinds, 3), [dict.fromkeys(self.caches, 0)], kinds):
-            found = self._accepted(sizes)
-            if found and found.dims not in seen:
+        for kind, sizes in enumerate(kinds):
+            if (found := self._accepted(sizes)) and found.dims not in seen:
                 seen.append(found.dims)
                 yield found
+            if kind == 2 and (empty := self._accepted(dict.fromkeys(self.caches, 0))):
+                yield empty
+            if len(seen) == most:
+                return
 
     def _best(self, batch_rules: Sequence[Rule], rules: Sequence[Rule]) -> Sizes:
         """All the dims at once. Failing that, as many as the model takes, with those of one size side by side."""

@@ -101,7 +101,7 @@ def expose(
             assert result.failure is not None
             if len(part) == 1 or not (split_on_error or "memory" in result.failure.message.lower()):
                 raise Stuck(
-                    f"{spec.public} cannot run the model with its inner tensors exposed: {result.failure.message}"
+                    f"{spec.public} cannot run the model with its inner tensors as outputs: {result.failure.message}"
                 )
             pending += [part[len(part) // 2 :], part[: len(part) // 2]]
     return values, list(dict.fromkeys(used))

@@ -65,7 +65,7 @@ def make_findings(session: Session, ledgers: list[Ledger], staging: Path, known:
                     places = tuple(dict.fromkeys([*bugs[first].finding.places, *diagnosis.cause.places]))
                     bugs[first] = replace(bugs[first], finding=replace(bugs[first].finding, places=places))
                 elif finding is None:
-                    raise Stuck("the repro of this bug's first place was not verified")
+                    raise Stuck("the repro of this bug's first occurrence was not verified")
                 else:
                     folder = (staging / f"unnumbered-{k}").rename(staging / f"finding-{len(bugs) + 1}")
                     finding = _at_its_sizes(finding, session, session.rounds[ledgers.index(causes[k][1])])
@@ -84,7 +84,7 @@ def _at_its_sizes(finding: Finding, session: Session, where: Round) -> Finding:
     if where.dims is None:
         return finding
     flag = pinning_flag(session.graph, session.samples[0])
-    advice = f"The given inputs agree. If you only ship fixed sizes, pin them, as in {flag}"
+    advice = f"The given inputs agree. If you only ship fixed sizes, say so with {flag}"
     return replace(finding, dims=where.dims, notes=(*finding.notes, advice))
 
 

@@ -17,8 +17,9 @@ from bisect_nn.results import SIDES, Dims
 
 # A model within both limits is compiled at every size. A larger one gets two more compiles, for two idle cores.
 MOST_SMALL_NODES, MOST_SMALL_ELEMENTS = 40, 200_000
-# Of a side's second runs: how many, and the most seconds for all. A model with an op that may race gets more.
-REPEATS, SECONDS_FOR_REPEATS, SECONDS_FOR_A_RACE = 4, 1.0, 10.0
+# Of a side's second runs: how many, and the seconds for all. A model with an op that may race gets more.
+# Only a compiled model's long run goes without any.
+REPEATS, SECONDS_FOR_REPEATS, SECONDS_FOR_A_RACE = 4, 0.5, 10.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +40,8 @@ def second_runs(first: Round, outcome: Outcome) -> Iterator[Round]:
     most, seconds = (REPEATS_WHEN_UNSTEADY, SECONDS_FOR_A_RACE) if may_race else (REPEATS, SECONDS_FOR_REPEATS)
     for side in () if first.graph.random else SIDES:
         repeats = min(most, int(seconds / max(*outcome.results[side].seconds, 1e-6)))
-        if repeats > 1:
-            yield _extra(first, pair=replace(first.pair, repeats=repeats, repeated=(side,)))
+        if repeats > 1 or may_race or side in first.pair.quick_sides:
+            yield _extra(first, pair=replace(first.pair, repeats=max(2, repeats), repeated=(side,)))
 
 
 def with_other_values(first: Round) -> Iterator[Round]:
@@ -62,11 +63,11 @@ def at_other_sizes(first: Round, is_noisy: bool) -> list[Sequence[Round]]:
     others = other_sizes(graph, sample, pair.runner, next(runs, pair.a), most)
     if pair.is_symbolic:
         return [[_extra(first, sample=other, dims=other.dims) for other in others]]
-    fixed = others if is_small else others[: 1 if pair.symbolic else 2]
+    fixed = others if is_small else others[: 1 if pair.symbolic else None]
     groups: list[Sequence[Round]] = [[_extra(first, sample=other, dims=other.dims)] for other in fixed]
     if pair.symbolic:
         samples = [sample, *others] if is_small else others[1:] or [sample]
-        symbolic = _extra(first, graph=as_shipped(graph, sample), pair=pair.symbolic, dims="symbolic")
+        symbolic = _extra(first, graph=as_shipped(graph, sample, others), pair=pair.symbolic, dims="symbolic")
         groups.append([replace(symbolic, sample=each) for each in samples])
     return groups
 

@@ -119,6 +119,8 @@ class Session:
         """One entry for each size, with the largest error at it."""
         if outcome is None:
             return
+        if each.dims == "symbolic":
+            self.notes = tuple(dict.fromkeys((*self.notes, *outcome.notes)))
         dims = each.dims or {dim.label: dim.size for dim in open_dims(self.graph, each.sample)}
         a, b = outcome.results.values()
         errors = [math.inf if a.failure or b.failure else largest_error(a.outputs, b.outputs)]
