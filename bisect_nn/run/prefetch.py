@@ -62,8 +62,8 @@ class _Prefetcher(Guesser):
         self._keeper = _WatchKeeper()
         self._begun: set[Hashable] = set()
         self.scope.start(precompile_for_findings)
-        if not session.sample.recipe:  # generated inputs may yet change
-            self.scope.start(self._run_quick_sides)
+        self._early = self.scope.child()
+        self._early.start(self._run_quick_sides)
 
     def _is_new(self, guess: Hashable) -> bool:
         is_new = guess not in self._begun
@@ -72,11 +72,13 @@ class _Prefetcher(Guesser):
 
     def _run_quick_sides(self) -> None:
         """While a slow side is still being imported."""
-        session = self.session
-        with suppress(UsageError):  # the run itself reports it
-            for side in session.pair.quick_sides:
-                session.runner.version(session.pair.spec(side))
-                session.pair.run(side, whole(session.graph, session.sample.feeds))
+        graph, pair, feeds = self.session.graph, self.session.pair, result_of(self.session.chosen).feeds
+        with suppress(UsageError, Stuck):  # the run itself reports it
+            for side in pair.quick_sides:
+                pair.runner.version(pair.spec(side))
+                pair.run(side, whole(graph, feeds))
+            if pair.slow and self.session.settings.strategy == "auto":
+                replace(pair.believed, stand_ins=()).record(graph, feeds, pair.runner)
 
     def look_ahead(self) -> LookAhead:
         running: dict[Nodes, Scope] = {}
@@ -120,6 +122,7 @@ class _Prefetcher(Guesser):
             self._scanning.cancel()
         if outcome.agrees and not goes_on:
             self._recording.cancel()
+            self._early.cancel()
         if outcome.mismatch and outcome.mismatch.failure:  # more nodes will be set apart
             self._deferred.cancel()
 

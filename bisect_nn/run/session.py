@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,6 +57,7 @@ class Session:
         a, b = parse_spec(run.settings.a), parse_spec(run.settings.b)
         self.pair = Pair(run.runner, a, b, Tolerance(run.settings.rtol, run.settings.atol))
         self.samples, self.sample = list(subject.samples), subject.samples[0]
+        self.chosen: Future[Sample] = Future()  # the first sample, once final. A slow side may still be starting.
         self.rounds: list[Round] = []  # those that were searched
         self.tried: list[Tried] = []
         self.notes: tuple[str, ...] = ()  # from the backends, on the whole model
@@ -81,8 +83,15 @@ class Session:
     def start_backends(self) -> None:
         """Raises UsageError for a backend that is missing or cannot serve its options. The samples are then final."""
         self.progress.update("start backends", len(self.graph.operators))
+
+        def choose() -> tuple[list[Sample], list[Sample], list[str]]:
+            found = telling_samples(self.graph, self.samples, self.runner, [self.pair.a, self.pair.b])
+            if not self.chosen.done():
+                self.chosen.set_result(found[0][0])
+            return found
+
         with Scope() as scope:
-            chosen = scope.start(telling_samples, self.graph, self.samples, self.runner, [self.pair.a, self.pair.b])
+            chosen = scope.start(choose)
             versions = in_parallel(self.runner.version, [self.pair.a, self.pair.b])
             self.backends = {side: _info(self.pair.spec(side), v) for side, v in zip(SIDES, versions, strict=True)}
             better, more, self.untested = chosen.result()
