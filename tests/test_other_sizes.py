@@ -17,7 +17,7 @@ from bisect_nn.graph.sizes import as_shipped, open_dims, resized
 from bisect_nn.probe.other_sizes import other_sizes
 from bisect_nn.probe.recording import Believed
 from tests.conftest import run_script
-from tests.models import text_model
+from tests.models import Builder, text_model
 
 f32 = np.float32
 BELIEVED = Believed.beside([]).spec
@@ -143,6 +143,29 @@ def test_a_fault_that_needs_a_dynamic_batch_is_one_node_and_keeps_its_dim(bisect
     assert ops_of(report) == [["ConvTranspose"]]
     batch = onnx.load(report.out / "finding-1/model.onnx").graph.input[0].type.tensor_type.shape.dim[0]
     assert not batch.HasField("dim_value") and "needs a dynamic dim" in report.findings[0].notes[0]
+
+
+def test_a_sides_choice_of_fewer_bits_is_one_finding_after_the_faults(bisect):
+    if not find_spec("openvino"):
+        pytest.skip("OpenVINO is not installed")
+    b = Builder()
+    x = b.op("MatMul", b.conv(b.input((1, 3, 8, 8)), 3, 3), b.const(b.rng.normal(size=(8, 8))))
+    model = b.model(x, b.op("ConvTranspose", x, b.const(np.ones((3, 1, 3, 3))), auto_pad="SAME_UPPER", strides=[2, 2]))
+    for entry in (*model.graph.input, *model.graph.output):
+        entry.type.tensor_type.shape.dim[0].dim_param = "N"
+    report = bisect(model, b.feeds, b="openvino", shrink=False)
+    if "in bf16" not in report.backends["b"].version:
+        pytest.skip("OpenVINO computes in float32 on this CPU")
+    fault, setting = report.findings
+    assert (fault.nodes[0].op_type, fault.precision_loss) == ("ConvTranspose", None)
+    assert "loses precision" in setting.title and "f32" in setting.workaround
+    assert [place[0].op_type for place in setting.places] == ["Conv", "MatMul"]
+
+
+def test_nodes_that_fail_together_with_symbolic_dims_leave_no_doubt_about_themselves(bisect):
+    joined = "g (float[A] x, float[B] z, float[C] m) => (float[C] y) { k = Concat<axis=0>(x, z)  y = Mul(k, m) }"
+    report = bisect(text_model(joined), {"x": f32([1, 2]), "z": f32([3]), "m": f32([4, 5, 6])}, shrink=False)
+    assert (ops_of(report), report.findings[0].dims, report.rest_agrees) == ([["Concat", "Mul"]], "symbolic", True)
 
 
 def test_infinity_against_a_number_is_no_noise(bisect):

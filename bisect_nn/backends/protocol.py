@@ -41,6 +41,7 @@ class Switch:
     options: Options  # on top of the side's own
     how: str  # a user of the runtime sets it
     cause: str  # of a fault that it cures; it follows "The cause is"
+    adds_bits: bool = False  # without it the runtime computes float32 in fewer bits, on purpose
 
 
 @dataclass(frozen=True)

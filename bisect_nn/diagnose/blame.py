@@ -204,7 +204,8 @@ def validity_problem(case: Case) -> str | None:
     return None
 
 
-def precision_loss(outcome: Outcome, blame: Blame, pair: Pair) -> Precision | None:
+def precision_loss(outcome: Outcome, blame: Blame, pair: Pair, needs_bits: bool = False) -> Precision | None:
+    """`needs_bits` says that the side is right with a switch that gives its arithmetic more bits."""
     difference = outcome.mismatch and outcome.mismatch.difference
     if not difference or blame not in SIDES or outcome.mismatch is None or outcome.mismatch.side:
         return None
@@ -213,7 +214,8 @@ def precision_loss(outcome: Outcome, blame: Blame, pair: Pair) -> Precision | No
     if difference.kind not in ("values", "nonfinite") or not isinstance(wrong, TENSOR):
         return None
     is_narrow = wrong.dtype.name in ("float16", "bfloat16")
-    if not is_narrow and (wrong.dtype != np.float32 or (difference.error or 1) > MOST_FLOAT32_LOSS):
+    most = DEFAULT_LIMITS["bfloat16"] if needs_bits else MOST_FLOAT32_LOSS
+    if not is_narrow and (wrong.dtype != np.float32 or (difference.error or 1) > most):
         return None
     truth = evaluate_in_float64(case, pair.runner)
     wider = edit.retyped(case, lambda dtype: dtype == wrong.dtype, np.float32 if is_narrow else np.float64)
@@ -224,7 +226,7 @@ def precision_loss(outcome: Outcome, blame: Blame, pair: Pair) -> Precision | No
         value, true = fetch_tensor(outputs[name]), fetch_tensor(truth[name])
         return error_of(true.astype(np.float64), value.astype(np.float64)) if is_float(value.dtype) else 1
 
-    widened = pair.runner.run(pair.spec(blame), wider)
-    if widened.failure or error(widened.outputs) > DEFAULT_LIMITS[wrong.dtype.name] / 10:
+    widened = None if needs_bits else pair.runner.run(pair.spec(blame), wider)
+    if widened and (widened.failure or error(widened.outputs) > DEFAULT_LIMITS[wrong.dtype.name] / 10):
         return None
     return Precision(*(error(outcome.results[side].outputs) for side in SIDES))

@@ -43,6 +43,11 @@ class Evidence:
         return self.original.mismatch
 
     @property
+    def is_a_setting(self) -> bool:
+        """The side rounds to fewer bits by its own choice, and a switch ends that. No op is at fault."""
+        return self.precision is not None and self.origin.needs_bits
+
+    @property
     def blame(self) -> Blame:
         return tally(self.votes)
 
@@ -63,6 +68,8 @@ class Diagnosis:
     def is_same_bug(self, other: "Diagnosis") -> bool:
         """An error's fingerprint leaves out its line, which tells two bugs in one function apart."""
         own, theirs = self.evidence, other.evidence
+        if own.is_a_setting or theirs.is_a_setting:
+            return own.is_a_setting == theirs.is_a_setting and own.origin.switch == theirs.origin.switch
         if self.chain and self.source and other.source:
             return (self.fingerprint, self.source) == (other.fingerprint, other.source)
         if self.chain or not own.mismatch.failure:
@@ -133,7 +140,8 @@ def _gather(cause: Settled, bare: Evidence) -> Evidence:
     origin = find_origin(original, blame, pair)
     if blame in SIDES and origin.cured and cause.in_model:
         _require_cure_to_move_the_model(cause.in_model, blame, pair)
-    precision = precision_loss(original, blame, pair) if origin.where not in ("optimiser", "rewriter") else None
+    is_kernel = origin.where not in ("optimiser", "rewriter")
+    precision = precision_loss(original, blame, pair, origin.needs_bits) if is_kernel else None
     rounding_sized = pair.tolerance.is_users and is_rounding(original, cause.recording, pair)
     return Evidence(original, pair, tuple(votes), first_blame, origin, precision, rounding_sized)
 

@@ -21,6 +21,10 @@ class Origin:
     cured: Pair | None = None  # the pair without those passes, or at that level
     switch: tuple[Side, Switch] | None = None  # that cures it
 
+    @property
+    def needs_bits(self) -> bool:
+        return self.switch is not None and self.switch[1].adds_bits
+
 
 def with_options(pair: Pair, side: Side, options: Options) -> Pair:
     changed = pair.spec(side).with_options(options)

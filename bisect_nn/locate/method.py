@@ -22,7 +22,9 @@ def locate_faults(search: Search, ledger: Ledger) -> None:
             ledger.unsettled, ledger.unexplained = [], None
         if search.pair.is_symbolic and ledger.failing and not ledger.unsettled and (ledger.region or ledger.deferred):
             # Recorded values have fixed sizes, so below a pinned node the model is no longer the symbolic one.
-            ledger.give_up(ledger.left_open, Doubt("with symbolic dims, what follows an error cannot be tested"))
+            ledger.mark(ledger.failing, State.PINNED)
+            if untested := ledger.left_open:
+                ledger.give_up(untested, Doubt("with symbolic dims, they cannot be tested until that error is gone"))
         search.guesser.step_ends(search, ledger)
 
 

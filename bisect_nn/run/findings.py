@@ -38,6 +38,7 @@ class Verified:
 def make_findings(session: Session, ledgers: list[Ledger], staging: Path, known: Collection[str]) -> list[Verified]:
     """One for each bug, in graph order. Each cause is finished on its own, so one that is slow or fails costs no other.
 
+    A side's choice of fewer bits is one finding, and the last, or it would bury the faults.
     A cause that is not verified is withdrawn from its ledger. Bugs with a `known` fingerprint are not shrunk.
     """
     stale = _stale_annotations(session, ledgers, staging / "stale")
@@ -57,9 +58,10 @@ def make_findings(session: Session, ledgers: list[Ledger], staging: Path, known:
             return _verified(diagnosis, session, staging / f"unnumbered-{k}", shrinks)
 
         bugs: list[Verified] = []
-        for k, future in enumerate([scope.start(finish, k) for k in range(len(causes))]):
+        finished = [scope.start(finish, k) for k in range(len(causes))]
+        for k in sorted(range(len(causes)), key=lambda k: _is_a_setting(diagnoses[k])):
             try:
-                finding, diagnosis = future.result(), diagnoses[k].result()
+                finding, diagnosis = finished[k].result(), diagnoses[k].result()
                 first = next((n for n, bug in enumerate(bugs) if bug.diagnosis.is_same_bug(diagnosis)), None)
                 if first is not None:
                     places = tuple(dict.fromkeys([*bugs[first].finding.places, *diagnosis.cause.places]))
@@ -78,6 +80,10 @@ def make_findings(session: Session, ledgers: list[Ledger], staging: Path, known:
         folder = (staging / "stale").rename(staging / f"finding-{len(bugs) + 1}")
         bugs.append(replace(stale, finding=replace(stale.finding, repro=folder.name)))
     return _with_remedies(bugs, session, ledgers, staging)
+
+
+def _is_a_setting(diagnosis: Future[Diagnosis]) -> bool:
+    return diagnosis.exception() is None and diagnosis.result().evidence.is_a_setting
 
 
 def _at_its_sizes(finding: Finding, session: Session, where: Round) -> Finding:

@@ -118,7 +118,7 @@ class OpenVino(Backend):
             return []
         config = OpenVino({**self.options, "precision": "f32"}).config
         how = f"core.compile_model(model, {self.device!r}, {config})"
-        return [Switch({"precision": "f32"}, how, "arithmetic in fewer bits than float32 has")]
+        return [Switch({"precision": "f32"}, how, "arithmetic in fewer bits than float32 has", adds_bits=True)]
 
     def one_thread(self) -> Switch | None:
         how = 'core.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": 1}) (threads=1 in a spec)'

@@ -39,6 +39,7 @@ class _Setting(NamedTuple):
     option: str
     value: str
     cause: str
+    adds_bits: bool = False
 
 
 _SETTINGS = (
@@ -60,7 +61,12 @@ _SETTINGS = (
         "CPU", _PRODUCTS, "config.session.disable_prepacking", "1", "the kernel for weights that were packed ahead"
     ),
     _Setting(
-        "CUDA", _PRODUCTS, "provider.use_tf32", "0", "TF32, which is on by default and keeps 10 of float32's 23 bits"
+        "CUDA",
+        _PRODUCTS,
+        "provider.use_tf32",
+        "0",
+        "TF32, which is on by default and keeps 10 of float32's 23 bits",
+        True,
     ),
     _Setting("CUDA", "Conv", "provider.cudnn_conv_algo_search", "DEFAULT", "the algorithm that cuDNN's search picks"),
 )
@@ -80,7 +86,7 @@ def for_ops(provider: str, options: Options, op_types: Collection[str]) -> Itera
                 if kind == "config"
                 else f'InferenceSession(..., providers=[("{provider}", {{"{key}": "{setting.value}"}})])'
             )
-            yield Switch({setting.option: setting.value}, how, setting.cause)
+            yield Switch({setting.option: setting.value}, how, setting.cause, setting.adds_bits)
 
 
 def log_of(make_session: Callable[[], object]) -> str:
