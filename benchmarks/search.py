@@ -1,6 +1,6 @@
 """Measures bisect-nn. Usage: python -m benchmarks.search {speed,exports,scale,triage} [NAME...]
 
-speed   bisect-nn, one plain run (the floor) and Polygraphy's `debug reduce`, on the same models
+speed   bisect-nn, one plain run and Polygraphy's `debug reduce`, on the same models
 exports published models with no flags; the names are their files, which benchmarks/export_models.py writes
 scale   a fusion fault in a chain of 20,000 and of 50,000 nodes, and among 2.7 GB of weights
 triage  models per minute, and memory, at 20 and at 200 models
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,21 +38,25 @@ class Measured:
     seconds: float
     main_mb: float
     all_mb: float  # proportional, so pages that forked workers share count once
+    worker_mb: float  # the peak of the largest child
 
 
 def measure(command, cwd, memory=True):
-    started, main, total = time.perf_counter(), 0, 0
+    def peak(process):
+        return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+    started, main, total, worker = time.perf_counter(), 0, 0, 0
     process = psutil.Popen(list(map(str, command)), cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         try:
             if memory:
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                main = max(main, int(status.partition("VmHWM:")[2].split()[0]) * 1024)
-                total = max(total, sum(p.memory_full_info().pss for p in (process, *process.children(recursive=True))))
+                main, children = max(main, peak(process)), process.children(recursive=True)
+                worker = max([worker, *map(peak, children)])
+                total = max(total, sum(p.memory_full_info().pss for p in (process, *children)))
             process.wait(0.25)
         except (psutil.Error, OSError, IndexError):
             pass
-    return Measured(time.perf_counter() - started, main / 1e6, total / 1e6)
+    return Measured(time.perf_counter() - started, main / 1e6, total / 1e6, worker / 1e6)
 
 
 def resnet(*faults):
@@ -72,15 +77,27 @@ def resnet(*faults):
     return b.model(b.op("GlobalAveragePool", x)), b.feeds, culprits
 
 
+def with_open_dims(model, feeds, culprits):
+    for entry in model.graph.input:
+        dims = entry.type.tensor_type.shape.dim
+        dims[0].dim_param, dims[2].dim_param, dims[3].dim_param = "batch", "height", "width"
+    for dim in (dim for entry in model.graph.output for dim in entry.type.tensor_type.shape.dim):
+        dim.Clear()
+    return model, feeds, culprits
+
+
 SPEED_CASES = {
     "cnn, TVM Resize": lambda: models.host("resize_fractional_linear", blocks=18),
     "cnn, ORT fusion": lambda: models.host("ort_transpose_matvec", blocks=18),
     "cnn, TVM import error": lambda: models.host("maxpool_indices", blocks=18),
     "cnn, two faults": lambda: models.host("lppool_ceil", "ort_transpose_matvec", blocks=18),
     "cnn, healthy": lambda: models.host(blocks=18),
+    "cnn, healthy, open dims": lambda: with_open_dims(*models.host(blocks=18)),
+    "small cnn, healthy, open dims": lambda: with_open_dims(*models.host(blocks=6)),
     "resnet50, TVM LpPool": lambda: resnet("lppool_ceil"),
     "resnet50, ORT fusion": lambda: resnet("ort_transpose_matvec"),
     "resnet50, healthy": resnet,
+    "resnet50, healthy, open dims": lambda: with_open_dims(*resnet()),
 }
 
 
@@ -124,58 +141,80 @@ def header(*names):
     print("|---" * len(names) + "|")
 
 
-def speed(root, names):
-    header("Model, fault", "Nodes", "Floor s", "Tool", "Exact", "s", "Floors", "TVM compiles", "Peak MB")
+def speed(root, names, runs, peer):
+    header("Model, fault", "Nodes", "Plain s", "Tool", "Exact", "s", "Plain runs", "TVM compiles", "Peak MB")
     for number, name in enumerate(names or SPEED_CASES):
         model, feeds, culprits = SPEED_CASES[name]()
         folder = save(model, feeds, root / str(number))[0].parent
-        floor = float(
-            np.median([measure([*PLAIN_RUN, "model.onnx", "model.npz"], folder, False).seconds for _ in range(3)])
-        )
         ours, exact, compiles = run_bisect(folder, culprits)
         # Sampling memory takes a share of two cores, so time comes from runs without it.
-        ours.seconds = float(np.median([run_bisect(folder, culprits, memory=False)[0].seconds for _ in range(3)]))
+        commands = [*PLAIN_RUN, "model.onnx", "model.npz"], [*TOOL, "model.onnx", "--inputs", "model.npz"]
+        turns = [[measure(command, folder, memory=False).seconds for command in commands] for _ in range(runs)]
+        plain, ours.seconds = np.median(turns, axis=0)
         results = [("bisect-nn", ours, exact, compiles["b"])]
-        results += [("Polygraphy", *run_polygraphy(folder, model, feeds, culprits))] if culprits else []
+        results += [("Polygraphy", *run_polygraphy(folder, model, feeds, culprits))] if culprits and peer else []
         for k, (tool, measured, exact, count) in enumerate(results):
-            case = ("", "", "") if k else (name, len(model.graph.node), f"{floor:.1f}")
+            case = ("", "", "") if k else (name, len(model.graph.node), f"{plain:.1f}")
             row(
                 *case,
                 tool,
                 exact,
                 f"{measured.seconds:.1f}",
-                f"{measured.seconds / floor:.1f}",
+                f"{measured.seconds / plain:.1f}",
                 count,
                 f"{measured.all_mb:.0f}",
             )
 
 
-def plain_rest_seconds(session, report, folder):
-    """One plain run of the model less the findings' nodes. No search that tests those others can take much less."""
+def without_findings(session, report, folder):
+    """Saves the model less the findings' nodes, which a search must compile to find wrong values in them."""
     graph, pair = session.graph, session.pair
     places = (place for finding in report["findings"] for place in finding["places"])
     found = {graph.producer[next(filter(None, node["outputs"]))] for place in places for node in place}
     values = pair.believed.record(graph, session.sample.feeds, pair.runner).values
-    rest = cut(graph, set(graph.operators) - found, values).in_memory()
-    save(rest.model, rest.feeds, folder, "rest")
-    started = time.perf_counter()
-    printed = subprocess.run([*PLAIN_RUN, "rest.onnx", "rest.npz"], cwd=folder, capture_output=True, text=True).stdout
-    return "fails" if printed.split()[-1] == "error" else f"{time.perf_counter() - started:.1f}"
+    others = cut(graph, set(graph.operators) - found, values).in_memory()
+    return save(others.model, others.feeds, folder, "others")
 
 
-def exports(root, paths):
-    header("Model", "Nodes", "Findings", "Longest repro", "Rest agrees", "Floor s", "Rest s", "s", "Floors")
+def fixed(path, inputs, folder):
+    """None unless `fix` gives one model."""
+    measure([*TOOL, "fix", path, "--out", out := folder / f"{path.stem}-fixed"], folder, memory=False)
+    fix = json.loads((out / "report.json").read_text())["fix"]
+    return (
+        (out / fix["parts"][0]["model"], inputs)
+        if fix["status"] in ("fixed", "partial") and not fix["parts"][1:]
+        else None
+    )
+
+
+def exports(root, paths, runs, fix):
+    times = "Plain s", "Compiling s", "Of the model", "s", "Plain runs", "Compiling runs"
+    header("Model", "Nodes", "Findings", "Longest repro", "Others agree", *times, "Plain MB", "Largest worker MB")
     for path in (Path(path).resolve() for path in paths):
+        tool, inputs = [*TOOL, path, "--out", out := root / path.stem], root / "generated.npz"
+        first = measure(tool, root)
+        report = json.loads((out / "report.json").read_text())
         with Pool() as pool, open_session(pool, Settings(b="ort"), path) as session:
             session.start_backends()
-            np.savez(root / "generated.npz", **session.sample.feeds)
-            commands = [*PLAIN_RUN, path, "generated.npz"], [*TOOL, path, "--out", out := root / path.stem]
-            floor, seconds = np.median([[measure(c, root, False).seconds for c in commands] for _ in range(3)], axis=0)
-            report = json.loads((out / "report.json").read_text())
-            rest = plain_rest_seconds(session, report, root) if report["findings"] else ""
+            np.savez(inputs, **session.sample.feeds)
+            if not report["findings"]:
+                which, compiling = "as it is", (path, inputs)
+            elif compiling := fix and fixed(path, inputs, root):
+                which = "fixed"
+            else:
+                which, compiling = "less the findings", without_findings(session, report, root)
+        commands = [*PLAIN_RUN, path, inputs], [*PLAIN_RUN, *compiling], tool
+        turns = [[measure(command, root, memory=command is commands[1]) for command in commands] for _ in range(runs)]
+        plain, whole, seconds = np.median([[each.seconds for each in turn] for turn in turns], axis=0)
         repros = [onnx.load(out / finding["repro"] / "model.onnx").graph.node for finding in report["findings"]]
         found = len(repros), max(map(len, repros), default=""), "yes" if report["rest_agrees"] else "not shown"
-        row(path.stem, f"{report['nodes']:,}", *found, f"{floor:.1f}", rest, f"{seconds:.1f}", f"{seconds / floor:.1f}")
+        times = (
+            f"{plain:.1f}",
+            f"{whole:.1f}",
+            which,
+            *(f"{x:.1f}" for x in (seconds, seconds / plain, seconds / whole)),
+        )
+        row(path.stem, f"{report['nodes']:,}", *found, *times, f"{turns[0][1].main_mb:.0f}", f"{first.worker_mb:.0f}")
 
 
 def long_chain(folder, length):
@@ -250,9 +289,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["speed", "exports", "scale", "triage"])
     parser.add_argument("names", nargs="*", help="only these rows")
+    parser.add_argument("--runs", type=int, default=3, help="a time in speed or exports is the median of this many")
+    parser.add_argument("--no-peer", action="store_true", help="speed: leave out Polygraphy")
+    parser.add_argument("--fix", action="store_true", help="exports: also time the model that `bisect-nn fix` writes")
     arguments = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    parts = {
+        "speed": partial(speed, runs=arguments.runs, peer=not arguments.no_peer),
+        "exports": partial(exports, runs=arguments.runs, fix=arguments.fix),
+        "scale": scale,
+        "triage": triage,
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        {"speed": speed, "exports": exports, "scale": scale, "triage": triage}[arguments.part](
-            Path(scratch), arguments.names
-        )
+        parts[arguments.part](Path(scratch), arguments.names)

@@ -1,6 +1,6 @@
 """One plain run on ONNX Runtime and TVM, without bisect-nn: python plain_run.py MODEL INPUTS.npz
 
-Its time is the benchmark's floor, and it is Polygraphy's check. It adds a dot to runs.log.
+The benchmarks count time in such runs, and it is Polygraphy's check. It adds a dot to runs.log.
 """
 
 import os

@@ -109,6 +109,13 @@ def test_a_large_model_is_tried_at_a_size_of_one_and_with_an_empty_cache(bisect)
     assert {"batch": 1, "seq": 1, "past": 1, "total": 2} in tried and 0 in {dims["past"] for dims in tried}
 
 
+def test_the_sizes_that_a_large_model_runs_at_in_its_symbolic_compile_are_listed(bisect):
+    chain = " ".join(f"t{k + 1} = Neg(t{k})" for k in range(44))
+    report = bisect(text_model(f"g (float[L] t0) => (float[L] t44) {{ {chain} }}"), {"t0": f32([1, 2, 3])})
+    assert [each.dims for each in report.tried] == [{"L": 3}, {"L": 13}, {"L": 8}, {"L": 1}, "symbolic"]
+    assert report.compiles["b"] == 3
+
+
 def test_a_fault_at_another_length_is_found_unless_the_length_is_pinned(bisect):
     feeds = {"x": np.random.default_rng(0).normal(size=(1, 2, 15)).astype(f32)}
     report = bisect(text_model(POOL), feeds, shrink=False)

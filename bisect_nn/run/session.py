@@ -130,12 +130,17 @@ class Session:
             return
         if each.dims == "symbolic":
             self.notes = tuple(dict.fromkeys((*self.notes, *outcome.notes)))
-        dims = each.dims or {dim.label: dim.size for dim in open_dims(self.graph, each.sample)}
+        sizes = {dim.label: dim.size for dim in open_dims(self.graph, each.sample)}
         a, b = outcome.results.values()
-        errors = [math.inf if a.failure or b.failure else largest_error(a.outputs, b.outputs)]
-        errors += [math.inf if old.error is None else old.error for old in self.tried if old.dims == dims]
-        new = Tried(dims, max(errors) if max(errors) < math.inf else None)
-        self.tried = list({repr(tried.dims): tried for tried in (*self.tried, new)}.values())
+        error = math.inf if a.failure or b.failure else largest_error(a.outputs, b.outputs)
+        # A symbolic compile that goes wrong says nothing against its sizes.
+        for dims in (sizes, each.dims or sizes) if outcome.agrees else (each.dims or sizes,):
+            worst = max(
+                [error, *(math.inf if old.error is None else old.error for old in self.tried if old.dims == dims)]
+            )
+            new = Tried(dims, worst if worst < math.inf else None)
+            self.tried = list({repr(tried.dims): tried for tried in (*self.tried, new)}.values())
+        self.tried.sort(key=lambda tried: tried.dims == "symbolic")
 
     def require_tested(self) -> None:
         """Tuning records that match nothing, or a provider that runs no node, must not pass for sound."""
