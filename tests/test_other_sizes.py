@@ -204,6 +204,19 @@ def test_a_fault_that_only_the_blank_first_inputs_reach_is_not_passed(bisect):
     assert (report.exit_code, report.unresolved.nodes[0].op_type) == (3, "Shrink")
 
 
+def test_given_inputs_that_agree_are_changed_to_reach_the_other_branch(bisect):
+    text = """g (float[4] x) => (float[4] y) <float limit = {%s}> {
+        m = ReduceMean<keepdims=0>(x)  c = Greater(m, limit)
+        y = If(c) <then_branch = t () => (float[4] a) { a = Abs(x) },
+                   else_branch = e () => (float[4] b) { b = Sin(x) }> }"""
+    given, faulty = {"x": f32([1, 2, 3, 4])}, "planted:faults=Sin.values"
+    report = bisect(text_model(text % 0), given, b=faulty, shrink=False)
+    assert report.exit_code == 1 and "made negative" in report.inputs and "given inputs agree" in report.notes[0]
+    assert bisect(text_model(text % 0), given, b="planted").notes == ()
+    out_of_reach = bisect(text_model(text % -1000), given, b=faulty)
+    assert out_of_reach.verdict == "agree" and "Not run, so not tested: else_branch" in out_of_reach.notes[0]
+
+
 def test_a_side_that_is_right_only_on_its_first_run_is_not_repeatable(bisect):
     model = text_model("g (float[8] x) => (float[8] y) { a = Abs(x)  s = Sin(a)  y = Neg(s) }")
     report = bisect(model, {"x": np.arange(8, dtype=f32)}, b="racing")

@@ -76,10 +76,9 @@ def as_shipped(graph: Graph, sample: Sample, others: Sequence[Sample] = ()) -> G
         if inputs[name][axis].dim_param not in ("", label):
             inputs[name][axis].Clear()
     alike: dict[object, list[onnx.TensorShapeProto.Dimension]] = defaultdict(list)
-    for dim, (name, axis) in ((dim, axis) for dim in still_open for axis in dim.axes):
-        if not inputs[name][axis].dim_param:
-            sizes = (other.dims[dim.label] for other in others if other.dims)
-            alike[(dim.size, *sizes)].append(inputs[name][axis])
+    for dim in still_open:
+        sizes = (dim.size, *(other.dims[dim.label] for other in others if other.dims))
+        alike[sizes] += [inputs[name][axis] for name, axis in dim.axes if not inputs[name][axis].dim_param]
     for k, group in enumerate(group for group in alike.values() if len(group) > 1):
         for each in group:
             each.dim_param = f"shared_dim_{k}"

@@ -13,7 +13,7 @@ import onnx
 from bisect_nn.errors import Stuck, UsageError, listing
 from bisect_nn.graph import walk, weights
 from bisect_nn.graph.bodies import bodies
-from bisect_nn.graph.generate import generate_by
+from bisect_nn.graph.generate import Recipe, generate_by
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import Sample, regenerated
 from bisect_nn.graph.slicing import whole
@@ -49,8 +49,26 @@ def telling_samples(
     chooser = _Chooser(graph, runner, sides)
     better = [chooser.responsive(chooser.accepted(sample)) if sample.recipe else sample for sample in samples]
     better[0], more, missed = chooser.for_other_branches(better)
+    return better, more, _notes_on(missed)
+
+
+def into_other_branches(
+    graph: Graph, samples: Sequence[Sample], runner: Runner, sides: Sequence[Spec]
+) -> tuple[list[Sample], list[str]]:
+    """For samples that agree: the first with the user's own values changed too, and notes on what is still untested."""
+    first = samples[0]
+    shapes = {name: value.shape for name, value in first.feeds.items() if isinstance(value, np.ndarray)}
+    given = tuple(name for name in shapes if not (first.recipe and name in first.recipe.names))
+    changeable = replace(first, recipe=Recipe(given, shapes, (), 0))
+    chooser = _Chooser(graph, runner, sides, regenerates=False)
+    _, more, missed = chooser.for_other_branches([changeable, *samples[1:]])
+    note = "The given inputs agree. They were changed to run another branch of an If."
+    return [replace(each, recipe=None, notes=(*each.notes, note)) for each in more], _notes_on(missed)
+
+
+def _notes_on(missed: Sequence[Branch]) -> list[str]:
     not_run = listing((f"{branch} of If {label}" for label, branch in missed), most=4)
-    return better, more, [f"Not run, so not tested: {not_run}. Give --inputs that lead there."] * bool(missed)
+    return [f"Not run, so not tested: {not_run}. Give --inputs that lead there."] * bool(missed)
 
 
 def with_other_floats(sample: Sample) -> Iterator[Sample]:
@@ -62,7 +80,8 @@ def with_other_floats(sample: Sample) -> Iterator[Sample]:
 
 
 class _Chooser:
-    def __init__(self, graph: Graph, runner: Runner, sides: Sequence[Spec]) -> None:
+    def __init__(self, graph: Graph, runner: Runner, sides: Sequence[Spec], regenerates: bool = True) -> None:
+        self.regenerates = regenerates  # the inputs of a sample that the model refuses
         self.graph, self.runner, self.sides, self.trusted = graph, runner, sides, Believed.beside(sides).spec
 
     def _blanks(self, sample: Sample) -> list[str] | None:
@@ -71,7 +90,7 @@ class _Chooser:
         return None if result.failure else blank_among(result.outputs, self.graph.computed_outputs)
 
     def accepted(self, sample: Sample) -> Sample:
-        is_refused = self._blanks(sample) is None
+        is_refused = self.regenerates and self._blanks(sample) is None
         return (is_refused and accepted_sample(self.graph, sample, self.runner, self.sides)) or sample
 
     def responsive(self, sample: Sample) -> Sample:

@@ -13,6 +13,7 @@ from bisect_nn.locate.method import locate_faults
 from bisect_nn.locate.search import Guesser, Search
 from bisect_nn.probe.noise import look_closer
 from bisect_nn.probe.steadiness import require_no_chance_failure
+from bisect_nn.probe.telling_inputs import into_other_branches
 from bisect_nn.results import Report
 from bisect_nn.run import rounds
 from bisect_nn.run.conclusion import write_report
@@ -86,6 +87,13 @@ def _rounds_to_search(session: Session, ledgers: Sequence[Ledger], beyond: bool)
             yield from _differing(session, ledgers, rounds.at_other_sizes(first, verdict_of(ledgers) == "noise"))
         except Stopped as reason:
             raise Stopped(f"the given inputs agree, but {reason} before other sizes were tried") from None
+    if _agree(ledgers) and session.untested:
+        session.progress.update("try other branches")
+        sides = [first.pair.a, first.pair.b]
+        others, session.untested = into_other_branches(first.graph, session.compared, session.runner, sides)
+        yield from _differing(
+            session, ledgers, [[Round(first.graph, each, first.pair, is_extra=True) for each in others]]
+        )
 
 
 def _for_hidden_faults(session: Session, ledgers: Sequence[Ledger], first: Round) -> Iterator[Round]:

@@ -60,6 +60,7 @@ class Session:
         self.chosen: Future[Sample] = Future()  # the first sample, once final. A slow side may still be starting.
         self.rounds: list[Round] = []  # those that were searched
         self.tried: list[Tried] = []
+        self.compared: list[Sample] = []  # all that both sides have run
         self.notes: tuple[str, ...] = ()  # from the backends, on the whole model
         self.untested: list[str] = []  # notes on the parts of the model that no sample runs
         self.has_other_branches = False  # samples were added to run them
@@ -128,6 +129,7 @@ class Session:
         """One entry for each size, with the largest error at it."""
         if outcome is None:
             return
+        self.compared.append(each.sample)
         if each.dims == "symbolic":
             self.notes = tuple(dict.fromkeys((*self.notes, *outcome.notes)))
         sizes = {dim.label: dim.size for dim in open_dims(self.graph, each.sample)}
