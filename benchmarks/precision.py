@@ -1,7 +1,7 @@
 """Measures `bisect-nn precision`. Usage: python -m benchmarks.precision [--resnet FILE] [--mcpu CPU] [ROW...]
 
 minilm        Xenova/all-MiniLM-L6-v2 in float16 on TVM, from one sentence
-minilm-8      the same from eight sentences, of which two are held out
+minilm-8      the same from eight sentences, of which three are kept unseen
 peer          onnxconverter-common's auto_convert_mixed_precision on that one sentence, as it ships
 peer-on-ort   its search, with ONNX Runtime's fork of its converter. It judges on ONNX Runtime; the errors are TVM's.
 peer-on-tvm   the same, made to judge on TVM, and cut off after --peer-compiles
@@ -116,7 +116,7 @@ def ours(row, path, to, backend, run, limit, given, unseen):
     mixed = onnx.load(result.out / result.result)
     shutil.rmtree(result.out)
     compiles = f"{result.compiles['b']} compiles on {backend}"
-    show(row, path, mixed, run, given, unseen, len(result.keep), compiles, result.seconds)
+    show(row, path, mixed, run, given, unseen, len(result.keep), compiles, result.elapsed)
 
 
 class CutOff(Exception):

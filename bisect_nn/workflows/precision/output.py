@@ -30,7 +30,7 @@ def write_files(folder: Path, result: MixedModel) -> None:
         facts=list(_facts(result, len(result.outputs))),
         kept=_worst_first(result),
         code=code(result),
-        function=None if result.weights_only else TOOLS.FUNCTIONS.get(result.to),
+        function=_function(result),
         runtime=TRUSTED.title,
         chart=_chart(result) if result.trials else None,
     )
@@ -111,6 +111,11 @@ def _worst_first(result: MixedModel) -> list[KeptNode]:
     return sorted(result.kept, key=lambda entry: (-(entry.error_if_dropped or 0), -(entry.error_alone or 0)))
 
 
+def _function(result: MixedModel) -> str | None:
+    """The one that takes `code` as its arguments."""
+    return None if result.weights_only else TOOLS.FUNCTIONS.get(result.to)
+
+
 def code(result: MixedModel) -> str:
     """Python to paste. `ascii` leaves nothing of a name that a terminal could act on."""
     if result.to in HALVES:
@@ -139,6 +144,7 @@ def print_result(result: MixedModel) -> None:
         terminal.say(f"  The page explains {len(result.kept) - MOST_EXPLAINED} more.")
     if pasted := code(result):
         terminal.say()
+        terminal.say(f"For {TRUSTED.title}'s {_function(result)}" if _function(result) else "The keep list", "bold")
         terminal.say(pasted)
     terminal.say()
     paths = ", ".join(text.plain(result.out / name) for name in filter(None, (result.result, "report.html")))

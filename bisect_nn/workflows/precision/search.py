@@ -112,7 +112,7 @@ class Search:
         self._worst = max(self.searched, key=lambda example: plain.errors[example])
         self._rehearsed = {self._worst.shapes}
         while (found := self._solve_with_best_recipe(keep)) is not None:
-            self.progress.update("check the unseen samples")
+            self.progress.update("check the unseen samples", len(found))
             trial = self.real.trials[self.conversion, found]
             for group in self.split.unseen_groups:
                 if self.real.measure(self.conversion, found, group).error(group) > self.limit:
