@@ -256,3 +256,44 @@ def test_all_that_is_wrong_with_a_map_is_said_at_once(compare, tmp_path):
         compare(model(LAYERS), tensors_of(model(LAYERS), X) | {"short": np.ones(3, "f")}, map="map.csv")
     assert re.findall(r"line (\d)", str(refusal.value)) == ["2", "3", "4", "5"]
     assert (tmp_path / "out/mapping.csv").read_text().count(",wrong,") == 3
+
+
+def dynamic(body, rows="n", **constants):
+    built = model(body, f"float[{rows},8] y", **constants)
+    built.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [rows, 8]))
+    return built
+
+
+def test_a_copy_that_is_right_at_one_size_only(compare):
+    original, one = dynamic("s = Sin(x)  y = Softmax<axis=1>(s)"), {"x": X["x"][:1]}
+    body = "s = Sin(x)  f = Reshape(s, flat)  m = Softmax<axis=1>(f)  y = Reshape(m, rows_of_8)"
+    mixes_rows = dynamic(body, flat=np.int64([1, -1]), rows_of_8=np.int64([-1, 8]))
+    comparison, printed = compare(original, inputs=one, model_b=mixes_rows)
+    assert (comparison.verdict, comparison.first_divergent, comparison.dims) == ("diverges", "y", {"n": 3})
+    assert "agree, but at n=3" in printed and np.load("out/inputs/inputs.npz")["x"].shape == (3, 8)
+    assert compare(original, inputs=one, model_b=mixes_rows, shapes={"x": (1, 8)})[0].verdict == "agree"
+
+    frozen = "s = Sin(x)  f = Reshape(s, one_row)  y = Softmax<axis=1>(f)"
+    comparison, printed = compare(original, inputs=one, model_b=dynamic(frozen, one_row=np.int64([1, 8])))
+    assert comparison.verdict == "diverges" and "at n=3 side b fails" in printed
+    comparison, printed = compare(original, inputs=None, model_b=dynamic(frozen, 2, one_row=np.int64([2, 8])))
+    assert comparison.verdict == "agree" and "takes only n=2" in printed
+    comparison, _ = compare(original, inputs=one, b="ort")
+    assert (comparison.verdict, [each.dims["n"] for each in comparison.tried]) == ("agree", [1, 3, 2])
+
+
+def test_a_branch_that_the_first_inputs_do_not_take(compare):
+    def net(positive, negative):
+        branches = f"then_branch = t () => (float[2] p) {{ p = {positive}(x) }}, "
+        branches += f"else_branch = e () => (float[2] q) {{ q = {negative}(x) }}"
+        return text_model(f"g (float[2] x, bool c) => (float[2] y) {{ y = If<{branches}>(c) }}")
+
+    for copy in net("Sin", "Tan"), net("Tan", "Cos"):
+        assert compare(net("Sin", "Cos"), inputs=None, model_b=copy)[0].first_divergent == "y"
+
+
+def test_two_sizes_for_one_dim_get_a_message(compare):
+    added = text_model("g (float[n] p, float[n] q) => (float[n] y) { y = Add(p, q) }")
+    with pytest.raises(bisect_nn.UsageError, match="'n' is 2 in 'p' and 3 in 'q'"):
+        compare(added, inputs={"p": np.ones(2, "f"), "q": np.ones(3, "f")}, b="ort")
+    assert "'n' is 2 in 'p'" in compare(added, inputs={"p": np.ones(2, "f"), "q": np.ones(1, "f")}, b="ort")[1]

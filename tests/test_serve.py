@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 from bisect_nn import UsageError, serve
+from bisect_nn.web import child
 from tests.models import FIXTURES, chain, cnn, text_model
 from tests.serving import Server, errors, saved, zipped
 
@@ -81,6 +82,20 @@ def test_the_page_sets_no_program_or_file(server, form, tmp_path):
     for side in f"cmd:run={sys.executable}", f"ort:python={sys.executable}", f"dump:path={tmp_path}", "cmd":
         assert "does not offer" in errors(server.request(form, {"job": "compare", "b": side}))["b"]
     assert not (tmp_path / "ran").exists() and "Runs of this model" not in server.request(form).text
+
+
+def test_no_python_that_it_receives_is_run(server, tmp_path):
+    code, model = ("net.py", f"open({str(tmp_path / 'ran')!r}, 'w')".encode()), cnn()[0].SerializeToString()
+    for files in [code], [code, ("net.py:build.onnx", model)]:
+        assert "never runs" in errors(server.upload(*files))["model"]
+    (tmp_path / code[0]).write_bytes(code[1])
+    with pytest.raises(UsageError, match="never runs"):
+        child.job("bisect", {"model": str(tmp_path / "net.py:build.onnx")})
+    fields = {"job": "precision", "b": "ort", "metric": f"{tmp_path}/net.py:f", "onnx": "net.py", "model": "net.py:f"}
+    page = server.upload(("net.onnx", model), code).location
+    shown = server.wait_for(server.request(page, fields | {"budget": "0.01"}).location)
+    assert "net.py" not in shown and not (tmp_path / "ran").exists()
+    server.request(f"{page}/delete", {})
 
 
 @pytest.mark.parametrize("name", ["../escaped", "a/../../../../escaped", r"..\\escaped", "{outside}/escaped"])
@@ -171,10 +186,10 @@ def test_no_input_file_is_left_out(server, form):
 def job_of(server):
     """The child whose output goes to a run's folder."""
     while True:
-        for child in psutil.Process(server.process.pid).children():
+        for process in psutil.Process(server.process.pid).children():
             with contextlib.suppress(psutil.Error):
-                if any("/runs/" in file.path for file in child.open_files()):
-                    return child
+                if any("/runs/" in file.path for file in process.open_files()):
+                    return process
         time.sleep(0.1)
 
 

@@ -25,7 +25,7 @@ from bisect_nn.settings import Settings
 from bisect_nn.tensors.shapes import Shapes
 from bisect_nn.tensors.store import fetch_tensor
 from bisect_nn.web.store import Model, Tensor, new_id
-from bisect_nn.web.uploads import files_in, model_in
+from bisect_nn.web.uploads import files_in, model_in, require_no_python
 from bisect_nn.workers.child import Child, Died, tell
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.feeds import GivenInputs, choose_samples
@@ -175,7 +175,7 @@ def device_inputs(files: Files, path: Path) -> None:
     with open_run(Settings()) as run, zipfile.ZipFile(path, "w") as archive:
         graph, sides = load_graph(files.model, run.runner.scratch), [*map(parse_spec, files.specs.values())]
         dumps = [read_dump(dump, run.runner.scratch / "dump") for dump in files.dumps.values()]
-        samples = choose_samples(graph, files.given, dumps, run.runner, sides)
+        samples = choose_samples(graph, files.given, dumps, run.runner, sides)[0]
         for k, sample in enumerate(samples, 1):
             folder, inside = run.staging / str(k), f"sample-{k}/" * bool(samples[1:])
             for name in write_inputs(folder, sample.feeds, files.layout).values():
@@ -184,4 +184,5 @@ def device_inputs(files: Files, path: Path) -> None:
 
 
 def job(function: str, arguments: dict[str, Any]) -> None:
+    require_no_python(Path(arguments["model"]))  # a release that took no Python may have stored any name
     getattr(bisect_nn, function)(**arguments, progress=tell)

@@ -12,9 +12,8 @@ from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.web.jobs import JOBS
 from bisect_nn.web.sides import Sides
 from bisect_nn.web.store import Model
-from bisect_nn.workflows.precision.request import DEFAULT_LIMITS
+from bisect_nn.workflows.precision.request import DEFAULT_LIMITS, TITLES
 
-TITLES = {name: name for name in DEFAULT_LIMITS}
 DUMP = "dump"
 Condition = Mapping[str, Sequence[str]]  # other fields, each with the values that it must have one of
 
@@ -36,6 +35,9 @@ def _jobs(*names: str) -> Condition:
 
 
 _SEARCHES, _WITH_TOLERANCE = _jobs("find", "fix"), _jobs("find", "fix", "compare")
+_LIMIT_HINT = "Relative to each output's largest value. By default " + ", ".join(
+    f"{limit} for {TITLES[name]}" for name, limit in DEFAULT_LIMITS.items()
+)
 SETTINGS = (
     Field(
         "keep",
@@ -46,7 +48,7 @@ SETTINGS = (
         when=_jobs("fix"),
     ),
     Field("to", "Convert to", "choice", default=next(iter(TITLES)), choices=TITLES, when=_jobs("precision")),
-    Field("max_error", "Largest error", "number", "Relative to each output's largest value.", when=_jobs("precision")),
+    Field("max_error", "Largest error", "number", _LIMIT_HINT, when=_jobs("precision")),
     Field(
         "weights_only",
         "Convert only the weights",

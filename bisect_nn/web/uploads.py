@@ -13,6 +13,7 @@ from pathlib import Path
 from werkzeug.datastructures import FileStorage
 
 from bisect_nn.errors import UsageError, listing
+from bisect_nn.frontends.torch.request import is_pytorch
 from bisect_nn.tensors.files import npz_members
 
 MOST_FILES = 50_000
@@ -175,4 +176,14 @@ def model_in(folder: Path) -> Path:
             f"The upload holds {len(models)} .onnx or .onnxtxt files, among {listing(file.name for file in files)}. "
             "Give one model, with its weight files."
         )
+    require_no_python(models[0])
     return models[0]
+
+
+def require_no_python(model: Path) -> None:
+    """The jobs would take a name such as net.py:a.onnx for a function, and run the net.py that came with it."""
+    if is_pytorch(model):
+        raise UsageError(
+            f"{model.name} names Python, which the page never runs. Upload an .onnx file with a plain name, "
+            "or check a PyTorch module in a terminal with `bisect-nn FILE.py:FUNCTION`."
+        )

@@ -1,27 +1,27 @@
 """The steps of a comparison."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import onnx
 
 from bisect_nn.errors import CannotRun, Stopped, Stuck, UsageError, listing
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample, resolve_inputs
+from bisect_nn.graph.inputs import Sample
 from bisect_nn.graph.load import load_graph
-from bisect_nn.graph.slicing import whole
 from bisect_nn.probe.recording import Believed, Recording, expose
 from bisect_nn.progress import Progress
+from bisect_nn.report.text import dims_label, message_of
 from bisect_nn.results import SIDES, BackendInfo, Side
 from bisect_nn.run.opening import Run
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.scope import in_parallel, overtime, raise_if_stopped
 from bisect_nn.tensors.compare import Tolerance, compare_all, error_of
-from bisect_nn.tensors.store import Held, fetch
+from bisect_nn.tensors.store import Held
 from bisect_nn.workflows.compare.corrections import Unmapped
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.feeds import FITTING, GivenInputs, choose_samples, inputs_in
@@ -38,6 +38,7 @@ from bisect_nn.workflows.compare.reach import Reach, ranked
 from bisect_nn.workflows.compare.results import EXIT_CODES, Comparison, Coverage, Link, Row, Span, Verdict
 from bisect_nn.workflows.compare.second_model import HALF_FACTOR, SecondModel, past_the_names, tolerance_factor
 from bisect_nn.workflows.compare.sides import Mapper, Tensors, fill_from_backend
+from bisect_nn.workflows.compare.trials import Trial, Trials, at_the_sizes_of
 
 MOST_RANKED = 10
 
@@ -62,19 +63,24 @@ class Comparer:
         runner.pool.warm([self.believed.spec, *self.specs.values()])
         if request.model_b and "b" not in self.specs:
             raise UsageError("--model-b is run on side b, which is a dump. Give a backend as --b, or drop --model-b.")
-        self.graph = graph = load_graph(request.model, runner.scratch)
+        graph = load_graph(request.model, runner.scratch)
         self.copy = load_graph(request.model_b, runner.scratch) if request.model_b else None
         if self.copy and self.copy.inputs.keys() != graph.inputs.keys():
             raise UsageError(
                 f"The models' inputs differ: {listing(graph.inputs)} and {listing(self.copy.inputs)}. Name them alike."
             )
+        self.graph, fixed = at_the_sizes_of(self.copy, graph) if self.copy else (graph, {})
         self.dumps = {s: read_dump(p, runner.scratch / "dump") for s, p in request.sides.items() if isinstance(p, Path)}
         self.mapped = [side for side in SIDES if side in self.dumps or (side == "b" and self.copy)]
         if request.corrections and not self.mapped:
             raise UsageError("--map is for a dump or --model-b. Two backends on one model share its names.")
         self.sample = Sample({}, "not chosen yet", ())
-        self.names = compared_tensors(graph)
+        self.names = compared_tensors(self.graph)
         self.notes = [note for dump in self.dumps.values() for note in dump.notes]
+        self.notes += [f"The second model takes only {dims_label(fixed)}."] if fixed else []
+        self.trials, self.trials_run = Trials(self.graph, self.copy, self.specs, runner), list[Trial]()
+        self.elsewhere: str | None = None  # how the sides differ, when the given inputs agree
+        self.dims: dict[str, int] | None = None
         self.stage = "start backends"
         self.versions: dict[Side, str] = {}
         self.sides = {side: Tensors() for side in SIDES}
@@ -95,39 +101,67 @@ class Comparer:
     def run(self) -> Comparison:
         try:
             self.versions = dict(zip(self.specs, in_parallel(self.runner.version, self.specs.values()), strict=True))
-            recording = self._record()
-            self._collect(recording)
-            with overtime():
-                self._measure()
-                reach = self._find_divergent(recording)
-            self._rank(reach)
+            self.stage, dumps, specs = "choose inputs", list(self.dumps.values()), list(self.specs.values())
+            samples, for_branches, untested = choose_samples(self.graph, self.request.inputs, dumps, self.runner, specs)
+            self.notes += untested
+            self._tabulate(self._worst_of(samples))
+            if not self.dumps and not self._has_random_ops():
+                self._look_beyond(for_branches)
         except Stopped as reason:
             self.stop_reason = self.stop_reason or str(reason)
         return self._conclude()
 
-    def _record(self) -> Recording:
-        self.stage, graph, runner = "record", self.graph, self.runner
-        dumps, specs = list(self.dumps.values()), list(self.specs.values())
-        samples = choose_samples(graph, self.request.inputs, dumps, runner, specs)
-        self.sample = max(samples, key=self._output_error) if samples[1:] else samples[0]
-        if samples[1:]:
-            self.notes.append(f"The outputs were compared on {len(samples)} samples. They differ most on this one.")
+    def _has_random_ops(self) -> bool:
+        return bool(self.graph.random or (self.copy and self.copy.random))
+
+    def _try(self, sample: Sample) -> Trial:
+        self.trials_run.append(trial := self.trials.run(sample, self._tolerance()[0], self.sides["b"].links))
+        return trial
+
+    def _worst_of(self, samples: Sequence[Sample]) -> Sample:
+        if not samples[1:]:
+            return samples[0]
+        self.notes.append(f"The outputs were compared on {len(samples)} samples, to choose the worst for the table.")
+        return max(map(self._try, samples), key=lambda trial: (trial.differs, trial.error)).sample
+
+    def _look_beyond(self, for_branches: Sequence[Sample]) -> None:
+        """One sample that agrees is not the model. The table is made anew on the first other one that does not."""
+        if self._unresolved() or self._try(self.sample).failures or self._differs():
+            return
+        self.stage = "try other sizes"
         try:
-            return self.believed.record(graph, self.sample.feeds, runner)
+            trials = map(self._try, chain(for_branches, self.trials.resized(self.sample)))
+            trial = next((each for each in trials if each.differs), None)
+        except Stopped as reason:
+            raise Stopped(f"the given inputs agree, but {reason} before other sizes were tried") from None
+        if trial is None:
+            return
+        where = f"at {dims_label(trial.sample.dims)}" if trial.sample.dims else f"on inputs {trial.sample.source}"
+        failures = [f"side {side} fails to {f.stage}: {message_of(f)}" for side, f in trial.failures.items()]
+        if failures[1:] or any(failure.kind == "timeout" for failure in trial.failures.values()):
+            self.doubts.append(f"the given inputs agree, but {where} {failures[0]}")
+            return
+        self.dims = trial.sample.dims
+        self.elsewhere = f"The given inputs agree, but {where} {next(iter(failures), 'the outputs differ.')}"
+        if not failures:
+            self._tabulate(trial.sample)
+
+    def _tabulate(self, sample: Sample) -> None:
+        self.stage, self.sample, self.sides = "record", sample, {side: Tensors() for side in SIDES}
+        self.rows, self.weights = {}, []
+        try:
+            recording = self.believed.record(self.graph, sample.feeds, self.runner)
         except Stuck as reason:
+            if sample.clash:
+                raise UsageError(f"{sample.clash} Give inputs in which it has one size.") from None
             raise CannotRun(f"{reason}. Check the model and its inputs.") from None
-
-    def _output_error(self, sample: Sample) -> float:
-        cases = {"a": whole(self.graph, sample.feeds), "b": whole(self.copy or self.graph, self._feeds_of_b(sample))}
-        a, b = in_parallel(lambda side: self.runner.run(self.specs[side], cases[side]), SIDES)
-        if a.failure or b.failure:
-            return math.inf
-        twins = dict(zip(a.outputs, b.outputs.values(), strict=False)) | b.outputs  # by name, or else by position
-        return max((error_of(value, twins[name]) for name, value in a.outputs.items() if name in twins), default=0)
-
-    def _feeds_of_b(self, sample: Sample) -> Mapping[str, Held]:
-        given = {name: fetch(value) for name, value in sample.feeds.items()}
-        return resolve_inputs(self.copy, given, None, 0)[0].feeds if self.copy else sample.feeds
+        if sample.clash:
+            self.notes.append(f"{sample.clash} The model runs all the same. Check the inputs.")
+        self._collect(recording)
+        with overtime():
+            self._measure()
+            reach = self._find_divergent(recording)
+        self._rank(reach)
 
     def _collect(self, recording: Recording) -> None:
         self.stage, graph, spill = "run both sides", self.graph, self.runner.scratch / "fit"
@@ -160,7 +194,7 @@ class Comparer:
 
     def _run_copy(self, copy: Graph, mapper: Mapper, spill: Path) -> Tensors:
         graph, own = self.graph, Tensors()
-        fill_from_backend(own, copy, self._feeds_of_b(self.sample), self.specs["b"], self.runner, {})
+        fill_from_backend(own, copy, self.trials.feeds_of_b(self.sample), self.specs["b"], self.runner, {})
         own.note_fusion(Tolerance(factor=tolerance_factor(graph, copy)))
         self._second = SecondModel(copy, own.values)
         entries = self._second.entries()
@@ -173,7 +207,7 @@ class Comparer:
         lost = [name for name in graph.computed_outputs if name not in sources]
         if lost and not set(sources.values()).issuperset(copy.computed_outputs):
             self.doubts.append(f"no output of the second model matches {listing(lost)}")
-        return replace(found, hides_fusion=own.hides_fusion, failure=own.failure, notes=own.notes)
+        return replace(found, hides_fusion=own.hides_fusion, failure=own.failure, notes=own.notes, idle=own.idle)
 
     def _rerun(self, nodes: Sequence[int], values: Mapping[str, Held]) -> Mapping[str, Held]:
         nodes = [node for node in nodes if node not in self.graph.random]
@@ -242,7 +276,8 @@ class Comparer:
         for side, tensors in self.sides.items():
             if failure := tensors.failure:
                 return f"side {side} fails to {failure.stage} the model as it is: {failure.message[:300]}"
-        return self.stop_reason or next(iter(self.doubts), None)
+        idle = [tensors.idle for tensors in self.sides.values() if tensors.idle]
+        return self.stop_reason or next(iter(self.doubts + idle), None)
 
     def _may_be_of_other_inputs(self) -> bool:
         """Generated inputs are the dump's own only if the device was given them."""
@@ -255,11 +290,14 @@ class Comparer:
         rows = [row for row in self.rows.values() if row.tensor in made]
         return bool(rows) and all(row.accumulated_error > FITTING for row in rows)
 
-    def _conclude(self) -> Comparison:
-        graph, request, sides, rows = self.graph, self.request, self.sides, self.rows.values()
-        tolerance, rule = self._tolerance()
-        a, b = ({**sides[side].values, **sides[side].plain_outputs} for side in SIDES)
-        outputs = {name: a[name] for name in graph.outputs if name in a and name in b}
+    def _outputs(self) -> tuple[dict[str, Held], dict[str, Held]]:
+        """Those that both sides have."""
+        a, b = ({**self.sides[side].values, **self.sides[side].plain_outputs} for side in SIDES)
+        names = [name for name in self.graph.outputs if name in a and name in b]
+        return {name: a[name] for name in names}, {name: b[name] for name in names}
+
+    def _differs(self) -> bool:
+        (outputs, others), rows = self._outputs(), self.rows.values()
         # Where no output or no local error speaks for a tensor, its own difference counts.
         ends = [
             row
@@ -268,7 +306,11 @@ class Comparer:
             or not (self.stop_reason or row.harmless or row.misnamed or (outputs and row.local_error is not None))
         ]
         differs = any(row.divergent for row in rows) or any(row.share_over_tolerance for row in ends)
-        differs = differs or compare_all(outputs, b, tolerance) is not None
+        return differs or compare_all(outputs, others, self._tolerance()[0]) is not None
+
+    def _conclude(self) -> Comparison:
+        request, sides, rows = self.request, self.sides, self.rows.values()
+        (outputs, others), differs = self._outputs(), self._differs() or self.elsewhere is not None
         if self._may_be_of_other_inputs():
             differs, self.span = False, None
             self.doubts.append(
@@ -276,9 +318,10 @@ class Comparer:
                 "Give the inputs that it was made from with --inputs"
             )
         verdict: Verdict = "diverges" if differs else "unresolved" if self._unresolved() else "agree"
-        if graph.random:
+        if self._has_random_ops():
             self.notes.append(
-                "The model has random ops. Backends share one draw; a dump or a second model has its own."
+                "The model has random ops, so only these inputs were compared. "
+                "Backends share one draw; a dump or a second model has its own."
             )
         return Comparison(
             verdict=verdict,
@@ -288,8 +331,8 @@ class Comparer:
             backends={side: _info(request.sides[side], self.versions.get(side, "unknown")) for side in SIDES},
             inputs=self.sample.source,
             input_files={},
-            tolerance=rule,
-            output_errors={name: error_of(value, b[name]) for name, value in outputs.items()},
+            tolerance=self._tolerance()[1],
+            output_errors={name: error_of(value, others[name]) for name, value in outputs.items()},
             first_divergent=next((row.tensor for row in rows if row.divergent and differs), None),
             span=self.span,
             ranking=tuple(row.tensor for row in ranked(rows)[:MOST_RANKED]),
@@ -297,10 +340,17 @@ class Comparer:
             hides_fusion=tuple(side for side in SIDES if sides[side].hides_fusion),
             mapping={side: _coverage(sides[side].links) for side in self.mapped if sides[side].links},
             skipped=tuple(problem for dump in self.dumps.values() for problem in dump.skipped),
-            notes=(*self.sample.notes, *self.notes, *(f"Side {s}: {note}" for s in SIDES for note in sides[s].notes)),
+            notes=(
+                *self.sample.notes,
+                *dict.fromkeys(self.notes),
+                *(f"Side {s}: {note}" for s in SIDES for note in sides[s].notes),
+            ),
             tensors=tuple(rows),
             weights=tuple(self.weights),
             out=self.out,
+            tried=self.trials.tried(self.trials_run),
+            dims=self.dims,
+            elsewhere=self.elsewhere,
         )
 
     @property

@@ -67,8 +67,8 @@ def _from_nhwc(misread: Held) -> Held:
 
 def choose_samples(
     graph: Graph, given: GivenInputs, dumps: Sequence[Dump], runner: Runner, sides: Sequence[Spec]
-) -> list[Sample]:
-    """With a dump there is one. Generated values are those that the other commands start with."""
+) -> tuple[list[Sample], list[Sample], list[str]]:
+    """As `telling_samples`, so generated values are those that the other commands start with. A dump has one sample."""
 
     def misfit(sample: Sample) -> tuple[float, float]:
         return _misfit(graph, sample, dumps, runner, Believed.beside(sides).spec)
@@ -79,7 +79,7 @@ def choose_samples(
         raise UsageError(f"A dump is of one run, and --inputs has {len(samples)} samples. Give the one that it is of.")
     if dumps and given.raw(graph):
         samples = [_in_the_layout_that_fits(graph, given, samples[0], misfit)]
-    return telling_samples(graph, samples, runner, sides)[0] if any(each.recipe for each in samples) else samples
+    return telling_samples(graph, samples, runner, sides)
 
 
 def _in_the_layout_that_fits(

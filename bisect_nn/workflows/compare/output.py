@@ -176,11 +176,13 @@ def _first(row: Row, span: Span) -> Iterable[tuple[str, str]]:
 def facts(comparison: Comparison) -> Iterable[tuple[str, str]]:
     if comparison.unfinished:
         yield "warning", text.plain(f"{comparison.unfinished[0].upper()}{comparison.unfinished[1:].rstrip('.')}.")
+    if comparison.elsewhere:
+        yield "sizes" if comparison.dims else "branch", text.plain(comparison.elsewhere, 800)
     yield "outputs", _outputs(comparison.output_errors)
     first = next((row for row in comparison.tensors if row.tensor == comparison.first_divergent), None)
     if first and comparison.span:
         yield from _first(first, comparison.span)
-    elif comparison.verdict == "diverges" and not comparison.unfinished:
+    elif comparison.verdict == "diverges" and not (comparison.unfinished or comparison.elsewhere):
         yield "first", "No node's own error is over tolerance and reaches the outputs, so no op shows as the cause."
     if harmless := [row.tensor for row in comparison.tensors if row.harmless]:
         yield "harmless", f"{_some(harmless)}: over tolerance, but on these inputs the model absorbs it"
@@ -195,6 +197,8 @@ def facts(comparison: Comparison) -> Iterable[tuple[str, str]]:
         )
     what = f"{text.count(len(comparison.tensors), 'tensor')} of {comparison.model}; inputs: {comparison.inputs}"
     yield "compared", text.plain(what)
+    if comparison.tried[1:]:
+        yield "sizes tried", "; ".join(text.dims_label(each.dims) for each in comparison.tried)
     yield "tolerance", comparison.tolerance
     for side, coverage in comparison.mapping.items():
         yield (

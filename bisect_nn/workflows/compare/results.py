@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from bisect_nn.results import BackendInfo, CommandResult, Node, Side
+from bisect_nn.results import BackendInfo, CommandResult, Node, Side, Tried
 from bisect_nn.tensors.metrics import Metrics
 
 COMPARISON_VERSION = 1
@@ -92,3 +92,6 @@ class Comparison(CommandResult):
     weights: tuple[Row, ...]
     out: Path = field(metadata={"json": False})
     schema_version: int = COMPARISON_VERSION
+    tried: tuple[Tried, ...] = ()  # the sizes at which the outputs were compared
+    elsewhere: str | None = None  # when the given inputs agree and others do not: on which, and how
+    dims: dict[str, int] | None = None  # the sizes of those

@@ -44,7 +44,7 @@ def _holds_codes(dtype: np.dtype) -> bool:
 def past_the_names(
     graph: Graph, expected: Mapping[str, Held], copy: Graph, entries: Sequence[Entry], run: Run, links: list[Link]
 ) -> list[Link]:
-    """Adds the tensors that the copy has renamed. They are found by their values and their place in the graph."""
+    """Adds the tensors that the copy has renamed. They are found by their values and their neighbours."""
     named = {link.tensor: link.source for link in links if link.status == "matched"}
     if tolerance_factor(graph, copy) > 1 and 2 * len(named) > sum(bool(link.tensor) for link in links):
         return links  # what a quantiser adds is near to the model's tensors, and stands for none of them
@@ -64,7 +64,7 @@ def past_the_names(
         if source == link.source or link.status == "wrong":
             return link
         if source and best_fit(other.values[source], expected[link.tensor], ""):
-            return Link(link.side, link.tensor, source, "matched", note="by its values and its place")
+            return Link(link.side, link.tensor, source, "matched", note="by its values and its neighbours")
         return Link(link.side, link.tensor, "", "unmatched")
 
     links = [paired(link) for link in links if link.tensor]

@@ -35,6 +35,7 @@ class Tensors:
     hides_fusion: bool = False
     is_half: bool = False  # it holds float32 tensors in 16 bits
     notes: tuple[str, ...] = ()
+    idle: str = ""  # why its options had no part in that run
     nodes_left: int = 0
     problems: tuple[str, ...] = ()  # with the mapping
 
@@ -52,7 +53,7 @@ def fill_from_backend(
 
     def run_plainly() -> None:
         result = runner.run(spec, whole(graph, feeds))
-        tensors.notes = result.notes
+        tensors.notes, tensors.idle = result.notes, result.coverage.untested
         if result.failure:
             tensors.failure = result.failure
         else:

@@ -1,0 +1,86 @@
+"""Plain runs of both sides, which show on which inputs a table is worth making."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from bisect_nn.graph.generate import dims_of
+from bisect_nn.graph.index import Graph
+from bisect_nn.graph.inputs import Sample, resolve_inputs
+from bisect_nn.graph.sizes import Dim, declaring, open_dims
+from bisect_nn.graph.slicing import whole
+from bisect_nn.probe.other_sizes import other_sizes
+from bisect_nn.probe.recording import Believed
+from bisect_nn.results import SIDES, Failure, Side, Tried
+from bisect_nn.runtimes.spec import Spec
+from bisect_nn.scope import in_parallel
+from bisect_nn.tensors.compare import Tolerance, compare_all, largest_error
+from bisect_nn.tensors.store import Held, fetch
+from bisect_nn.workers.runner import Runner
+from bisect_nn.workflows.compare.mapping import best_fit, fitted
+from bisect_nn.workflows.compare.results import Link
+
+MOST_SIZES = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    sample: Sample
+    failures: Mapping[Side, Failure]
+    differs: bool = True
+    error: float = math.inf
+
+
+def at_the_sizes_of(copy: Graph, graph: Graph) -> tuple[Graph, dict[str, int]]:
+    """`graph` with the dynamic dims that `copy` has fixed, and those sizes. A copy is often made for one size."""
+    dims = []
+    for name, entry in graph.inputs.items():
+        ours, theirs = dims_of(entry) or (), dims_of(copy.inputs[name]) or ()
+        for k, (dim, size) in enumerate(zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()):
+            if isinstance(dim, str) and isinstance(size, int):
+                dims.append(Dim(dim or f"{name}[{k}]", size, ((name, k),)))
+    fixed = Graph(declaring(graph.model, dims), graph.folder) if dims else graph
+    return fixed, {dim.label: dim.size for dim in dims}
+
+
+@dataclass(frozen=True)
+class Trials:
+    graph: Graph
+    copy: Graph | None  # what side b runs, if not `graph`
+    specs: Mapping[Side, Spec]
+    runner: Runner
+
+    def feeds_of_b(self, sample: Sample) -> Mapping[str, Held]:
+        """A float16 copy may take its inputs so."""
+        if self.copy is None:
+            return sample.feeds
+        return resolve_inputs(self.copy, {name: fetch(value) for name, value in sample.feeds.items()}, None, 0)[0].feeds
+
+    def run(self, sample: Sample, tolerance: Tolerance, links: Sequence[Link] = ()) -> Trial:
+        """`links` say which of the copy's outputs is which. Without them the name does, or else the position."""
+        cases = {"a": whole(self.graph, sample.feeds), "b": whole(self.copy or self.graph, self.feeds_of_b(sample))}
+        a, b = results = in_parallel(lambda side: self.runner.run(self.specs[side], cases[side]), SIDES)
+        if failures := {side: result.failure for side, result in zip(SIDES, results, strict=True) if result.failure}:
+            return Trial(sample, failures)
+        twins = dict(zip(a.outputs, b.outputs.values(), strict=False)) | dict(b.outputs)
+        if links:
+            twins = {link.tensor: b.outputs[link.source] for link in links if link.source in b.outputs}
+        ours, layouts = {n: v for n, v in a.outputs.items() if n in twins}, {k.tensor: k.layout for k in links}
+        for name, value in ours.items() if self.copy else ():
+            if best_fit(twins[name], value, layout := layouts.get(name, "")):
+                twins[name] = fitted(twins[name], value, layout)
+        return Trial(sample, {}, compare_all(ours, twins, tolerance) is not None, largest_error(ours, twins))
+
+    def resized(self, sample: Sample) -> Iterator[Sample]:
+        """Tuning records are for one size."""
+        if not any(spec.is_tuned for spec in self.specs.values()):
+            believed = Believed.beside(list(self.specs.values())).spec
+            yield from other_sizes(self.graph, sample, self.runner, believed, MOST_SIZES)
+
+    def tried(self, trials: Sequence[Trial]) -> tuple[Tried, ...]:
+        """One entry for each size, with the largest error at it."""
+        worst: dict[tuple[tuple[str, int], ...], float] = {}
+        for trial in trials:
+            dims = tuple((dim.label, dim.size) for dim in open_dims(self.graph, trial.sample))
+            worst[dims] = max(worst.get(dims, 0), trial.error)
+        return tuple(Tried(dict(dims), error if error < math.inf else None) for dims, error in worst.items())
