@@ -96,4 +96,5 @@ def test_a_dump_from_forward_hooks(compare, exporter):  # noqa: F811
     hooked = {"fc": right["linear"] / 3 + 1} | {module: right[tensor] for module, tensor in names.items()}
     healthy, _ = compare(exported(), hooked)
     assert (healthy.verdict, [row.tensor for row in healthy.tensors]) == ("agree", ["linear", "d", "e", "relu_1"])
-    assert compare(exported(v=WEIGHTS["v"] * 1.1), hooked)[0].first_divergent == "d"
+    wrong, printed = compare(exported(v=WEIGHTS["v"] * 1.1), hooked)
+    assert wrong.first_divergent == "d" and "'d' (matched with 'blocks.0.mix')" in printed

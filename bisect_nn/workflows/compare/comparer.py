@@ -218,9 +218,11 @@ class Comparer:
     def _measure(self) -> None:
         self.stage, graph, tolerance = "measure", self.graph, self._tolerance()[0]
         a, b = (self.sides[side].values for side in SIDES)
+        renamed = {link.tensor: link.source for link in self.links if link.source != link.tensor}
         for name in (name for name in self.names if name in a and name in b):
             raise_if_stopped()
-            self.rows[name] = row_of(name, graph.describe([graph.producer[name]])[0], a[name], b[name], tolerance)
+            row = row_of(name, graph.describe([graph.producer[name]])[0], a[name], b[name], tolerance)
+            self.rows[name] = replace(row, source=renamed.get(name, ""))
         if not self.rows and not self.stop_reason:
             raise Unmapped("The two sides have no tensor of the model in common, so there is nothing to compare.")
         if self._second:

@@ -24,7 +24,8 @@ NAMES = ("report.json", "report.html", "tensors.csv", MAPPING)
 ALL_INPUTS = "inputs/inputs.npz"
 LABELS = ("tensor", "node", "op_type", "shape", "dtype")
 NUMBERS = ("local_error", "accumulated_error", "share_over_tolerance", *(f.name for f in fields(Metrics)))
-COLUMNS = (*LABELS, *NUMBERS, "local_error_a", "local_error_b", "divergent", "note", "output_effect", "nodes_replayed")
+DETAILS = ("local_error_a", "local_error_b", "divergent", "note", "output_effect", "nodes_replayed", "source")
+COLUMNS = (*LABELS, *NUMBERS, *DETAILS)
 MOST_LISTED = 5
 
 
@@ -39,7 +40,7 @@ def _cells(row: Row) -> list[object]:
     metrics = astuple(row.metrics) if row.metrics else [None] * len(fields(Metrics))
     numbers = [row.local_error, row.accumulated_error, row.share_over_tolerance, *metrics]
     rest = [row.local_error_a, row.local_error_b, int(row.divergent), row.note, row.output_effect, row.nodes_replayed]
-    return [*labels, *numbers, *rest]
+    return [*labels, *numbers, *rest, row.source]
 
 
 def write_files(
@@ -159,7 +160,7 @@ def _outputs(errors: dict[str, float]) -> str:
 
 
 def _first(row: Row, span: Span) -> Iterable[tuple[str, str]]:
-    name = f"'{text.plain(row.tensor, 200)}'"
+    name = f"'{text.plain(row.tensor, 200)}'" + f" (matched with '{text.plain(row.source, 200)}')" * bool(row.source)
     size = f"an error of its own of {text.number(row.local_error)} on side {row.worse_side}"
     size += f" ({text.plain(row.note, 300)})" * bool(row.note)
     if len(span.nodes) == 1:
@@ -198,7 +199,7 @@ def facts(comparison: Comparison) -> Iterable[tuple[str, str]]:
     what = f"{text.count(len(comparison.tensors), 'tensor')} of {comparison.model}; inputs: {comparison.inputs}"
     yield "compared", text.plain(what)
     if comparison.tried[1:]:
-        yield "sizes tried", "; ".join(text.dims_label(each.dims) for each in comparison.tried)
+        yield "tried", "; ".join(text.dims_label(each.dims) for each in comparison.tried)
     yield "tolerance", comparison.tolerance
     for side, coverage in comparison.mapping.items():
         yield (

@@ -30,6 +30,7 @@ class Row:
     nodes_replayed: int | None = None  # how many nodes its local error covers
     harmless: bool = False  # its local error is over tolerance, and the model absorbs it
     misnamed: bool = False  # on a side, the name stands for another value
+    source: str = ""  # what a dump or a second model calls it, if not the same
 
     @property
     def worse_side(self) -> Side:
