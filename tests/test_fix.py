@@ -13,6 +13,7 @@ import pytest
 from onnx import helper
 
 import bisect_nn
+from bisect_nn.graph import walk
 from bisect_nn.run.opening import reusing
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.fix import output, remedies, repair, workflow
@@ -173,13 +174,13 @@ def test_a_real_export_error_is_cured(fix):
             q = Div(n, p)
             r = Reshape(q, m)
             shape = Concat<axis=0>(one, r, m)
-            y = Reshape(x, shape)
+            y = Reshape<allowzero=1>(x, shape)
         }""",
         opset=20,
     )
-    report = fix(model, {"x": normal(1, 3, 28, 28)}, shapes="x:1x3x28x28")
-    assert (report.findings[0].kind, report.fix.status) == ("error", "fixed")
-    assert_same(model, written(report)[0], {"x": normal(1, 3, 28, 28)}, run_tvm)
+    report = fix(model, {"x": normal(1, 3, 28, 28)})
+    assert (report.findings[0].kind, report.fix.status, report.fix.pinned) == ("error", "fixed", {})
+    assert_same(model, written(report)[0], {"x": normal(1, 3, 42, 28)}, run_tvm)
 
 
 SPLIT = """g (float[n, 4] x) => (float[n, 4] y, float[n, 4] early) <int64[1] two = {2}> {
@@ -204,6 +205,79 @@ def test_a_split_ties_only_the_faulty_node_and_its_script_runs_alone(planted, tm
     subprocess.run([sys.executable, "-c", alone, script, "in.npz", "out.npz"], cwd=tmp_path, check=True)
     for name, expected in run_unoptimised(model, {"x": x}).items():
         np.testing.assert_allclose(np.load(tmp_path / "out.npz")[name], expected)
+
+
+def test_the_runner_of_a_split_compiles_once_for_all_sizes(fix, monkeypatch):
+    import tvm
+
+    model = text_model("g (float[n, 2, 2] x) => (float[n] y) { d = Det(x) y = Neg(d) }")  # TVM lacks Det
+    report = fix(model, {"x": normal(3, 2, 2)})
+    assert report.fix.status == "split" and report.fix.proof.compiled_once == ("b",)
+    compiles, original = [], tvm.compile
+    monkeypatch.setattr(tvm, "compile", lambda *args, **more: compiles.append(1) or original(*args, **more))
+    runner = runpy.run_path(str(report.out / report.fix.script))["Model"]()
+    for feeds in ({"x": normal(n, 2, 2)} for n in (2, 5, 1)):
+        assert_same(model, None, feeds, lambda _, feeds: runner(feeds).values())
+    assert len(compiles) == 1
+
+
+def test_light_nodes_join_the_tied_ones_where_that_saves_parts(planted):
+    b = models.Builder()
+    y = b.op("MatMul", b.input((2, 8)), b.const(normal(8, 8)))
+    y = b.op("Sin", b.op("Neg", b.op("Sin", b.op("Abs", b.op("Sin", y)))))
+    report = planted(b.model(b.op("MatMul", y, b.const(normal(8, 8)))), "Sin.values")
+    assert [(part.side, part.nodes) for part in report.fix.parts] == [("both", 1), ("a", 5), ("both", 1)]
+
+
+def test_each_part_runs_under_the_interpreter_of_its_release(fix, tmp_path):
+    other = tmp_path / "other-python"
+    other.write_text(f'#!/bin/sh\necho started >> {tmp_path}/starts\nexec {sys.executable} "$@"\n')
+    other.chmod(0o755)
+    model, feeds = text_model(SPLIT), {"x": normal(3, 4)}
+    report = fix(model, feeds, a="planted", b=f"planted:faults=Sin.values,python={other}", keep="a")
+    script = runpy.run_path(str(report.out / report.fix.script))
+    assert [python for _, python, *_ in script["PARTS"]] == [str(other), sys.executable, str(other)]
+    (tmp_path / "starts").unlink()
+    runner = script["Model"]()
+    for _ in range(2):
+        assert_same(model, None, feeds, lambda _, feeds: runner(feeds).values())
+    assert (tmp_path / "starts").read_text().split() == ["started"] * 2
+
+
+def test_a_rewriter_is_run_without_its_wrong_pass(fix):
+    pytest.importorskip("onnxslim")
+    b = models.Builder()
+    y = b.op("Conv", b.op("Identity", b.input((2, 4, 4, 4))), b.const(normal(4, 4, 3, 3)), pads=[1] * 4)
+    y = b.op("Mul", y, b.const(np.float32([1, -2, 3, 0.5]).reshape(1, 1, 4, 1)))  # folded as if it scaled channels
+    model = b.model(b.op("Tanh", y))
+    report = fix(model, a=PLAIN, b="ort:rewrite=onnxslim")
+    (fixed,) = written(report)
+    assert (report.fix.status, used(report)) == ("fixed", ["leave_out_passes"])
+    assert report.findings[0].passes[0] in report.fix.changes[0].summary
+    assert [node.op_type for node in fixed.graph.node] == ["Conv", "Mul", "Tanh"]  # its other passes have run
+    assert_same(model, fixed, {name: normal(2, 4, 4, 4) for name in b.feeds})
+
+
+BRANCHES = """g (float[8] x) => (float[8] y) <float far = {1e6}> {
+    s = Relu(x)
+    m = ReduceMax<keepdims=0>(x)
+    c = Less(m, far)
+    y = If<then_branch = t () => (float[8] p) { p = Neg(s) }, else_branch = e () => (float[8] q) { q = Relu(x) }>(c)
+}"""
+
+
+def test_a_faulty_node_in_an_arm_that_no_input_takes_is_not_left(planted):
+    report = planted(model := text_model(BRANCHES), "Relu.values", {"x": normal(8)})
+    assert report.fix.status == "fixed"
+    assert "Relu" not in {node.op_type for node in walk.nested_nodes(written(report)[0].graph.node)}
+    assert_same(model, written(report)[0], {"x": np.abs(normal(8)) * 1e7})
+
+
+@pytest.mark.slow
+def test_a_decoder_with_a_cache_is_fixed_for_one_compile(fix):
+    report = fix(models.FIXTURES / "gpt2-tiny.onnx")
+    assert (report.fix.status, report.fix.pinned, report.fix.proof.compiled_once) == ("fixed", {}, ("b",))
+    assert any(0 in sizes.values() for sizes in report.fix.proof.sizes)  # an empty cache
 
 
 def test_a_random_op_is_tied_and_the_rest_is_still_checked(planted):

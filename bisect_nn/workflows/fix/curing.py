@@ -210,7 +210,7 @@ class Round:
             if model and kept and (whole := converted(self._model, target)):
                 cost = growth(self._model, self._model if self._opset else whole, trial.seconds_added(case))
                 self._opset, task.sides = target, [kept]
-                summary = f"converted to opset {target}, and the rest of the model with it"
+                summary = f"converted to opset {target}, as is the whole model"
                 self._record(task, trial, "convert_opset", summary, self._graph.describe(trial.place), cost)
                 return True
         return False

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from bisect_nn.report import terminal, text
 from bisect_nn.report.files import write_json, write_text
 from bisect_nn.report.templating import render
 from bisect_nn.results import Side
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.workflows.fix.parts import Piece
 from bisect_nn.workflows.fix.results import Change, Fix, FixReport, Part
 
@@ -48,7 +50,7 @@ def write_runner(
             {
                 "backend": ascii(spec.public),
                 "script": script,
-                "python": _path_literal(spec.options["python"]) if "python" in spec.options else None,
+                "python": _interpreter_for(spec, specs),
                 "is_for_one_size": spec.is_tuned,
                 "loads_weights": not (keeps_weights_apart and script.reads_weight_files),
                 "paths": {name: _path_literal(path) for name, path in script.paths.items()},
@@ -59,6 +61,14 @@ def write_runner(
     )
     write_text(folder / "run.py", source)
     return f"{folder.name}/run.py"
+
+
+def _interpreter_for(spec: Spec, specs: Sequence[Spec]) -> str | None:
+    """None for the one that runs the script, which may be on another machine. Two releases need one each."""
+    own = spec.options.get("python")
+    apart = [each for each in specs if each.options.get("python") != own]
+    is_named = apart if own else any(each.name == spec.name for each in apart)
+    return _path_literal(own or sys.executable) if is_named else None
 
 
 def _path_literal(path: str) -> str:
@@ -77,10 +87,10 @@ def summary_rows(report: FixReport) -> list[tuple[str, str]]:
     fix = report.fix
     rows = [
         ("sizes", pinned_sentence(fix)),
-        *(("uncured", text.plain(reason)) for reason in fix.uncured),
+        *(("obstacle", text.plain(reason)) for reason in fix.uncured),
         ("proof", proof_sentence(fix, report.backends)),
         ("timing", time_sentence(fix, report.backends)),
-        *(("or else", text.plain(option)) for option in fix.options),
+        *(("option", text.plain(option)) for option in fix.options),
         *(("note", text.plain(note)) for note in fix.notes),
         ("run them", f"python {text.plain(report.out / fix.script)} INPUTS.npz OUTPUTS.npz" if fix.script else ""),
     ]

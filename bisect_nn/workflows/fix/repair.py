@@ -42,7 +42,7 @@ def repaired(session: Session, findings: Sequence[Finding], keep: Side | None) -
         return repair
     at_one_size = Repair(session, keep, repair.pinnable)
     at_one_size.run([finding for finding in findings if finding.dims is None])
-    at_one_size.uncured += repair.uncured
+    at_one_size.uncured += [f"With the dims left open: {reason}" for reason in repair.uncured]
     return at_one_size if at_one_size.proof else repair
 
 
@@ -195,6 +195,8 @@ class Repair:
             self.plan = self._with_simplified(new, nodes, first.finding.title, first.number, first.sides[0])
             faults = (Fault(other(task.sides[0]), task.keys, False) for task in reached)
             self.plan = replace(self.plan, faults=(*self.plan.faults, *faults))
+            for task in (task for task in reached[1:] if task.number):
+                self._note(f"The change for finding {first.number} serves finding {task.number} too.")
         return [task for task in tasks if task not in reached]
 
     def _simplify_for(self, setback: Setback) -> bool:
@@ -230,7 +232,8 @@ class Repair:
         pieces = split_fewest(plan.result, plan.tied, knowledge.values, lambda: knowledge.under(plan.pins))
         if len({piece.home for piece in pieces} - {"both"}) == len(pieces) == 1:
             right = self.pair.spec(next(iter(plan.tied.values()))).public
-            raise Stuck(f"no rewrite cures it, and a split would leave every node on {right}")
+            fault = next(change.cures for change in plan.changes if change.rewrite == "split")
+            raise Stuck(f"{fault}. No rewrite avoids that, and a split would leave every node on {right}")
         return pieces
 
     def _original(self) -> Original:

@@ -54,7 +54,7 @@ class FirstSearch(Guesser):
         if ledger.causes and next_step(ledger) and time.monotonic() > self._halfway:
             raise Stopped("the search has used its half of the budget")
         if self._has_open_dims and not ledger.unopened and next_step(ledger) and any(map(_is_in_sizes, ledger.causes)):
-            raise Stopped("the model's sizes are worked out anew first")
+            raise Stopped("fix ended the search at an error in the shape arithmetic, all of which it rewrites")
         self._guesser.step_ends(search, ledger)
 
 

@@ -160,7 +160,7 @@ def split_as_slices(site: Site) -> Built:
     return [site.op("Slice", x, starts=[end - n], ends=[end], axes=[axis]) for end, n in zip(ends, sizes, strict=True)]
 
 
-@rewrite("written as a Slice for what it crops, and a Pad of every axis for the rest", "Pad", when=always)
+@rewrite("written as a Slice for what it crops, and a Pad for what it adds", "Pad", when=always)
 def crop_apart(site: Site) -> Built:
     x = site.input()
     pads = np.zeros((2, site.rank(x)), np.int64)
