@@ -101,6 +101,22 @@ def test_new_known_and_fixed(triage, models, tmp_path, open_page):
     assert (back["status"], bugs_of(back)) == (1, [("Sin", "new", 1), ("Cos", "known", 0)])
 
 
+def test_a_second_night_keeps_the_first_with_its_reports(tmp_path):
+    def files(folder):
+        paths = (path for path in folder.rglob("[!.]*") if path.is_file())
+        return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+    for name in "changes", "leaves", "breaks":
+        save(*chain(1, {0: "Sin"}), tmp_path / "models", name)
+    options = {"b": FAULTS, "jobs": 1, "shrink": False, "out": tmp_path / "out"}
+    first = files(bisect_nn.triage(tmp_path / "models", **options).out)
+    save(*chain(1, {}), tmp_path / "models", "changes")
+    (tmp_path / "models/leaves.onnx").unlink()
+    (tmp_path / "models/breaks.onnx").write_bytes(b"nonsense")
+    assert not bisect_nn.triage(tmp_path / "models", **options).bugs
+    assert files(tmp_path / "out/earlier/1") == first and len(list((tmp_path / "out/models").iterdir())) == 1
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_run_shows_no_old_summary_keeps_its_baseline_and_resumes(triage, models, nightly, number):
     """The output folder is its own baseline, so removing the old triage.json would lose the known bug."""

@@ -1,5 +1,6 @@
 """When a saved row is reused. One warm child makes all the rows."""
 
+import itertools
 import json
 import os
 import sys
@@ -34,10 +35,14 @@ def machine():
 
 @pytest.fixture
 def make(machine, tmp_path):
+    nights = itertools.count()
+
     def made(known=(), builds=None, run=machine.run, **settings):
         (task,) = collect([str(tmp_path / "models")], replace(Settings(*SIDES), **settings))
         builds = builds or [machine.installed(task.settings.a, task.settings.b)[0].stamp]
-        return row_for(task, tmp_path / "out", builds, known, SimpleNamespace(run=run))
+        return row_for(
+            task, tmp_path / "out", tmp_path / f"earlier/{next(nights)}", builds, known, SimpleNamespace(run=run)
+        )
 
     return made
 

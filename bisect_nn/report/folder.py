@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import filelock
@@ -115,13 +116,18 @@ class OutFolder:
     def _list(self, files: dict[str, str]) -> None:
         write_json(self.path / MANIFEST, _Manifest(MANIFEST_VERSION, files))
 
-    def _set_last_run_aside(self) -> Path | None:
+    @cached_property
+    def aside(self) -> Path:
+        """Where this run keeps the last one."""
+        if not self._holds(EARLIER):
+            raise UsageError(f"{self.path / EARLIER} is a link. Move it away, or give another --out.")
+        return next(path for n in itertools.count(1) if not os.path.lexists(path := self.path / EARLIER / str(n)))
+
+    def set_last_run_aside(self, target: Path | None = None) -> Path | None:
         """Moves its files to a new folder, which is an output folder in its own right."""
         if not (written := self._written()):
             return None
-        if not self._holds(EARLIER):
-            raise UsageError(f"{self.path / EARLIER} is a link. Move it away, or give another --out.")
-        aside = next(path for n in itertools.count(1) if not os.path.lexists(path := self.path / EARLIER / str(n)))
+        aside = target or self.aside
         with self._writing():
             aside.mkdir(parents=True)
             write_json(aside / MANIFEST, _Manifest(MANIFEST_VERSION, written))
@@ -145,7 +151,7 @@ class OutFolder:
         self._refuse_to_overwrite(new)
         if linked := [name for name in new if not self._holds(name)]:
             raise UsageError(f"{listing(linked)} in {self.path} would be written through a link. Give another --out.")
-        if self._on_kept and (aside := self._set_last_run_aside()):
+        if self._on_kept and (aside := self.set_last_run_aside()):
             self._on_kept(aside)
         self._on_kept = None  # what this run has published itself is replaced
         with self._writing():

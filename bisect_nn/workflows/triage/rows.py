@@ -45,8 +45,10 @@ def unjudged(task: Task, message: str, seconds: float = 0.0) -> ModelRow:
     return ModelRow(task.name, "error", False, message.replace(task.model, task.name), seconds)
 
 
-def row_for(task: Task, out: Path, builds: Collection[str | None], known: Collection[str], on: Local | Cluster) -> Made:
-    """`builds` are the stamps of the machines that would run it today."""
+def row_for(
+    task: Task, out: Path, aside: Path, builds: Collection[str | None], known: Collection[str], on: Local | Cluster
+) -> Made:
+    """`builds` are the stamps of the machines that would run it today. A row that is redone moves to `aside`."""
     began, files = time.time(), _files_of(task)
     key = _task_key(task, files)
     with _row_folder(out / task.folder) as folder, tempfile.TemporaryDirectory(prefix="bisect-nn-") as scratch:
@@ -57,14 +59,15 @@ def row_for(task: Task, out: Path, builds: Collection[str | None], known: Collec
             and saved.weights == _weight_digests(task, saved.weights)
         ):
             return Made(saved.row, is_reused=True)
-        staging, started = Path(scratch), time.monotonic()
+        staging, started, home = Path(scratch), time.monotonic(), folder.path.relative_to(out)
+        folder.set_last_run_aside(aside / home)
         try:
             found = on.run(search, staging, task.settings, task, sorted(known))
         except UsageError as error:
             folder.clear()
             return Made(unjudged(task, str(error), round(time.monotonic() - started, 2)))
         seconds = round(time.monotonic() - started, 2)
-        row = _row(task, found.report, folder.path.relative_to(out).as_posix(), seconds)
+        row = _row(task, found.report, home.as_posix(), seconds)
         (staging / MANIFEST).unlink(missing_ok=True)
         # What ran out of time may well not do so again.
         if found.stamp and row.judged and all(hit.kind != "timeout" for hit in row.findings):

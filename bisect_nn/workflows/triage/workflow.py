@@ -103,7 +103,7 @@ class _Night:
         except Stopped as reason:
             return self._publish(str(reason))
         result = self._publish(None)
-        self._remove_stale_rows(result.models)
+        self._set_stale_rows_aside(result.models)
         return result
 
     def _start_backends(self) -> None:
@@ -130,7 +130,7 @@ class _Night:
 
     def _make_row(self, task: Task) -> None:
         known = {fingerprint for bug in self.baseline for fingerprint in bug.fingerprints}
-        made = row_for(task, self.folder.path, self.builds, known, self.machines)
+        made = row_for(task, self.folder.path, self.folder.aside, self.builds, known, self.machines)
         with self._telling:
             self.made[task.name] = made
             self._tell(output.progress_line(len(self.made), len(self.tasks), made.row, made.is_reused))
@@ -177,13 +177,14 @@ class _Night:
             self.folder.publish(Path(staging))
         return result
 
-    def _remove_stale_rows(self, rows: Sequence[ModelRow]) -> None:
+    def _set_stale_rows_aside(self, rows: Sequence[ModelRow]) -> None:
         """Of models that have left the collection. A folder with an edited file stays."""
         out = self.folder.path
         current = {(out / row.report).parent for row in rows if row.report}
         for folder in {path.parent for path in out.glob(f"models/*/{MANIFEST}")} - current:
             with suppress(UsageError, OSError), OutFolder(folder) as stale:
                 if not folder.is_symlink():
+                    stale.set_last_run_aside(self.folder.aside / folder.relative_to(out))
                     stale.clear()
 
 
