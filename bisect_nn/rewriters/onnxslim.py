@@ -12,7 +12,11 @@ _SHAPES = "shape_inference"
 
 class OnnxSlim(Rewriter):
     name = imports = "onnxslim"
-    distribution = Distribution("onnxslim", repository="https://github.com/inisis/OnnxSlim")
+    distribution = Distribution(
+        "onnxslim",
+        companions={"<0.1.78": "onnx<1.20"},  # they use a helper that onnx has dropped
+        repository="https://github.com/inisis/OnnxSlim",
+    )
 
     def passes(self) -> list[str]:
         from onnxslim.core.pattern.registry import get_fusion_patterns
