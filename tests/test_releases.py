@@ -137,6 +137,32 @@ def test_the_advice_says_only_what_was_shown(results, own, advice, tmp_path):
     assert advice in Answer(search, None).history(tmp_path, []).advice
 
 
+def slim(index, version, op):
+    """A rewriter that turns the model's node into `op`. The last one is also the user's own."""
+    source = f"def slim(model):\n    model.graph.node[0].op_type = {op!r}\n    return model\n"
+    index.wheel("onnxslim", version, {"onnxslim.py": source})
+    (index.site / "onnxslim.py").write_text(source)
+    (index.site / "onnxslim-0.dist-info").mkdir(exist_ok=True)
+    (index.site / "onnxslim-0.dist-info/METADATA").write_text(f"Name: onnxslim\nVersion: {version}\n")
+
+
+def test_behind_a_rewriter_its_releases_vary(index):
+    for version, op in {"1.0": "Neg", "1.2": "Neg", "1.1": "Abs"}.items():
+        slim(index, version, op)
+    history = bisect_nn.releases(index.model, "reference", "reference:rewrite=onnxslim")
+    assert (history.package, history.own.version, *bounds(history)) == ("onnxslim", "1.1", "1.0", "1.1", "1.2")
+
+
+def test_a_rewriter_is_not_blamed_for_the_runtimes_history(index):
+    slim(index, "1.0", "Neg")
+    index.publish("2.0", GOOD)
+    index.publish("2.1", WRONG)
+    index.build("2.1", WRONG)
+    history = bisect_nn.releases(index.model, "reference", "mini:rewrite=onnxslim")
+    assert (history.package, *bounds(history)) == ("toy-runtime", "2.0", "2.1", None)
+    assert "without onnxslim too" in history.notes[0] and "rewrite=" not in history.git_bisect[1]
+
+
 def test_a_side_that_stays_must_run_the_model(index):
     index.build("1.0", BROKEN)
     with pytest.raises(UsageError, match=r"the shape is lost.*Give --of a"):

@@ -164,6 +164,10 @@ class Answer:
 
     def _notes(self) -> tuple[str, ...]:
         search, notes = self.search, []
+        if tool := search.trials.cleared_rewriter:
+            notes.append(
+                f"The sides differ without {tool} too, so it was left out and the runtime's releases were tried."
+            )
         if search.is_offline:
             notes.append("The package index does not answer, so only the cache was used. Later releases may exist.")
         untried = len(search.versions) - len(search.done)

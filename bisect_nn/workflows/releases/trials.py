@@ -60,10 +60,14 @@ class Trials:
     compiles: int = 0
     backends: dict[Side, BackendInfo] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
+    cleared_rewriter: str | None = None  # it was left out, since the runtime has the fault without it
 
     @property
     def spec(self) -> Spec:
         return parse_spec(getattr(self.settings, self.of))
+
+    def _settings_with(self, spec: Spec) -> Settings:
+        return replace(self.settings, a=str(spec)) if self.of == "a" else replace(self.settings, b=str(spec))
 
     @cached_property
     def cache(self) -> ReleaseCache:
@@ -74,7 +78,20 @@ class Trials:
             self.listener(Progress(stage, 0, self.compiles))
 
     def own(self) -> Trial:
-        """The sides as they were given. Raises UsageError unless the side that stays can serve as the measure."""
+        """The sides as they were given. Raises UsageError unless the side that stays can serve as the measure.
+
+        Behind a rewriter it is the tool's releases that vary, unless the runtime has the fault without the tool.
+        """
+        trial, spec = self._as_given(), self.spec
+        if spec.rewriter and trial.mismatch and trial.is_recorded_fault is not False:
+            bare = replace(self, settings=self._settings_with(spec.without_rewriter))
+            alone = bare._as_given()
+            if self.judge_by(trial.mismatch)("", alone).result == "bad":
+                self.settings, self.backends, self.cleared_rewriter = bare.settings, bare.backends, spec.rewriter
+                return alone
+        return trial
+
+    def _as_given(self) -> Trial:
         with open_run(self.settings) as run:
             session, stays = self.given.load(run), other(self.of)
             version = session.runner.version(session.pair.spec(stays))
@@ -106,7 +123,7 @@ class Trials:
         except Refused as error:
             return Trial(f"does not install: {error}", skip="skipped")
         self.announce(f"trying {spec.release}")
-        settings = replace(self.settings, a=str(spec)) if self.of == "a" else replace(self.settings, b=str(spec))
+        settings = self._settings_with(spec)
         with open_run(settings) as run:
             trial = self._trial(self.given.load(run))
         if spec.release != parse_spec(getattr(settings, other(self.of))).release:
