@@ -24,7 +24,8 @@ jobs:
           # A repository variable that holds git+https://... or the path of a checkout.
           SOURCE: ${{ vars.BISECT_NN_SOURCE }}
         run: pip install "$SOURCE"
-      # Install tonight's build of your backend here.
+      # Install tonight's build of your runtime here. Give it an environment of its own, and name it:
+      #   echo "VIRTUAL_ENV=$PWD/venv" >> "$GITHUB_ENV"
 
       - name: Fetch the last run
         uses: actions/cache/restore@v4
