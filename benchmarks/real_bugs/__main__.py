@@ -32,9 +32,12 @@ class Result:
     is_exact: bool
     repro_nodes: int | None  # None without a repro
     seconds: float
+    blames: frozenset = frozenset()  # b has the bug
 
     def cells(self):
-        return "yes" if self.is_exact else "**no**", self.repro_nodes or "none", f"{self.seconds:.1f}"
+        exact = "yes" if self.is_exact else "**no**"
+        exact += ", **but blames the wrong side**" * bool(self.blames & {"a", "both"})
+        return exact, self.repro_nodes or "none", f"{self.seconds:.1f}"
 
 
 def run(command, folder, log):
@@ -71,9 +74,10 @@ def with_bisect_nn(case, spec, folder):
     seconds = run([*command, "--b", spec, "--out", "out"], folder, "bisect-nn.log")
     report = folder / "out/report.json"
     findings = json.loads(report.read_text())["findings"] if report.exists() else []
-    named = [node["name"] for finding in findings for node in finding["nodes"]]
+    named = [node["name"] for each in findings for node in ([each["root"]] if each["root"] else each["nodes"])]
     repros = [onnx.load(folder / "out" / finding["repro"] / "model.onnx") for finding in findings if finding["repro"]]
-    return Result(case.is_exact(named), sum(len(repro.graph.node) for repro in repros) or None, seconds)
+    size = sum(len(repro.graph.node) for repro in repros) or None
+    return Result(case.is_exact(named), size, seconds, frozenset(finding["blame"] for finding in findings))
 
 
 def with_polygraphy(case, spec, folder):
@@ -124,7 +128,8 @@ def main(root, bugs, tools):
             print(
                 f"\n{tool}: exact on {sum(result.is_exact for result in own)} of {len(own)}; "
                 f"{len(sizes)} repros, the largest of {max(sizes)} nodes; "
-                f"a median of {median(result.seconds for result in own):.1f} s"
+                f"a median of {median(result.seconds for result in own):.1f} s; "
+                f"blames only the faulty side on {sum(result.blames == {'b'} for result in own)}"
             )
 
 

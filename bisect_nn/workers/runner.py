@@ -274,7 +274,7 @@ class Runner:
             reply = self._converse(spec, self.pool.borrow(spec, fresh=True), work, timeout)
             if reply.failure or not is_run:
                 return reply
-        note = f"A process that had run other models, or was made to show inner tensors, crashed ({crash}), and new ones did not."
+        note = f"A process that had run other models or shown inner tensors crashed ({crash}), and new ones did not."
         return replace(reply, notes=(*reply.notes, note))
 
     def _converse(
