@@ -1,6 +1,6 @@
 """Runs ONNX's node cases and its model zoo through triage, on one side against unoptimised ONNX Runtime.
 
-Usage: python -m benchmarks.sides FOLDER SPEC [--cases N] [--zoo NAME...]
+Usage: python -m benchmarks.sides FOLDER SPEC [--cases N] [--expanded] [--zoo NAME...]
 
 FOLDER keeps the models for the next side, and gets each side's reports.
 """
@@ -26,10 +26,10 @@ ZOO = Path(onnx.__file__).parent / "backend/test/data/light"
 ZOO_OPSET = 17
 
 
-def save(folder, model, feeds):
-    folder.mkdir(parents=True)
-    onnx.save(model, folder / "model.onnx")
-    np.savez(folder / "inputs.npz", **feeds)
+def save(path, model, feeds):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path)
+    np.savez(path.with_suffix(".npz"), **feeds)
 
 
 def is_plain(value):
@@ -53,12 +53,12 @@ def write_node_cases(folder):
             run_ort(case.model, feeds)
         except Exception:
             continue
-        save(folder / case.name.removeprefix("test_"), case.model, feeds)
+        save(folder / f"{case.name.removeprefix('test_')}.onnx", case.model, feeds)
 
 
-def write_zoo_model(folder, name):
+def write_zoo_model(path):
     """The onnx package has these architectures with constant weights, which would hide most faults."""
-    model, rng = onnx.load(ZOO / f"light_{name}.onnx"), np.random.default_rng(0)
+    model, rng = onnx.load(ZOO / f"light_{path.name}"), np.random.default_rng(0)
     graph = model.graph
     shapes = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     fills = [node for node in graph.node if node.op_type == "ConstantOfShape"]
@@ -76,7 +76,7 @@ def write_zoo_model(folder, name):
         graph.initializer.remove(tensor)
     model.ir_version = 8
     image = rng.normal(size=(1, 3, 224, 224)).astype(np.float32)
-    save(folder, onnx.version_converter.convert_version(model, ZOO_OPSET), {graph.input[0].name: image})
+    save(path, onnx.version_converter.convert_version(model, ZOO_OPSET), {graph.input[0].name: image})
 
 
 def main():
@@ -84,15 +84,17 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("spec")
     parser.add_argument("--cases", type=int, help="a seeded sample of this many node cases (default: all)")
+    parser.add_argument("--expanded", action="store_true", help="also the cases that spell an op out in others")
     parser.add_argument("--zoo", nargs="*", default=[path.stem.removeprefix("light_") for path in ZOO.glob("*.onnx")])
     arguments = parser.parse_args()
-    nodes, zoo = arguments.folder / "nodes", [arguments.folder / "zoo" / name for name in sorted(arguments.zoo)]
+    nodes = arguments.folder / "nodes"
+    zoo = [arguments.folder / "zoo" / f"{name}.onnx" for name in sorted(arguments.zoo)]
     if not nodes.exists():
         write_node_cases(nodes)
-    for folder in zoo:
-        if not folder.exists():
-            write_zoo_model(folder, folder.name)
-    cases = sorted(nodes.iterdir())
+    for path in zoo:
+        if not path.exists():
+            write_zoo_model(path)
+    cases = sorted(path for path in nodes.glob("*.onnx") if arguments.expanded or "_expanded" not in path.name)
     random.Random(0).shuffle(cases)
     sample, started = cases[: arguments.cases], time.perf_counter()
     out = arguments.folder / re.sub(r"\W+", "-", re.sub(r"python=[^,]*", "", arguments.spec)).strip("-")
