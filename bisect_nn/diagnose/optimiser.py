@@ -79,7 +79,11 @@ def _among_passes(outcome: Outcome, side: Side, pair: Pair) -> Origin:
     where: Literal["optimiser", "rewriter"] = "rewriter" if is_tools else "optimiser"
     levels, without = spec.levels_of(is_tools), spec.without_rewrites if is_tools else spec.without
     if not levels or not cures(levels[0][0]):
-        return Origin("rewriter" if is_tools else "importer or kernel" if spec.can_run_unoptimised else "unknown")
+        if is_tools:
+            return Origin("rewriter")
+        # The runtime may only fail on what the tool rightly made of these nodes.
+        avoided = next((how for options, how in spec.levels_of(True) if spec.rewriter and cures(options)), None)
+        return Origin("importer or kernel" if spec.can_run_unoptimised else "unknown", workaround=avoided)
     # The runtime ignores a name that it does not know, so only a cure counts as proof.
     names = pair.runner.ask_about(spec, "rewriter_passes" if is_tools else "passes", outcome.case) or []
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from bisect_nn.backends.distribution import Distribution
 from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
+from bisect_nn.backends.protocol import TRIAL_MODEL
 from bisect_nn.rewriters import Rewriter
 
 # The steps around the named optimisers, each with the argument that leaves it out.
@@ -29,8 +30,10 @@ class OnnxSim(Rewriter):
     issue_form = OnnxSimIssueForm()
 
     def passes(self) -> list[str]:
+        import onnx
         from onnxsim.onnxsim_cpp2py_export import _list_optimizers
 
+        self.rewrite(onnx.parser.parse_model(TRIAL_MODEL), [])  # its own passes are registered on first use
         return [*_list_optimizers(), *_STEPS]
 
     def rewrite(self, model: Any, skipped: Sequence[str]) -> Any:

@@ -61,6 +61,8 @@ class Rewritten(Backend):
         import_module(cls.tool.imports)
 
     def version(self) -> str:
+        if self.skipped and (unknown := set(self.skipped) - set(known := self.tool.passes())):
+            raise UsageError(f"{self.tool.name} has no pass {min(unknown)}. It has {listing(known, most=100)}.")
         return f"{self.runtime.version()}, after {self.tool.name} {metadata.version(self.tool.distribution.name)}"
 
     def rewritten(self, job: Job) -> Path:
