@@ -15,6 +15,10 @@ class CannotRun(UsageError):
     """A backend does not load, or neither side runs the model. Under `git bisect` that skips a commit."""
 
 
+class InUsersCode(UsageError):
+    """Code that the user named has raised an error. The message has several lines, with their traceback."""
+
+
 class Stopped(Exception):
     """The budget ran out, or the user pressed Ctrl-C."""
 

@@ -14,7 +14,7 @@ from bisect_nn.workflows.check import SKIP_COMMIT, Check, check
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_model(parser, "an .onnx or .onnxtxt file, or a repro folder")
+    add_model(parser, "an .onnx or .onnxtxt file, a repro folder, FILE.py:FUNCTION, or a PyTorch repro.py")
     add_sides(parser)
     add_tolerance(parser)
     add("--out", type=Path, metavar="DIR", help="for check.json (default: nothing is written)")

@@ -56,23 +56,19 @@ def _show(command: str, result: Any, as_json: bool) -> None:
 
 
 def _bisect(parser: argparse.ArgumentParser) -> None:
-    _search(parser)
+    add_model(parser, "an .onnx or .onnxtxt file, or FILE.py:FUNCTION that returns a PyTorch (module, args)")
+    add_sides(parser, f"{Settings.b}, or {TRUSTED.name} for a PyTorch module")
+    for add in add_tolerance, add_search, add_budget:
+        add(parser)
+    add_out(parser, "bisect-nn-out")
     add = parser.add_argument_group("from PyTorch").add_argument
     add("--onnx", type=Path, metavar="FILE", help="an export of the module that you already have")
     deployed = "the example as the deployed program prepares it: .npz, .npy or NAME=FILE; may be repeated"
     add("--b-inputs", action="append", metavar="PATH", help=deployed)
 
 
-def _search(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "an .onnx or .onnxtxt file, or FILE.py:FUNCTION that returns a PyTorch (module, args)")
-    add_sides(parser, f"{Settings.b}, or {TRUSTED.name} for a PyTorch module")
-    for add in add_tolerance, add_search, add_budget:
-        add(parser)
-    add_out(parser, "bisect-nn-out")
-
-
 def _fix(parser: argparse.ArgumentParser) -> None:
-    _search(parser)
+    _bisect(parser)
     parser.add_argument("--keep", choices=SIDES, help="the side whose result to keep where blame is undecided")
     parser.epilog = "exit codes: 0 fixed, split or not needed, 1 not fixed, 2 bad usage or input, 3 unresolved"
 
@@ -129,7 +125,7 @@ def _compare(parser: argparse.ArgumentParser) -> None:
 
 def _triage(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="models, folders, globs or a TOML manifest")
+    add("paths", nargs="+", metavar="PATH", help="models, folders, globs, a TOML manifest or FILE.py:FUNCTION")
     add_sides(parser)
     add_tolerance(parser)
     add_search(parser)

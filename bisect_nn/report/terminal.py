@@ -77,10 +77,7 @@ def print_report(report: Report) -> None:
     say(text.headline(report), f"bold {COLOURS[report.verdict]}")
     rows(
         [
-            (
-                "model",
-                f"{text.plain(report.model)}, {text.count(report.nodes, 'node')}; inputs: {text.plain(report.inputs)}",
-            ),
+            ("model", text.model_sentence(report)),
             ("builds", text.builds_sentence(report.backends)),
             ("stages", text.stages_sentence(report)),
             ("sizes", text.tried_sentence(report)),

@@ -88,9 +88,13 @@ def message_of(failure: Failure) -> str:
     return plain(failure.message, len(failure.message))
 
 
+def _fails(failure: Failure, backend: BackendInfo) -> str:
+    return "The export fails" if failure.stage == "export" else f"{backend.spec} fails to {failure.stage}"
+
+
 def mismatch_sentence(mismatch: Mismatch, backends: Backends) -> str:
     if mismatch.failure and mismatch.side:
-        return f"{backends[mismatch.side].spec} fails to {mismatch.failure.stage}: {message_of(mismatch.failure)}"
+        return f"{_fails(mismatch.failure, backends[mismatch.side])}: {message_of(mismatch.failure)}"
     assert mismatch.difference is not None
     if mismatch.side:
         runs = difference_sentence(mismatch.difference, "one run", "another")
@@ -106,7 +110,7 @@ def symptom_sentence(report: Report) -> str:
     for number, finding in enumerate(report.findings, 1):
         own = finding.mismatch.failure
         if own and symptom.failure and symptom.side and own.message == symptom.failure.message:
-            return f"{report.backends[symptom.side].spec} fails to {own.stage}, with the error of finding {number}"
+            return f"{_fails(own, report.backends[symptom.side])}, with the error of finding {number}"
     return mismatch_sentence(symptom, report.backends)
 
 
@@ -118,6 +122,12 @@ def headline(report: Report) -> str:
         "diverges": f"{a} and {b} diverge: {count(len(report.findings), 'finding')}",
         "unresolved": f"{a} and {b} differ, and the cause is unresolved" if report.symptom else "Unresolved",
     }[report.verdict]
+
+
+def model_sentence(report: Report) -> str:
+    """A module has no nodes until it is exported to ONNX."""
+    nodes = f", {count(report.nodes, 'node')}" * bool(report.nodes or not report.stages)
+    return f"{plain(report.model)}{nodes}; inputs: {plain(report.inputs)}"
 
 
 def builds_sentence(backends: Backends) -> str:
@@ -224,7 +234,9 @@ def filing_sentences(finding: Finding, backends: Backends) -> str:
 def next_steps(report: Report) -> list[tuple[str, str]]:
     """Other commands that suit the result, each with what it does."""
     steps = []
-    if any(finding.repro and not finding.is_models_fault for finding in report.findings):
+    is_direct = "optimiser" not in (report.stages or ["optimiser"])  # from PyTorch to a compiler, without ONNX
+    mendable = (each.repro and not each.is_models_fault and each.stage != "capture" for each in report.findings)
+    if any(mendable) and not is_direct:
         steps.append(("bisect-nn fix", "with the same arguments tries to rewrite the model so that both sides agree"))
     loses_precision = report.is_narrow and any(finding.precision_loss for finding in report.findings)
     if report.verdict == "noise" or loses_precision:

@@ -1,14 +1,17 @@
 """`bisect_nn.check`: whether a model or a repro folder still mismatches. There is no search."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from bisect_nn.errors import CannotRun, Stopped, Stuck
+from bisect_nn.frontends.torch.request import Request
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.noise import look_closer
 from bisect_nn.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
 from bisect_nn.report.files import write_json
-from bisect_nn.results import BackendInfo, CommandResult, Dims, Mismatch, Side, Tried
+from bisect_nn.results import SIDES, BackendInfo, CommandResult, Dims, Mismatch, Side, Tried
 from bisect_nn.run import rounds
 from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument, Session
@@ -40,11 +43,12 @@ class Check(CommandResult):
 
 
 def check(
-    model: ModelArgument,
+    model: ModelArgument | Any,
     a: str | None = None,
     b: str | None = None,
-    inputs: InputsArgument = None,
+    inputs: InputsArgument | Any = None,
     *,
+    export_options: Mapping[str, Any] | None = None,
     shapes: ShapesArgument = None,
     python: str | None = None,
     seed: int = 0,
@@ -58,15 +62,25 @@ def check(
 ) -> Check:
     """Say whether `model`, which may be a repro folder, mismatches. The arguments are the flags of `bisect-nn check`.
 
+    `model` may also be a PyTorch module, "FILE.py:FUNCTION", or a repro.py, which is then run.
     The sides and the tolerance default to the folder's own, else as usual. Nothing is written without `out`.
     Raises UsageError for bad input, and when nothing can be compared.
     """
-    given = ModelOrRepro(model, inputs, shapes)
+    given, request = ModelOrRepro(model, inputs, shapes), Request(model, inputs, shapes, export_options=export_options)
     flags = {"a": a, "b": b, "seed": seed, "rtol": rtol, "atol": atol, "timeout": timeout, "python": python}
+    if request.is_pytorch:
+        from bisect_nn.workflows import check_pytorch
+
+        check_pytorch.require_nothing_beside(model, b=b, inputs=inputs, shapes=shapes, rtol=rtol, atol=atol)
+        flags |= dict(zip(SIDES, request.sides(a, b), strict=True))
     settings = given.settings("check", flags | {"jobs": jobs, "out": out, "git_bisect": git_bisect})
     with open_run(settings, out, [RESULT] if out else [], progress) as run:
         try:
-            result = check_in(given.load(run), given.repro, git_bisect, beyond=not (given.repro or git_bisect))
+            if request.is_pytorch:
+                found = check_pytorch.checked(run, request)
+                result = Check(not found.mismatch, int(bool(found.mismatch)), same_fault=None, **vars(found))
+            else:
+                result = check_in(given.load(run), given.repro, git_bisect, beyond=not (given.repro or git_bisect))
         except Stopped:  # half a check says nothing
             raise KeyboardInterrupt from None
         write_json(run.staging / RESULT, result)

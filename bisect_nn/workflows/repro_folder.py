@@ -59,6 +59,11 @@ class ReproFolder:
 
     @classmethod
     def open(cls, path: Path) -> "ReproFolder":
+        if (path / "repro.py").is_file() and not any(os.path.lexists(path / n) for n in ("model.onnx", "repro.json")):
+            raise UsageError(
+                f"{path} is a repro from PyTorch, which is a program. bisect-nn runs only one that you name: "
+                f"read {path / 'repro.py'}, and give that."
+            )
         if not (path / "model.onnx").is_file():
             raise UsageError(f"{path} has no model.onnx. Give a model, or a folder such as bisect-nn-out/finding-1.")
         if not os.path.lexists(path / "repro.json"):
@@ -147,7 +152,7 @@ class ModelOrRepro:
 
     @cached_property
     def repro(self) -> ReproFolder | None:
-        if isinstance(self.model, onnx.ModelProto) or not Path(self.model).is_dir():
+        if not isinstance(self.model, str | os.PathLike) or not Path(self.model).is_dir():
             return None
         return ReproFolder.open(Path(self.model))
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bisect_nn.bisection import halve, minimise, shortest_prefix
 from bisect_nn.frontends.torch.excerpts import Trial, with_views
-from bisect_nn.frontends.torch.faults import NO_LINE, Fault, short
+from bisect_nn.frontends.torch.faults import NO_LINE, Fault, place, short
 from bisect_nn.frontends.torch.flow import Exported, Operation, Raised
 from bisect_nn.frontends.torch.gaps import Gap, GapSearch, fitted
 from bisect_nn.frontends.torch.programs import Eager
@@ -118,9 +118,16 @@ def _computes(graph: Graph, node: int, gap: Gap) -> bool:
     return any(isinstance(each, TENSOR) and (each.shape or is_float(each.dtype)) for each in results)
 
 
-def random_operator(line: PyTorchLine, mismatch: Mismatch) -> Fault:
+def random_operator(eager: Eager, operations: Sequence[int], random: Sequence[int], mismatch: Mismatch) -> Fault:
+    """Nothing behind a draw has a twin, so the other `operations` just before it could not be tested."""
+    line, graph = eager.line(random[0]), eager.graph
+    drawn = {*random, *graph.descendants(random, operations)}
+    before = [k for k in operations if k not in drawn and not set(graph.writes[k]) <= graph.constant]
+    doubt = f"the random values hide whether {place(first_line(eager, before))} is right" if before else ""
+    title = f"The module is random: {short(line.op)} draws new values on each run"
     advice = "Pass the random values in as an input, or switch them off. F.dropout needs training=self.training."
-    return Fault("mode", line, f"The module is random: {short(line.op)} draws new values on each run", mismatch, advice)
+    proof = "With PyTorch's values put in behind this line, the operators behind it are right again."
+    return Fault("mode", line, title, mismatch, advice, proof=proof, doubt=doubt)
 
 
 def training_mode(line: PyTorchLine, mismatch: Mismatch) -> Fault:

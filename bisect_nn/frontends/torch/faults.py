@@ -20,6 +20,7 @@ class Fault:
     also: tuple[PyTorchLine, ...] = ()
     proof: str = ""  # on the whole model
     notes: tuple[str, ...] = ()
+    doubt: str = ""  # what it may hide
 
 
 def short(op: str | None) -> str:

@@ -9,6 +9,10 @@ from typing import Any
 from bisect_nn.results import Failure, PyTorchLine
 
 Entries = dict[str, Any]  # tensors on disk, from `store.write`
+# Options beside the exporter's: the rules that its optimiser must leave out, and the operators to decompose.
+OWN_OPTIONS = ("without_rules", "decomposed")
+# The options that bear on single operators.
+FOR_EXCERPTS = ("dynamo", "opset_version", "optimize", "do_constant_folding", *OWN_OPTIONS)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from bisect_nn.frontends.torch.faults import NO_LINE, Fault
 from bisect_nn.frontends.torch.flow import Argument
 from bisect_nn.frontends.torch.preparation import preparation_of, read_deployed
 from bisect_nn.frontends.torch.programs import Values
-from bisect_nn.frontends.torch.routes import OnnxRoute, Route, mismatch_of
+from bisect_nn.frontends.torch.routes import Route, mismatch_of
+from bisect_nn.frontends.torch.samples import names_of
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.results import Failure, Mismatch
 from bisect_nn.tensors.compare import Tolerance
@@ -22,8 +23,7 @@ def faults_in(
     inputs: InputsArgument, feeds: Values, arguments: Sequence[Argument], route: Route, tolerance: Tolerance
 ) -> Iterator[Fault | str]:
     """A fault for each input that changes the outputs, and a note for each that differs without doing so."""
-    names = {alias: each.name for each in arguments for alias in (*each.aliases, each.name)}
-    deployed = read_deployed(inputs, names | (route.arguments if isinstance(route, OnnxRoute) else {}))
+    deployed = read_deployed(inputs, names_of(arguments, route))
     wanted = route.outputs(feeds, route.side)
     if isinstance(wanted, Failure):
         return  # the search finds out why

@@ -16,7 +16,7 @@ from bisect_nn.frontends.torch.gaps import Gap, GapSearch
 from bisect_nn.frontends.torch.input_stage import faults_in
 from bisect_nn.frontends.torch.programs import Eager, Values
 from bisect_nn.frontends.torch.routes import OnnxRoute, Outputs, Route, eager_outputs, mismatch_of, open_route
-from bisect_nn.frontends.torch.samples import ModuleInputs, dynamic_axes, given_inputs, other_sizes
+from bisect_nn.frontends.torch.samples import ModuleInputs, dynamic_axes, given_inputs, names_of, other_sizes
 from bisect_nn.frontends.torch.stages import (
     ROUNDING_SHARE,
     Rounding,
@@ -54,7 +54,8 @@ class Answer:
     inputs: ModuleInputs | None = None  # those that the verdict rests on
     tried: list[Tried] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    compared: int = 0  # samples
+    given: int = 0  # samples of the user's
+    compared: int = 0  # samples of any kind
     error: float = 0.0  # the largest relative error of the outputs on any
 
     @property
@@ -71,14 +72,13 @@ class Inquiry:
         self.answer = Answer()
         self.route: Route | None = None
         self.axes: dict[str, list[Axis]] = {}
-        self._trains = bool(self.description.training)
+        self.runtime_judge: Spec | None = None  # side a of the search in the ONNX file
+        self._trains, self._searches = bool(self.description.training), True
 
     def carry_out(self, inputs: InputsArgument, shapes: ShapesArgument, deployed: InputsArgument) -> None:
         """Raises Stuck or Stopped when it cannot finish."""
         route = self._export()
-        self.axes = dynamic_axes(self.description.arguments, self.example, route)
-        samples = given_inputs(self.example, self.axes, route, inputs, shapes)
-        self.axes = {name: axes for name, axes in self.axes.items() if axes and name not in self._pinned(shapes)}
+        samples = self._given(route, inputs, shapes)
         arguments, first = self.description.arguments, samples[0]
         for found in () if deployed is None else faults_in(deployed, first.feeds, arguments, route, self.tolerance):
             if isinstance(found, str):
@@ -94,11 +94,24 @@ class Inquiry:
                 self._search_the_file(samples[0], self.route.believed)
         if self._trains and not self.answer.symptom:
             self.answer.notes.append("The module is in training mode. That made no difference to this comparison.")
-        self.answer.doubt = ""
+        self.answer.doubt = next((fault.doubt for fault in self.answer.faults if fault.doubt), "")
 
-    def _pinned(self, shapes: ShapesArgument) -> set[str]:
-        names = self.route.arguments if isinstance(self.route, OnnxRoute) else {}
-        return {names.get(name, name) for name in parse_shapes(shapes)}
+    def compare_only(self, inputs: InputsArgument, shapes: ShapesArgument) -> None:
+        """As far as the first mismatch, which is the answer's symptom. Nothing is searched."""
+        self._searches = False
+        if not isinstance(route := self._try_to_export(), Raised):
+            samples = self._given(route, inputs, shapes)
+            if all(self._agrees(each, self._expected(each)) for each in samples) and self._agrees_beyond(samples[0]):
+                self.answer.inputs = samples[0]
+
+    def _given(self, route: Route, inputs: InputsArgument, shapes: ShapesArgument) -> list[ModuleInputs]:
+        """The dims that `shapes` gives are no longer open."""
+        arguments = self.description.arguments
+        axes = dynamic_axes(arguments, self.example, route)
+        samples = given_inputs(self.example, arguments, axes, route, inputs, shapes)
+        fixed = {names_of(arguments, route).get(name) for name in parse_shapes(shapes)}
+        self.axes, self.answer.given = {n: own for n, own in axes.items() if own and n not in fixed}, len(samples)
+        return samples
 
     def _expected(self, sample: ModuleInputs) -> list[store.Held]:
         outputs = eager_outputs(self.host, sample.feeds, self.run.runner, must_work=True)
@@ -106,20 +119,25 @@ class Inquiry:
             raise Stuck("the module returns no tensor")
         return outputs
 
-    def _export(self) -> Route:
+    def _try_to_export(self) -> Route | Raised:
         count = len(self._expected(ModuleInputs(self.example, "")))
         self.run.progress.update("export")
         route = open_route(self.host, self.run.runner, self.side, self.example, count, self.file)
         if isinstance(route, Raised):
             self.answer.symptom = Mismatch("error", "b", failure=route.failure)
+        else:
+            route.names = route.names or [f"output {k}" for k in range(count)]
+            self.route = route
+        return route
+
+    def _export(self) -> Route:
+        if isinstance(route := self._try_to_export(), Raised):
             eager = Eager.record(self.host, self.example, self.run.runner)
             fault = culprits.refused_dims(route, self.host.fixed_sizes())
             if fault := fault or culprits.failed_export(route, eager, self._trials(eager)):
                 self.answer.faults.append(replace(fault, proof="The export of the whole module fails with this error."))
                 raise Stuck("the export fails, so there is nothing to compare")
             raise Stuck("the export fails, but not when it is given the module's operators alone")
-        route.names = route.names or [f"output {k}" for k in range(count)]
-        self.route = route
         return route
 
     def _trials(self, eager: Eager) -> culprits.TrialOf:
@@ -152,6 +170,9 @@ class Inquiry:
         answer.compared, answer.error = answer.compared + 1, max(answer.error, error)
         if sample.dims:
             answer.tried.append(Tried(sample.dims, error if error < float("inf") else None))
+        if not self._searches:
+            answer.inputs, answer.symptom = sample, symptom
+            return symptom is None
         if not mismatch_of(expected, got, self.tolerance.closer):
             if any(map(is_blank, expected)) and not sample.is_made_up:
                 self._require_more_than_blanks(sample)
@@ -270,7 +291,7 @@ class Inquiry:
                 proof += " in each place" * (len(gaps) > 1) + ", and likewise for the other causes" * (len(found) > 1)
                 proof += ", the whole model is right." if is_mended else ", the operators behind it are right again."
                 self.answer.faults.append(
-                    replace(cause, also=tuple(line for line in lines if line != cause.line), proof=proof)
+                    replace(cause, also=tuple(line for line in lines if line != cause.line), proof=cause.proof or proof)
                 )
             elif isinstance(cause, Rounding) and is_mended:
                 self.answer.noise = _noise(cause, symptom, search.eager, finder)
@@ -319,7 +340,7 @@ class Inquiry:
 
     def _search_the_file(self, sample: ModuleInputs, believed: Spec) -> None:
         assert isinstance(self.route, OnnxRoute)
-        answer = self.answer
+        answer, self.runtime_judge = self.answer, believed
         report = runtime_stage.search(self.run, self.route, sample, believed)
         if report.findings:
             report = runtime_stage.with_lines(report, self._search(sample, self.tolerance)[0])

@@ -17,7 +17,7 @@ from bisect_nn.frontends.torch.faults import Fault, place
 from bisect_nn.frontends.torch.inquiry import Inquiry
 from bisect_nn.frontends.torch.request import Request
 from bisect_nn.frontends.torch.routes import OnnxRoute, is_direct
-from bisect_nn.frontends.torch.source import Function, Given, hosting
+from bisect_nn.frontends.torch.source import Function, Given, hosting, users_python
 from bisect_nn.graph.inputs import input_files
 from bisect_nn.probe.recording import Believed
 from bisect_nn.report.bisect_page import write_page
@@ -50,7 +50,7 @@ def inquiring(run: Run, request: Request) -> Iterator[Inquiry]:
     side, file = parse_spec(run.settings.b), Path(request.onnx) if request.onnx else None
     source: Function | Given
     if request.is_function:
-        source = Function.parse(str(request.model), run.settings.python or side.options.get("python"))
+        source = Function.parse(str(request.model), users_python(run.settings.python, side))
     else:
         source = Given(request.model, request.inputs, request.export_options)
     if file and is_direct(side):
@@ -73,13 +73,18 @@ def inquiring(run: Run, request: Request) -> Iterator[Inquiry]:
             shutil.copyfile(run.runner.log, run.staging / "backends.log")
 
 
-def concluded(inquiry: Inquiry, request: Request) -> Report:
-    run, side, answer = inquiry.run, inquiry.side, inquiry.answer
-    version = inquiry.host.compiler_version(side) if is_direct(side) else run.runner.version(side)
-    builds: dict[Side, BackendInfo] = {
+def builds_of(inquiry: Inquiry) -> dict[Side, BackendInfo]:
+    side = inquiry.side
+    version = inquiry.host.compiler_version(side) if is_direct(side) else inquiry.run.runner.version(side)
+    return {
         "a": BackendInfo("pytorch", "pytorch", inquiry.description.version),
         "b": BackendInfo(side.name, side.public, version),
     }
+
+
+def concluded(inquiry: Inquiry, request: Request) -> Report:
+    """Writes the repros into the run's staging folder."""
+    run, side, answer, builds = inquiry.run, inquiry.side, inquiry.answer, builds_of(inquiry)
     try:
         inquiry.carry_out(request.files, request.shapes, request.b_inputs)
     except (Stopped, Stuck) as reason:

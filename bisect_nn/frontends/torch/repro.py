@@ -14,6 +14,7 @@ from bisect_nn.backends.protocol import Script
 from bisect_nn.errors import without_local_paths
 from bisect_nn.frontends.torch.excerpts import Trial
 from bisect_nn.frontends.torch.faults import Fault
+from bisect_nn.frontends.torch.projects import PyTorchIssueForm
 from bisect_nn.frontends.torch.routes import is_direct
 from bisect_nn.probe.recording import Believed
 from bisect_nn.probe.symptom import Symptom
@@ -33,19 +34,9 @@ MOST_LINES = 120
 _PUBLIC_OPERATORS = ("aten.", "prims.", "quantized.", "quantized_decomposed.")
 
 
-class PyTorchIssueForm(IssueForm):
-    bug_prefix = "[ONNX] "
-
-    def bug(self, draft: Draft) -> dict[str, str]:
-        return {
-            "🐛 Describe the bug": paragraphs(draft.expected, draft.steps, draft.actual),
-            "Versions": draft.environment,
-        }
-
-
 @dataclass(frozen=True)
 class Written:
-    printed: str
+    printed: list[str]
     elements: int
     retained: Retained
 
@@ -69,12 +60,11 @@ def write_script(fault: Fault, folder: Path) -> Written | None:
         paths = _copy_files(runtime, folder)
         source = _source(fault, trial, runtime, values, bool(saved), paths)
         write_text(folder / "repro.py", source)
-        status, printed = trial.host.run_script(folder / "repro.py") if source.count("\n") < MOST_LINES else (2, "")
-        if status == 1 and "REPRODUCED" in printed.splitlines():
+        if source.count("\n") < MOST_LINES and (ran := trial.host.run_script(folder / "repro.py")).reproduces:
             kept = [name for name in own if not is_uniform(arrays[name])]
             weights, inputs = (tuple(name for name in kept if (name[0] == "w") == wanted) for wanted in (True, False))
             retained = Retained(weights, inputs, (), False, tuple(paths.values()))
-            return Written(printed, sum(array.size for array in arrays.values()), retained)
+            return Written(ran.lines, sum(array.size for array in arrays.values()), retained)
     shutil.rmtree(folder, ignore_errors=True)
     return None
 
@@ -176,16 +166,15 @@ def write_issue(
     form: IssueForm = PyTorchIssueForm()
     if is_direct(side) and fault.stage != "capture":
         form = side.backend.issue_form
-    elif fault.stage == "optimiser" and fault.trial.options["dynamo"]:
+    elif fault.stage == "optimiser" and fault.trial.options["dynamo"]:  # PyTorch's tracker takes translations itself
         form = OnnxScript.issue_form
     versions = [markdown(f"{build.name} {build.version}") for build in builds.values()]
     versions += [f"{machine['system']} {machine['architecture']}", f"Reduced by bisect-nn {machine['bisect-nn']}"]
-    printed = [line for line in written.printed.splitlines() if line and not line.startswith("[torch.onnx]")]
     attach = f" It reads the attached {SAVED}." * (folder / SAVED).exists()
     draft = Draft(
         finding,
         expected="The converted module should give what PyTorch gives in eager mode.",
-        actual=paragraphs("The script prints:", fenced("\n".join(printed[:40])), *map(markdown, fault.notes)),
+        actual=paragraphs("The script prints:", fenced("\n".join(written.printed[:40])), *map(markdown, fault.notes)),
         traceback="",
         environment="\n".join(f"- {line}" for line in versions),
         steps=paragraphs(

@@ -10,13 +10,14 @@ from typing import Any
 from bisect_nn.errors import UsageError
 from bisect_nn.settings import BELIEVED, Settings
 
-FUNCTION = re.compile(r"(?s)(.+\.py)(?::([^/]*))?")
+FUNCTION = re.compile(r"(?s)(.+\.py)(?::(\w*))?")
 DEFAULT_SIDE = BELIEVED.partition(":")[0]
 
 
 def is_pytorch(model: object) -> bool:
     if isinstance(model, str | os.PathLike):
-        return FUNCTION.fullmatch(os.fspath(model)) is not None
+        match = FUNCTION.fullmatch(os.fspath(model))
+        return match is not None and not (match[2] and os.path.lexists(model))  # a file so named is no function
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 

@@ -19,10 +19,13 @@ from bisect_nn.runtimes.spec import Spec
 
 def search(run: Run, route: OnnxRoute, sample: ModuleInputs, believed: Spec) -> Report:
     """Its files are in the report's `out`, and are not published."""
-    staging = Path(tempfile.mkdtemp(dir=run.runner.scratch))
+    return find_faults(session_on(run, route, sample, believed, Path(tempfile.mkdtemp(dir=run.runner.scratch))))
+
+
+def session_on(run: Run, route: OnnxRoute, sample: ModuleInputs, believed: Spec, staging: Path) -> Session:
     inner = replace(run, settings=replace(run.settings, python=None, a=str(believed)), staging=staging, folder=None)
     subject = Subject(route.file.name, route.graph, (Sample(route.feeds(sample.feeds), sample.source, ()),))
-    return find_faults(Session(inner, subject))
+    return Session(inner, subject)
 
 
 def with_lines(report: Report, search: GapSearch) -> Report:

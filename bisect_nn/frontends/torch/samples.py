@@ -53,21 +53,32 @@ def dynamic_axes(arguments: Sequence[Argument], example: Values, route: Route | 
     return found
 
 
+def names_of(arguments: Sequence[Argument], route: Route) -> dict[str, str]:
+    """The argument that each name stands for: the module's, that of the options, or the ONNX file's."""
+    names = {alias: each.name for each in arguments for alias in (*each.aliases, each.name)}
+    return names | (route.arguments if isinstance(route, OnnxRoute) else {})
+
+
 def given_inputs(
-    example: Values, axes: Mapping[str, Sequence[Axis]], route: Route, inputs: InputsArgument, shapes: ShapesArgument
+    example: Values,
+    arguments: Sequence[Argument],
+    axes: Mapping[str, Sequence[Axis]],
+    route: Route,
+    inputs: InputsArgument,
+    shapes: ShapesArgument,
 ) -> list[ModuleInputs]:
     """Files may use the module's names or the ONNX file's. What they leave out comes from the example."""
     if inputs is None and shapes is None:
         return [ModuleInputs(dict(example), "the example")]
     own = {name: name for name in example}
-    in_file = (
-        own | {argument: name for name, argument in route.arguments.items()} if isinstance(route, OnnxRoute) else own
-    )
+    in_file = {argument: name for name, argument in route.arguments.items()} if isinstance(route, OnnxRoute) else {}
+    in_module = {each.name: each.aliases[0] for each in arguments}
     try:
         return _read(example, axes, own, inputs, shapes)
     except UsageError:
-        with suppress(UsageError):
-            return _read(example, axes, in_file, inputs, shapes)
+        for names in own | in_file, in_module:
+            with suppress(UsageError):
+                return _read(example, axes, names, inputs, shapes)
         raise
 
 

@@ -11,8 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from bisect_nn.environments.active import active_python
 from bisect_nn.errors import CannotRun, Stuck, UsageError
 from bisect_nn.frontends.torch.request import FUNCTION
+from bisect_nn.runtimes.spec import Spec
 from bisect_nn.scope import raise_if_stopped
 from bisect_nn.workers.child import Child, Died, Failed
 
@@ -26,6 +28,12 @@ class Crashed(Stuck):
     """The module's process ended, or gave no answer in time. The next question starts a new one."""
 
 
+def users_python(named: str | None, side: Spec | None = None) -> str:
+    """The interpreter for PyTorch. A compiler that takes the module without ONNX has to run in the same one."""
+    beside = side.options.get("python") if side and side.options.get("frontend") == "torch" else None
+    return str(beside or named or active_python("torch") or sys.executable)
+
+
 @dataclass(frozen=True)
 class Function:
     """One that the user names, and that returns the module with an example."""
@@ -35,14 +43,14 @@ class Function:
     python: str
 
     @classmethod
-    def parse(cls, text: str, python: str | None) -> "Function":
+    def parse(cls, text: str, python: str) -> "Function":
         match = FUNCTION.fullmatch(text)
         assert match is not None
         if not os.path.isfile(match[1]):
             raise UsageError(f"The file {match[1]} does not exist. Check the path.")
         if not (match[2] or "").isidentifier():
             raise UsageError(f"Name the function that returns (module, args), as in {match[1]}:build.")
-        return cls(Path(match[1]), match[2], python or sys.executable)
+        return cls(Path(match[1]), match[2], python)
 
 
 @dataclass(frozen=True)

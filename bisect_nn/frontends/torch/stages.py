@@ -70,7 +70,7 @@ class StageFinder:
         eager, own = self._eager, self._setting.options["dynamo"]
         last = eager.graph.producer[gap.right]
         if random := [k for k in gap.operations if eager.flow.operations[k].is_random]:
-            return culprits.random_operator(eager.line(random[0]), self.mismatch(gap))
+            return culprits.random_operator(eager, gap.operations, random, self.mismatch(gap))
         rounding = Rounding(eager.line(last), eager.line([*eager.graph.all_ancestors(gap.operations), last][0]))
         core = self._trial(gap, gap.operations, own)
         # Then the program's operators are right on what they were fed, and the cause lies before them.

@@ -14,7 +14,7 @@ from bisect_nn.frontends.torch.routes import eager_outputs
 from bisect_nn.frontends.torch.samples import ModuleInputs, other_sizes
 from bisect_nn.results import Failure
 from bisect_nn.tensors.compare import HUGE, is_float, is_uniform, widened
-from bisect_nn.tensors.store import Held, fetch_tensor
+from bisect_nn.tensors.store import Held, fetch_tensor, identity
 from bisect_nn.workers.runner import Runner
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ class Variations:
         """These show a value that was taken into Python, and so became a constant of the export."""
         feeds: dict[str, Held] = {name: self._moved(fetch_tensor(value)) for name, value in self._base.feeds.items()}
         sample = ModuleInputs(feeds, f"{self._base.source}, with other values", is_made_up=True)
-        if outputs := self._outputs(sample):
+        is_new = any(identity(feeds[name]) != identity(fetch_tensor(old)) for name, old in self._base.feeds.items())
+        if is_new and (outputs := self._outputs(sample)):
             yield sample, outputs
 
     def branches(self) -> Varied:

@@ -14,7 +14,7 @@ from bisect_nn.report.templating import render
 from bisect_nn.results import Side
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.workflows.fix.parts import Piece
-from bisect_nn.workflows.fix.results import Change, Fix, FixReport, Part
+from bisect_nn.workflows.fix.results import Change, Cost, Fix, FixReport, Part
 
 PAGE = "fix.html"
 COLOURS = {0: "green", 1: "red", 3: "magenta"}
@@ -119,11 +119,12 @@ def print_fix(report: FixReport) -> None:
 def headline(report: FixReport) -> str:
     both = " and ".join(text.plain(backend.spec) for backend in report.backends.values())
     reason = f": {text.plain(report.unresolved.reason)}" if report.unresolved else ""
+    matches = f"matches the module on {text.plain(report.backends['b'].spec)}"
     if report.fix.accept_with:
         return f"Not fixed for every size: the result is right on {both} at the given sizes only"
     return {
         "not_needed": "No fix is needed",
-        "fixed": f"Fixed: one model that is right on {both}",
+        "fixed": f"Fixed: one model that {matches if report.stages else f'is right on {both}'}",
         "split": f"Split: {len(report.fix.parts)} parts that together are right on {both}",
         "partial": "Not fixed: some nodes were changed, but the whole model is not shown to be right",
         "failed": "Not fixed: no change was shown to work",
@@ -154,6 +155,8 @@ def added_time(change: Change, backends: text.Backends) -> str:
 def cost_sentence(change: Change, backends: text.Backends) -> str:
     cost, time = change.cost, added_time(change, backends)
     nodes = f"{cost.nodes:+,} node{'s' * (abs(cost.nodes) != 1)}"
+    if not change.nodes and cost == Cost():  # another way to export
+        return f"For {purpose(change)}."
     return f"For {purpose(change)}. {nodes}, {cost.bytes:+,} bytes{f'; run time {time}' * bool(time)}."
 
 

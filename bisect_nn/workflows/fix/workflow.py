@@ -1,11 +1,13 @@
 """`fix`: search, change the model until it is right on both sides, and write it beside the search's output."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from bisect_nn.errors import UsageError
+from bisect_nn.frontends.torch.request import Request
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.sizes import pinning_flag
 from bisect_nn.report import text
@@ -27,11 +29,14 @@ from bisect_nn.workflows.fix.searching import FirstSearch
 
 
 def fix(
-    model: ModelArgument,
-    a: str = Settings.a,
-    b: str = Settings.b,
-    inputs: InputsArgument = None,
+    model: ModelArgument | Any,
+    a: str | None = None,
+    b: str | None = None,
+    inputs: InputsArgument | Any = None,
     *,
+    onnx: PathArgument | None = None,
+    b_inputs: InputsArgument = None,
+    export_options: Mapping[str, Any] | None = None,
     shapes: ShapesArgument = None,
     python: str | None = None,
     seed: int = 0,
@@ -48,13 +53,20 @@ def fix(
 ) -> FixReport:
     """Find why `model` differs between `a` and `b`, and write a model that avoids it. The arguments are the flags.
 
+    `model` may be a PyTorch module, as for `bisect`. The result is then one ONNX model that matches it.
+
     The result is the search's `Report` with a `fix`, whose `parts` name files in `out`. Raises UsageError for bad
     input. After Ctrl-C the results so far are saved before KeyboardInterrupt goes on.
     """
     if keep not in (None, *SIDES):
         raise UsageError(f"--keep is {keep!r}. Give a or b.")
-    settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs)
+    request = Request(model, inputs, shapes, onnx, b_inputs, export_options)
+    settings = Settings(*request.sides(a, b), seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs)
     with open_run(settings, out, (*BISECT_NAMES, output.PAGE), progress) as run:
+        if request.is_pytorch:
+            from bisect_nn.workflows.fix.from_module import fix_module
+
+            return run.finish(fix_module(run, request, search_and_fix))
         return run.finish(search_and_fix(Session.load(run, model, inputs, shapes), keep))
 
 

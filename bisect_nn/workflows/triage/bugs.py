@@ -35,7 +35,7 @@ def read_baseline(given: Path, scratch: Path) -> tuple[Bug, ...]:
             copy_repro(path.parent / "bugs" / name, scratch / name)
         except (PermissionError, RecursionError):
             raise UsageError(f"Cannot read all of {path.parent / 'bugs' / name}. Make it readable.") from None
-    return tuple(replace(bug, repro=str(scratch / name)) for name, bug in bugs.items())
+    return tuple(replace(bug, repro=bug.repro and str(scratch / name)) for name, bug in bugs.items())
 
 
 def _migrated(stored: Triage) -> Triage:
@@ -66,6 +66,7 @@ class Fate:
     reproduces: bool = False
     note: str = "Its repro was not run."
     fingerprints: tuple[str, ...] = ()  # that today's search gives to its fault
+    unjudged: tuple[str, ...] = ()  # functions that hit it, and must still show that it is gone
 
 
 def group(rows: Sequence[ModelRow], out: Path, baseline: Sequence[Bug], fates: Mapping[str, Fate]) -> list[Bug]:
@@ -98,7 +99,9 @@ def hits_of(fingerprints: Collection[str], rows: Sequence[ModelRow]) -> list[Hit
 def _from_hits(fingerprints: Collection[str], rows: Sequence[ModelRow], out: Path) -> Bug:
     hit = min(hits_of(fingerprints, rows), key=lambda hit: hit.elements)
     models = tuple(row.name for row in rows if hits_of(fingerprints, [row]))
-    return Bug(hit.fingerprint, "new", hit.title, hit.kind, hit.blame, models, str(out / hit.repro), hit.elements)
+    return Bug(
+        hit.fingerprint, "new", hit.title, hit.kind, hit.blame, models, hit.repro and str(out / hit.repro), hit.elements
+    )
 
 
 def _successors(old: Bug, names: Collection[str], rows: Sequence[ModelRow], out: Path) -> set[str]:
@@ -130,7 +133,9 @@ def _known(olds: list[Bug], names: set[str], fate: Mapping[Bug, Fate], rows: Seq
     """Only the old repro can show a fix: a model that timed out or was removed proves nothing."""
     old = min(olds, key=lambda old: (not fate[old].reproduces, fate[old].agrees, old.elements))
     if not hits_of(names, rows):
-        bug = replace(old, status="fixed" if fate[old].agrees else "known", models=(), note=fate[old].note)
+        bug = replace(
+            old, status="fixed" if fate[old].agrees else "known", models=fate[old].unjudged, note=fate[old].note
+        )
     else:
         bug = replace(_from_hits(names, rows, out), status="known")
         # Under a fingerprint that the baseline had, today's repro was not shrunk. Under another, it takes over.

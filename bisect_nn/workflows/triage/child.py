@@ -15,6 +15,7 @@ import onnx
 import bisect_nn
 from bisect_nn import runtimes
 from bisect_nn.errors import UsageError
+from bisect_nn.frontends.torch.request import Request
 from bisect_nn.graph import weights
 from bisect_nn.report.folder import BISECT_NAMES
 from bisect_nn.results import Report
@@ -64,6 +65,10 @@ def installed(a: str, b: str) -> Installed:
 def search(folder: Path, settings: Settings, task: Task, known: list[str]) -> Searched:
     stamp = installed(settings.a, settings.b).stamp
     with open_run(settings, folder, BISECT_NAMES, keeps_last_run=False) as run:
+        if task.is_function:  # it may read anything, so its row has no stamp and is never reused
+            from bisect_nn.frontends.torch.method import bisect_module
+
+            return Searched(run.finish(bisect_module(run, Request(task.model))), None, [])
         report = run.finish(find_faults(Session.load(run, task.model, task.inputs or None, task.shapes), known))
     return Searched(replace(report, steps=()), stamp, _weight_files(Path(task.model)))
 

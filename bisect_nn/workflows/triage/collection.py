@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from bisect_nn.errors import UsageError, listing
+from bisect_nn.frontends.torch.request import is_pytorch
 from bisect_nn.report.folder import MANIFEST
 from bisect_nn.report.sheets import decoded
 from bisect_nn.settings import Settings
@@ -42,6 +43,7 @@ class Task:
     inputs: tuple[str, ...]
     shapes: dict[str, tuple[int, ...]]
     settings: Settings
+    is_function: bool = False  # of PyTorch. Only the command line or a call can make it so
 
     @property
     def folder(self) -> str:
@@ -120,11 +122,13 @@ def collect(paths: Sequence[str], settings: Settings, finder: Finder | None = No
     tasks: dict[str, Task] = {}
     for text in paths:
         is_manifest = text.lower().endswith(".toml")
-        found = (
-            _from_manifest(Path(text), settings, finder)
-            if is_manifest
-            else [_task(*each, settings) for each in finder.models(text, Path())]
-        )
+        if is_manifest:
+            found = _from_manifest(Path(text), settings, finder)
+        elif is_pytorch(text) and not os.path.isdir(text) and not glob.has_magic(text):
+            name = Path(text).name if Path(text).is_absolute() else Path(text).as_posix()
+            found = [Task(name, os.path.abspath(text), (), {}, settings, is_function=True)]
+        else:
+            found = [_task(*each, settings) for each in finder.models(text, Path())]
         if not found:
             raise UsageError(f"{text} has no .onnx or .onnxtxt model. Give models, folders, globs or a .toml manifest.")
         for task in found:
@@ -175,6 +179,8 @@ def _from_entry(entry: dict[str, Any], base: Path, settings: Settings, finder: F
             raise UsageError(f"{key} is {value!r}. Give {wanted}.") from None
     if "path" not in entry:
         raise UsageError('it has no path. Add path = "MODEL.onnx".')
+    if is_pytorch(entry["path"]):
+        raise UsageError(f"a manifest cannot make bisect-nn run Python. Give {entry['path']} on the command line.")
     own = replace(
         settings, **{key: entry[key] for key in ("rtol", "atol", "seed", "timeout", "budget") if key in entry}
     )

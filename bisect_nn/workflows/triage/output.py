@@ -59,7 +59,11 @@ def print_triage(triage: Triage) -> None:
     )
     for bug in triage.bugs:
         terminal.say(f"  {bug.status:<6}{text.plain(bug.title)}", _STYLES[bug.status])
-        details = [text.count(len(bug.models), "model"), text.plain(out / bug.repro), text.plain(bug.note, 200)]
+        details = [
+            text.count(len(bug.models), "model"),
+            bug.repro and text.plain(out / bug.repro),
+            text.plain(bug.note, 200),
+        ]
         terminal.say(" " * 8 + "; ".join(filter(None, details)), "dim")
     _print_rows("over tolerance", [row for row in triage.models if row.over_tolerance])
     _print_rows("not judged", [row for row in triage.models if not row.judged])

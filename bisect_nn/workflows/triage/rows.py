@@ -138,7 +138,15 @@ def _known_in(row: ModelRow, known: Collection[str]) -> tuple[str, ...]:
 
 def _row(task: Task, report: Report, folder: str, seconds: float) -> ModelRow:
     hits = tuple(
-        Hit(f.fingerprint, f.title, f.kind, f.blame, f"{folder}/{f.repro}", f.repro_elements, f.fingerprint_is_final)
+        Hit(
+            f.fingerprint,
+            f.title,
+            f.kind,
+            f.blame,
+            f"{folder}/{f.repro}" if f.repro else "",
+            f.repro_elements,
+            f.fingerprint_is_final,
+        )
         for f in report.findings
     )
     is_final, is_over = all(hit.final for hit in hits), report.exit_code == 1 and not hits

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from bisect_nn.diagnose.fingerprint import FINGERPRINT_VERSION
 from bisect_nn.errors import Stopped, UsageError
+from bisect_nn.frontends.torch.request import is_pytorch
 from bisect_nn.progress import Progress
 from bisect_nn.report.folder import MANIFEST, OutFolder
 from bisect_nn.report.text import count
@@ -139,6 +140,12 @@ class _Night:
         hits = hits_of(old.fingerprints, [made.row for made in self.made.values()])
         if any(hit.elements < old.elements for hit in hits):
             return  # its repro gives way to a smaller one
+        if old.models and all(map(is_pytorch, old.models)) and not Path(old.repro, "model.onnx").is_file():
+            # Its repro is a program, and one from a baseline is never run. So the functions themselves must tell.
+            left = tuple(name for name in old.models if name not in self.made or not self.made[name].row.judged)
+            note = "These functions were not judged today." if left else "The functions that hit it no longer do."
+            self.fates[old.fingerprint] = Fate(agrees=not left and not hits, note=note, unjudged=left)
+            return
         with self._telling:
             self._tell(f"baseline bug {old.fingerprint}: running its repro")
         try:
@@ -163,7 +170,7 @@ class _Night:
             summary=_summary(bugs, rows, stopped),
             exit_code=3 if stopped else 1 if fails else 0 if all(row.judged for row in rows) else 3,
             backends=self.backends,
-            bugs=tuple(replace(bug, repro=f"bugs/{bug.fingerprint}") for bug in bugs),
+            bugs=tuple(replace(bug, repro=bug.repro and f"bugs/{bug.fingerprint}") for bug in bugs),
             models=rows,
             stopped=stopped,
             notes=tuple(self.notes),
@@ -171,7 +178,7 @@ class _Night:
             out=out,
         )
         with tempfile.TemporaryDirectory(prefix="bisect-nn-") as staging:
-            for bug in bugs:  # so that this run can be the next one's baseline
+            for bug in (bug for bug in bugs if bug.repro):  # so that this run can be the next one's baseline
                 copy_repro(Path(bug.repro), Path(staging, "bugs", bug.fingerprint))
             output.write_files(Path(staging), result)
             self.folder.publish(Path(staging))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from bisect_nn.errors import UsageError, listing
+from bisect_nn.errors import InUsersCode, UsageError, listing
 from bisect_nn.frontends.torch.flow import Argument, Axis
 from bisect_nn.frontends.torch.inside.lines import users_traceback
 
@@ -158,4 +158,4 @@ def users_errors(heading: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise UsageError(f"{heading}:\n{users_traceback(error)}") from None
+        raise InUsersCode(f"{heading}:\n{users_traceback(error)}") from None

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from bisect_nn.frontends.torch.flow import OWN_OPTIONS
 from bisect_nn.frontends.torch.inside import captured
 from bisect_nn.frontends.torch.inside.arrays import to_array
 from bisect_nn.frontends.torch.inside.decompositions import decomposing
@@ -22,8 +23,6 @@ from bisect_nn.rewriters.onnxscript import leaving_out
 
 # For each input that the file may have: the number of an argument, or the value of a plain number in the example.
 Inputs = list[int | np.ndarray]
-# Beside the exporter's: the rules that its optimiser must leave out, and the operators to decompose.
-OWN_OPTIONS = ("without_rules", "decomposed")
 _translations: dict[str, Any] = {}
 
 

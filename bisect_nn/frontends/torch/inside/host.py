@@ -1,9 +1,7 @@
 """Holds the user's module, or an excerpt of it, and answers the search's questions about it."""
 
 import contextlib
-import io
 import os
-import runpy
 import sys
 import tempfile
 import traceback
@@ -18,13 +16,14 @@ import numpy as np
 import torch
 
 from bisect_nn.errors import Stuck, UsageError
-from bisect_nn.frontends.torch.flow import Computed, Dataflow, Description, Entries, Excerpt, Exported, Raised
+from bisect_nn.frontends.torch.flow import FOR_EXCERPTS, Computed, Dataflow, Description, Entries, Excerpt, Exported, Raised
 from bisect_nn.frontends.torch.inside import captured, exporting
 from bisect_nn.frontends.torch.inside.arrays import read_tensors, tensors_of, to_array
 from bisect_nn.frontends.torch.inside.decompositions import table_for
 from bisect_nn.frontends.torch.inside.example import Example, users_errors
 from bisect_nn.frontends.torch.inside.lines import raised
 from bisect_nn.frontends.torch.inside.recorder import Decisions, Recorder, Rounder
+from bisect_nn.frontends.torch.script import Ran, run_here
 from bisect_nn.results import Failure, PyTorchLine
 from bisect_nn.rewriters.onnxscript import REWRITER, leaving_out
 from bisect_nn.runtimes.spec import Spec
@@ -32,8 +31,6 @@ from bisect_nn.tensors import store
 from bisect_nn.tensors.compare import error_of
 
 ROUNDING_DRAWS = 3
-# The exporter's options that bear on single operators, and that a script can spell.
-_FOR_EXCERPTS = ("dynamo", "opset_version", "optimize", "do_constant_folding", *exporting.OWN_OPTIONS)
 
 
 class Host:
@@ -58,7 +55,7 @@ class Host:
             ", ".join(versions),
             arguments,
             self._write(zip(names, example.tensors, strict=True)),
-            {key: example.options[key] for key in _FOR_EXCERPTS if key in example.options},
+            {key: example.options[key] for key in FOR_EXCERPTS if key in example.options},
             tuple(example.options.get("output_names") or ()),
             tuple(name for name, module in example.module.named_modules() if module.training),
         )
@@ -239,17 +236,10 @@ class Host:
     def on_excerpt(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._excerpt, method)(*args, **kwargs)
 
-    def run_script(self, path: Path) -> tuple[int, str]:
-        """Its exit status, and what it printed. A new process would spend seconds on importing PyTorch."""
-        printed = io.StringIO()
-        with contextlib.redirect_stdout(printed), exporting.reusing_translations("onnxscript" in sys.modules):
-            try:
-                runpy.run_path(str(path), run_name="__main__")
-            except SystemExit as end:
-                return (end.code if isinstance(end.code, int) else 2), printed.getvalue()
-            except Exception as error:
-                return 2, f"{printed.getvalue()}\n{error!r}"
-        return 0, printed.getvalue()
+    def run_script(self, path: Path) -> Ran:
+        """A new process would spend seconds on importing PyTorch."""
+        with exporting.reusing_translations("onnxscript" in sys.modules):
+            return run_here(path)
 
     @cached_property
     def _program(self) -> torch.export.ExportedProgram:
