@@ -150,7 +150,7 @@ def test_triage_follows_listed_functions_from_night_to_night(tmp_path, monkeypat
         Path("model.py").write_text(net(lines, TRACED))
         return bisect_nn.triage(["model.py:build"], b="ort", jobs=1, **flags)
 
-    first = night(f"{ROLL}\nx = x.sin()\nx = x + torch.randn_like(x)", out="first")
+    first = night(f"x = (x + torch.randn_like(x)).sin()\n{ROLL}", out="first")
     assert sorted((bug.status, bool(bug.repro)) for bug in first.bugs) == [("new", False), ("new", True)]
     second = night(ROLL, out="second", baseline="first")
     assert sorted((bug.status, "roll" in bug.title) for bug in second.bugs) == [("fixed", False), ("known", True)]

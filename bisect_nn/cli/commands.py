@@ -58,8 +58,9 @@ def _show(command: str, result: Any, as_json: bool) -> None:
 def _bisect(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "an .onnx or .onnxtxt file, or FILE.py:FUNCTION that returns a PyTorch (module, args)")
     add_sides(parser, f"{Settings.b}, or {TRUSTED.name} for a PyTorch module")
-    for add in add_tolerance, add_search, add_budget:
-        add(parser)
+    add_tolerance(parser)
+    add_search(parser)
+    add_budget(parser)
     add_out(parser, "bisect-nn-out")
     add = parser.add_argument_group("from PyTorch").add_argument
     add("--onnx", type=Path, metavar="FILE", help="an export of the module that you already have")
@@ -75,7 +76,7 @@ def _fix(parser: argparse.ArgumentParser) -> None:
 
 def _releases(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_model(parser, "a repro folder, or an .onnx or .onnxtxt file")
+    add_model(parser, "a repro folder, an .onnx or .onnxtxt file, or a PyTorch repro.py")
     add("--of", choices=("a", "b"), help="the side whose release varies (default: a repro's blamed side, else b)")
     add("--all", action="store_true", help="try every release, for a fault that comes and goes")
     add_sides(parser)

@@ -6,6 +6,7 @@ from typing import Any
 
 from bisect_nn.errors import CannotRun, Stopped, Stuck
 from bisect_nn.frontends.torch.request import Request
+from bisect_nn.frontends.torch.script import require_nothing_beside
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.slicing import cut
 from bisect_nn.probe.noise import look_closer
@@ -71,7 +72,7 @@ def check(
     if request.is_pytorch:
         from bisect_nn.workflows import check_pytorch
 
-        check_pytorch.require_nothing_beside(model, b=b, inputs=inputs, shapes=shapes, rtol=rtol, atol=atol)
+        require_nothing_beside(model, b=b, inputs=inputs, shapes=shapes, rtol=rtol, atol=atol)
         flags |= dict(zip(SIDES, request.sides(a, b), strict=True))
     settings = given.settings("check", flags | {"jobs": jobs, "out": out, "git_bisect": git_bisect})
     with open_run(settings, out, [RESULT] if out else [], progress) as run:

@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_nn.errors import CannotRun, Stuck, UsageError
+from bisect_nn.errors import CannotRun, Stuck
 from bisect_nn.frontends.torch.method import builds_of, inquiring
 from bisect_nn.frontends.torch.projects import PYTORCH, converter_of
 from bisect_nn.frontends.torch.request import Request
@@ -27,11 +27,6 @@ class Checked:
 def checked(run: Run, request: Request) -> Checked:
     """Raises CannotRun when nothing can be compared."""
     return _script(run, Path(request.model)) if is_script(request.model) else _module(run, request)
-
-
-def require_nothing_beside(model: object, **flags: object) -> None:
-    for name in (name for name, value in flags.items() if value is not None and is_script(model)):
-        raise UsageError(f"A repro script holds its own sides, inputs and tolerance. Leave out --{name}.")
 
 
 def _script(run: Run, path: Path) -> Checked:

@@ -269,4 +269,4 @@ def refused_dims(raised: Raised, fixed: Sequence[tuple[int, PyTorchLine]]) -> Fa
     """The exporter says that a dynamic dim came out fixed only at the end, far from the line that fixed it."""
     said = re.search(r"(?:static shape of|specialized it to be a constant) \(?(\d+)", raised.failure.message)
     line = next((line for size, line in fixed if said and size == int(said[1])), None)
-    return line and frozen_dim(["a dim"], Mismatch("error", "b", failure=raised.failure), line)
+    return frozen_dim(["a dim"], Mismatch("error", "b", failure=raised.failure), line) if line else None

@@ -49,6 +49,11 @@ def is_script(model: object) -> bool:
     return match is not None and match[2] is None
 
 
+def require_nothing_beside(model: object, **flags: object) -> None:
+    for name in (name for name, value in flags.items() if value is not None and is_script(model)):
+        raise UsageError(f"A repro script holds its own sides, inputs and tolerance. Leave out --{name}.")
+
+
 def read_script(path: Path) -> str:
     """Any other file would start whatever it does as a program, such as training."""
     if not path.is_file():

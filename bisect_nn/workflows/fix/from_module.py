@@ -179,8 +179,6 @@ class _Repair:
                 yield f"The result has opset {now}, and the first export had {before}."
 
 
-
-
 def _what_to_change(fault: Fault) -> str:
     where = f" ({place(fault.line)})" * bool(fault.line.line)
     advice = "Write this line with other operators." if fault.stage == "translation" else fault.advice

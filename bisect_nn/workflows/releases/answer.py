@@ -59,7 +59,7 @@ class Answer:
     def __init__(self, search: Search, stop_reason: str | None) -> None:
         """A search that was stopped has no answer, since its bounds might still have moved."""
         self.search, self.stop_reason, self.own = search, stop_reason, search.own
-        self.distribution = search.trials.spec.distribution
+        self.distribution = search.trials.distribution
         timeline = search.timeline
         self.run, own_run = (None, None) if stop_reason else (timeline.run, timeline.own_run)
         # The user's build has the fault, and no release near it does.
@@ -136,7 +136,7 @@ class Answer:
         versions, is_good = self.search.versions, self.own.result == "good"
         if is_good and self.search.own_position > run.bad[-1]:
             return f"Your build is good, so keep it. No release after {versions[run.bad[-1]]} is known to be good."
-        report = "file the bug" if self.search.trials.given.repro else "run bisect-nn on the model for a repro to file"
+        report = "file the bug" if self.search.trials.repro_folder else "run bisect-nn on the model for a repro to file"
         if run.bad[-1] < len(versions) - 1:
             report = f"try {versions[-1]}, which could not be judged, before you {report}"
         if run.before < 0:
@@ -175,7 +175,7 @@ class Answer:
             notes.append(
                 f"{count(untried, 'release')} went untried. --all tries each, for a fault that comes and goes."
             )
-        if self.run and not search.trials.given.repro and search.symptom and search.symptom.kind in WRONG_RESULTS:
+        if self.run and not search.trials.repro_folder and search.symptom and search.symptom.kind in WRONG_RESULTS:
             notes.append(
                 "On a whole model, any difference from the other side counts as the fault. "
                 "A repro folder says which side is wrong, and gives the history of one bug."

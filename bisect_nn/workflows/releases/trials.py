@@ -5,10 +5,12 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from packaging.version import VERSION_PATTERN, Version
 
+from bisect_nn.backends.distribution import Distribution, Release
 from bisect_nn.environments import release_cache
 from bisect_nn.environments.package_index import Refused, Unreachable
 from bisect_nn.environments.release_cache import ReleaseCache
@@ -66,6 +68,30 @@ class Trials:
     def spec(self) -> Spec:
         return parse_spec(getattr(self.settings, self.of))
 
+    @property
+    def distribution(self) -> Distribution:
+        return self.spec.distribution
+
+    @property
+    def label(self) -> str:
+        return self.spec.public
+
+    @property
+    def own_release(self) -> Release | None:
+        return self.spec.release
+
+    @property
+    def repro_folder(self) -> Path | None:
+        return self.given.repro.path if self.given.repro else None
+
+    @property
+    def check_command(self) -> list[str]:
+        """The same test, of whatever the user has built."""
+        spec, stays = self.spec, other(self.of)
+        built = spec.with_options({"python": "python"} | {key: value for key, value in spec.items if key != "version"})
+        flags = {name: getattr(self.settings, name) for name in (stays, "seed", "rtol", "atol", "timeout")}
+        return self.given.command_line("check", {self.of: built, **flags, "git_bisect": True})
+
     def _settings_with(self, spec: Spec) -> Settings:
         return replace(self.settings, a=str(spec)) if self.of == "a" else replace(self.settings, b=str(spec))
 
@@ -114,15 +140,18 @@ class Trials:
         )
 
     def release(self, version: str) -> Trial:
-        spec = self.spec.at_release(version)
-        assert spec.release is not None
+        release = self.distribution.release(version)
         try:
-            self.cache.install(spec.release)
+            self.cache.install(release)
         except Unreachable:
             return Trial(NOT_CACHED, skip="skipped")
         except Refused as error:
             return Trial(f"does not install: {error}", skip="skipped")
-        self.announce(f"trying {spec.release}")
+        self.announce(f"trying {release}")
+        return self.try_release(release)
+
+    def try_release(self, release: Release) -> Trial:
+        spec = self.spec.at_release(release.version)
         settings = self._settings_with(spec)
         with open_run(settings) as run:
             trial = self._trial(self.given.load(run))
@@ -208,7 +237,7 @@ class Search:
     is_offline: bool = False
 
     def run(self, tries_all: bool) -> None:
-        self.trials.announce(f"trying {self.trials.spec.public} as given")
+        self.trials.announce(f"trying {self.trials.label} as given")
         self.own_trial = self.trials.own()
         self._list_releases()
         missing = len(self.done)
@@ -216,16 +245,16 @@ class Search:
             self.done[position] = self.trials.release(self.versions[position])
 
     def _list_releases(self) -> None:
-        spec = self.trials.spec
-        package = spec.distribution.name
+        distribution = self.trials.distribution
+        package = distribution.name
         try:
             self.versions = self.trials.cache.versions(package)
         except Refused as error:
             raise CannotRun(f"The releases of {package} cannot be listed. Check your index. uv says: {error}") from None
         except Unreachable as error:
-            self.is_offline, self.versions = True, release_cache.remembered_versions(spec.distribution)
+            self.is_offline, self.versions = True, release_cache.remembered_versions(distribution)
             for position, version in enumerate(self.versions):
-                if not release_cache.is_ready(spec.distribution.release(version)):
+                if not release_cache.is_ready(distribution.release(version)):
                     self.done[position] = Trial(NOT_CACHED, skip="skipped")
             if len(self.done) == len(self.versions):
                 raise CannotRun(
@@ -247,7 +276,7 @@ class Search:
 
     @property
     def own(self) -> Tried:
-        release = self.trials.spec.release
+        release = self.trials.own_release
         number = release.version if release else number_of(self.own_trial.build)
         return self.trials.judge_by(self.symptom)(str(number or "unknown"), self.own_trial)
 

@@ -6,15 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from bisect_nn.errors import Stopped, UsageError
+from bisect_nn.frontends.torch.request import is_pytorch
+from bisect_nn.frontends.torch.script import is_script, require_nothing_beside
 from bisect_nn.graph.inputs import InputsArgument, input_files
 from bisect_nn.report.files import write_json
-from bisect_nn.results import SIDES, Side, other
+from bisect_nn.results import SIDES, Side
 from bisect_nn.run.opening import Listener, PathArgument, open_run
 from bisect_nn.run.session import ModelArgument
 from bisect_nn.settings import DEFAULT_TIMEOUT
 from bisect_nn.tensors.shapes import ShapesArgument
 from bisect_nn.workflows.releases.answer import Answer, History
 from bisect_nn.workflows.releases.output import RESULT, add_to_issue
+from bisect_nn.workflows.releases.script_trials import ScriptTrials
 from bisect_nn.workflows.releases.trials import Search, Trials
 from bisect_nn.workflows.repro_folder import ModelOrRepro
 
@@ -40,19 +43,25 @@ def releases(
 ) -> History:
     """Find which releases of one side have the fault of `model`, which may be a repro folder.
 
+    A repro.py from PyTorch is run. Its side a is torch, and side b the package that converts the module.
+
     The arguments are the flags of `bisect-nn releases`. Releases come from the user's package index, and stay in a
     cache. `releases.json` goes to `out`, or to a new temporary folder, and a repro's issue.md gets the answer.
     Raises UsageError for bad input. After Ctrl-C what was tried is saved before KeyboardInterrupt goes on.
     """
     if of not in (None, *SIDES):
         raise UsageError(f"There is no side {of!r}. Give --of a or --of b.")
+    if is_pytorch(model) and not is_script(model):
+        raise UsageError("releases follows one fault. Run bisect-nn on the module, and give a finding's repro.py.")
+    require_nothing_beside(model, a=a, b=b, inputs=inputs, shapes=shapes, rtol=rtol, atol=atol)
     given = ModelOrRepro(model, inputs, shapes)
     flags = {"a": a, "b": b, "seed": seed, "rtol": rtol, "atol": atol, "timeout": timeout, "python": python}
     settings = given.settings("releases", flags | {"budget": budget, "jobs": jobs, "of": of, "all": all, "out": out})
     repro = given.repro
     side = of or (repro.as_recorded(repro.about.suspect, settings) if repro else "b")
-    trials = Trials(replace(settings, budget=None), side, given, progress)  # the budget is for all releases together
-    _ = trials.spec.distribution  # refuses a backend that has no releases, before any work
+    kind = ScriptTrials if is_script(model) else Trials
+    trials = kind(replace(settings, budget=None), side, given, progress)  # the budget is for all releases together
+    _ = trials.distribution  # refuses a backend that has no releases, before any work
     with open_run(settings, out, [RESULT]) as run, closing(trials.cache):
         run.protect(input_files([repro.model if repro else model], inputs))
         search, stop_reason = Search(trials), None
@@ -60,8 +69,8 @@ def releases(
             search.run(tries_all=all)
         except Stopped as reason:
             stop_reason = str(reason)
-        history = Answer(search, stop_reason).history(run.out, _check_command(trials))
-        history = _with_issue(history, repro.path / "issue.md") if repro else history
+        history = Answer(search, stop_reason).history(run.out, trials.check_command)
+        history = _with_issue(history, trials.repro_folder / "issue.md") if trials.repro_folder else history
         write_json(run.staging / RESULT, history)
         return run.finish(history)
 
@@ -74,11 +83,3 @@ def _with_issue(history: History, path: Path) -> History:
     except UsageError as error:
         return replace(history, notes=(*history.notes, f"issue.md was left as it is: {str(error).rstrip('.')}."))
     return replace(history, issue=path)
-
-
-def _check_command(trials: Trials) -> list[str]:
-    """The same test, of whatever the user has built."""
-    settings, spec, stays = trials.settings, trials.spec, other(trials.of)
-    built = spec.with_options({"python": "python"} | {key: value for key, value in spec.items if key != "version"})
-    flags = {name: getattr(settings, name) for name in (stays, "seed", "rtol", "atol", "timeout")}
-    return trials.given.command_line("check", {trials.of: built, **flags, "git_bisect": True})

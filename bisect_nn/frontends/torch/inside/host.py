@@ -16,7 +16,16 @@ import numpy as np
 import torch
 
 from bisect_nn.errors import Stuck, UsageError
-from bisect_nn.frontends.torch.flow import FOR_EXCERPTS, Computed, Dataflow, Description, Entries, Excerpt, Exported, Raised
+from bisect_nn.frontends.torch.flow import (
+    FOR_EXCERPTS,
+    Computed,
+    Dataflow,
+    Description,
+    Entries,
+    Excerpt,
+    Exported,
+    Raised,
+)
 from bisect_nn.frontends.torch.inside import captured, exporting
 from bisect_nn.frontends.torch.inside.arrays import read_tensors, tensors_of, to_array
 from bisect_nn.frontends.torch.inside.decompositions import table_for
