@@ -184,6 +184,10 @@ def test_a_weight_only_int8_copy_with_one_badly_scaled_layer(compare, tmp_path, 
     report = compare(model, feeds, "--model-b", "bad.onnx")
     assert (report["status"], report["first_divergent"], report["ranking"][0]) == (1, "Conv_8_out", "Conv_8_out")
     assert max(report["weights"], key=lambda row: row["accumulated_error"])["node"]["name"] == "Conv_8"
+    page = open_page(tmp_path / "out/report.html")
+    assert page.inner_text("#rows tbody td") == "Conv_8_out"
+    page.select_option("#order", "graph")
+    assert page.inner_text("#rows tbody td") == report["tensors"][0]["tensor"]
     onnx.save(weight_only_int8(model, None), "good.onnx")
     assert compare(model, feeds, "--model-b", "good.onnx")["status"] == 0
     page = open_page(tmp_path / "out/report.html")

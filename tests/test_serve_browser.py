@@ -1,8 +1,10 @@
 """Each job in Chromium, from the upload to the download."""
 
+import copy
 import csv
 import re
 import shlex
+import shutil
 import zipfile
 
 import numpy as np
@@ -106,16 +108,25 @@ def test_find_gives_a_repro_that_runs_and_the_issue_text(page, tmp_path):
     assert done.returncode == 1 and "REPRODUCED" in done.stdout
 
 
-def test_fix_gives_a_model_that_is_right(page, tmp_path):
+def test_fix_gives_a_model_that_is_right_with_its_external_data(page, tmp_path):
     model, feeds = fault("ort_layernorm_pow4")
-    upload(page, model, "Fix")
+    weight = np.random.default_rng(0).normal(0, 0.1, (run(model, feeds)[0].shape[-1], 2048)).astype("f")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "head"))
+    model.graph.node.append(onnx.helper.make_node("MatMul", [model.graph.output[0].name, "head"], ["scores"]))
+    model.graph.output[0].name = "scores"
+    model.graph.output[0].type.tensor_type.shape.dim[-1].dim_value = 2048
+    onnx.save(copy.deepcopy(model), tmp_path / "net.onnx", save_as_external_data=True, location="net.data")
+    page.get_by_label("Choose an ONNX model").set_input_files([tmp_path / "net.onnx", tmp_path / "net.data"])
+    page.get_by_role("button", name="Upload").click()
+    page.get_by_role("radio", name=re.compile("^Fix")).check()
     choose_ort_without_and_with_its_optimiser(page)
     page.get_by_text("Tolerance and limits").click()
     page.get_by_label("Do not shrink the repros").check()
     assert start(page) == "fixed"
     assert "--no-shrink" in page.locator("#command").inner_text()
     expect(page.frame_locator("[title='The fix']").locator("h1")).to_contain_text("Fixed")
-    fixed, right = onnx.load(download(page, "Download the fixed model", tmp_path)), run(model, feeds, False)[0]
+    zipfile.ZipFile(download(page, "Download the fixed model", tmp_path)).extractall(tmp_path / "got")
+    fixed, right = onnx.load(next((tmp_path / "got").rglob("*.onnx"))), run(model, feeds, False)[0]
     assert not np.allclose(run(model, feeds)[0], right, atol=1e-3)
     np.testing.assert_allclose(run(fixed, feeds)[0], right, atol=1e-4)
 
@@ -210,6 +221,40 @@ def test_by_keyboard_a_mistake_is_corrected_and_a_run_is_watched_cancelled_and_d
     page.get_by_role("button", name="Delete").press("Enter")
     expect(page.locator("#models")).to_contain_text("hangs.onnx")
     expect(page.get_by_role("link", name=re.compile("Find · hangs.onnx"))).to_have_count(0)
+
+
+def test_mistakes_are_named_beside_their_fields_and_a_rewriter_runs_at_several_sizes(page, server):
+    def refusals():
+        with page.expect_navigation():
+            page.get_by_role("button", name="Start").click()
+        return "\n".join(page.locator(".error").all_inner_texts())
+
+    upload(page, text_model("g (float[n] p, float[n] q) => (float[n] y) { y = Sub(p, q) }"), "Fix")
+    expect(page.get_by_label("Result to keep").locator("option").first).to_have_text("let bisect-nn choose")
+    page.get_by_role("radio", name=re.compile("^Precision")).check()
+    formats = ["float16", "bfloat16", "int8", "dynamic int8"]
+    expect(page.get_by_label("Convert to").locator("option")).to_have_text(formats)
+    page.get_by_role("radio", name=re.compile("^Find")).check()
+    page.get_by_label("Side b", exact=True).select_option("ort")
+    page.get_by_label("Shape of p").fill("2")
+    page.get_by_label("Shape of q").fill("3")
+    page.get_by_text("Tolerance and limits").click()
+    page.get_by_label("Timeout").fill("inf")
+    said = refusals()
+    assert "'n' is 2 in 'p' and 3 in 'q'" in said and "“Timeout” is 'inf'" in said and "--" not in said
+
+    for label in "Shape of p", "Shape of q", "Timeout":
+        page.get_by_label(label).clear()
+    both = file("both.npz", saved(np.savez, p=np.ones(2, "f"), q=np.ones(2, "f")))
+    page.get_by_label("Your own inputs").set_input_files([both, file("q.npy", saved(np.save, np.zeros(2, "f")))])
+    assert "Both both.npz and q.npy" in refusals()
+    shutil.rmtree(next(server.out.rglob("both.npz")).parent.parent)
+    assert "has been deleted" in refusals()
+
+    page.locator("[name='b.ort.rewrite']").select_option("onnxslim")
+    assert start(page) == "agree"
+    expect(page.locator("#status")).to_contain_text("ort vs ort:rewrite=onnxslim")
+    expect(page.frame_locator("iframe").locator("#tried")).to_contain_text(re.compile(r"n=\d+; n=\d+"))
 
 
 def inputs_of_the_run(page, folder):

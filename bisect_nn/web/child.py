@@ -30,6 +30,7 @@ from bisect_nn.workers.child import Child, Died, tell
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.feeds import GivenInputs, choose_samples
 from bisect_nn.workflows.compare.output import ALL_INPUTS, write_inputs
+from bisect_nn.workflows.compare.trials import at_the_sizes_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,10 +64,10 @@ def describe(scratch: Path, folder: Path) -> Model:
         file=str(path.relative_to(folder)),
         size=sum(file.stat().st_size for file in files_in(folder)),
         opset=opset_of(graph.model),
-        nodes=len(graph.operators),
+        nodes=len(graph.nodes),
         inputs=tuple(_tensor(graph, entry) for entry in graph.inputs.values()),
         outputs=tuple(_tensor(graph, graph.declared[name]) for name in graph.outputs),
-        ops=tuple(Counter(graph.nodes[i].op_type for i in graph.operators).most_common()),
+        ops=tuple(Counter(node.op_type for node in graph.nodes).most_common()),
     )
 
 
@@ -174,6 +175,8 @@ def _field_at_fault(graph: Graph, message: str, files: Files) -> str:
 def device_inputs(files: Files, path: Path) -> None:
     with open_run(Settings()) as run, zipfile.ZipFile(path, "w") as archive:
         graph, sides = load_graph(files.model, run.runner.scratch), [*map(parse_spec, files.specs.values())]
+        for second in files.models.values():
+            graph = at_the_sizes_of(load_graph(second, run.runner.scratch), graph)[0]
         dumps = [read_dump(dump, run.runner.scratch / "dump") for dump in files.dumps.values()]
         samples = choose_samples(graph, files.given, dumps, run.runner, sides)[0]
         for k, sample in enumerate(samples, 1):

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bisect_nn import runtimes
+from bisect_nn import rewriters, runtimes
+from bisect_nn.backends.protocol import Option
 from bisect_nn.report.text import plain
 from bisect_nn.results import SIDES
+from bisect_nn.runtimes.rewritten import REWRITE, SKIP
 from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.web.jobs import JOBS
 from bisect_nn.web.sides import Sides
@@ -97,18 +99,24 @@ def _sides(sides: Sides) -> Iterator[Field]:
         yield Field(side, f"Side {side}", "choice", default=getattr(Settings, side), choices=choices)
         for backend, options in sides.options.items():
             when = {side: [key for key, name in sides.backends.items() if name == backend]}
-            for option in options:
-                name = f"{side}.{backend}.{option.key}"
-                if option.harmless:
-                    yield Field(name, option.key, "text", option.hint, when=when)
-                else:
-                    values = {"": "default"} | {choice: choice for choice in option.choices}
-                    yield Field(name, option.key, "choice", option.help, choices=values, when=when)
+            yield from (_option(f"{side}.{backend}.", option, when) for option in options)
         hint = f"{formats} or a zip of those; an .npz; or Polygraphy's JSON."
         yield Field(f"{side}.dump", f"Dump of side {side}", "files", hint, when={side: [DUMP]})
     hint = "Optional. A quantised or simplified copy for side b, with its weight files."
     yield Field("model_b", _SECOND_MODEL, "files", hint, when={"job": ["compare"], "b": list(sides.backends)})
     yield Field("map", "Mapping", "kept", when=_jobs("compare"))
+
+
+def _option(prefix: str, option: Option, when: Condition) -> Field:
+    name, values = prefix + option.key, {choice: choice for choice in option.choices}
+    if option.key == REWRITE:
+        return Field(name, "Simplify the model first with", "choice", choices={"": "nothing"} | values, when=when)
+    if option.key == SKIP:
+        return Field(name, option.key, "text", option.hint, "none", when={**when, prefix + REWRITE: rewriters.names()})
+    if option.harmless:
+        return Field(name, option.key, "text", option.hint, when=when)
+    default = "default" + f" ({option.default})" * bool(option.default)
+    return Field(name, option.key, "choice", option.help, choices={"": default} | values, when=when)
 
 
 def _inputs(model: Model) -> Iterator[Field]:
@@ -122,5 +130,6 @@ def _inputs(model: Model) -> Iterator[Field]:
             yield Field(f"shape.{k}", f"Shape of {name}", "text", plain(tensor.dims, 200), default)
         if model.inputs[1:]:
             yield Field(f"input.{k}", name, "file", replaced_by="inputs")
-    choices = {"": "NCHW, or what fits a dump", "NCHW": "NCHW", "NHWC": "NHWC"}
-    yield Field("layout", _LAYOUT, "choice", "For .bin files that you upload or download.", choices=choices)
+    if any(tensor.default_shape.count("x") == 3 or not tensor.default_shape for tensor in model.inputs):
+        choices = {"": "NCHW, or what fits a dump", "NCHW": "NCHW", "NHWC": "NHWC"}
+        yield Field("layout", _LAYOUT, "choice", "For .bin files that you upload or download.", choices=choices)

@@ -12,6 +12,7 @@ from werkzeug.utils import secure_filename
 
 from bisect_nn.errors import UsageError
 from bisect_nn.results import SIDES
+from bisect_nn.runtimes.rewritten import REWRITE
 from bisect_nn.runtimes.spec import parse_spec
 from bisect_nn.settings import Settings
 from bisect_nn.web import child, mapping, uploads
@@ -67,6 +68,10 @@ class Form:
     def has_entries(self, *prefixes: str) -> bool:
         """Whether a folded group of fields has something to show."""
         return any(name.startswith(prefixes) for name in (*filter(self.values.get, self.values), *self.errors))
+
+    def options(self, prefix: str) -> list[str]:
+        """The fields of a runtime's own options."""
+        return [name for name in self.fields if name.startswith(prefix) and not name.startswith(prefix + REWRITE)]
 
     def receive(self, files: "MultiDict[str, FileStorage]") -> None:
         shown = [field for field in self.fields.values() if field.kind in ("file", "files") and self.applies(field)]
@@ -142,7 +147,9 @@ class Form:
     def _spec(self, side: str) -> str:
         key = self.values[side]
         prefix = f"{side}.{self.site.sides.backends[key]}."
-        options = {name.removeprefix(prefix): v for name, v in self.values.items() if name.startswith(prefix) and v}
+        names = [name for name in self.values if name.startswith(prefix) and self.values[name]]
+        hidden = self.fields.keys() - self.chosen.keys()  # an option without a field is refused, not left out
+        options = {name.removeprefix(prefix): self.values[name] for name in names if name not in hidden}
         for option, value in options.items():
             with self.beside(prefix + option if prefix + option in self.fields else side):
                 self.site.sides.with_options(key, {option: value})

@@ -39,7 +39,7 @@ def _needs_a_flag(name: str) -> bool:
 
 def _page_options(name: str) -> list[Option]:
     rows, keys = (*options_of(find_backend(name)[1]), *EVERY_SIDE), harmless_options(name)
-    return [row for row in rows if row.key in keys]
+    return [row for row in rows if row.key in keys and row.key != "frontend"]  # the page takes ONNX alone
 
 
 class Sides:

@@ -65,10 +65,6 @@ class Comparer:
             raise UsageError("--model-b is run on side b, which is a dump. Give a backend as --b, or drop --model-b.")
         graph = load_graph(request.model, runner.scratch)
         self.copy = load_graph(request.model_b, runner.scratch) if request.model_b else None
-        if self.copy and self.copy.inputs.keys() != graph.inputs.keys():
-            raise UsageError(
-                f"The models' inputs differ: {listing(graph.inputs)} and {listing(self.copy.inputs)}. Name them alike."
-            )
         self.graph, fixed = at_the_sizes_of(self.copy, graph) if self.copy else (graph, {})
         self.dumps = {s: read_dump(p, runner.scratch / "dump") for s, p in request.sides.items() if isinstance(p, Path)}
         self.mapped = [side for side in SIDES if side in self.dumps or (side == "b" and self.copy)]

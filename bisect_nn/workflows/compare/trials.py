@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from bisect_nn.errors import UsageError, listing
 from bisect_nn.graph.generate import dims_of
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import Sample, resolve_inputs
@@ -33,6 +34,10 @@ class Trial:
 
 def at_the_sizes_of(copy: Graph, graph: Graph) -> tuple[Graph, dict[str, int]]:
     """`graph` with the dynamic dims that `copy` has fixed, and those sizes. A copy is often made for one size."""
+    if copy.inputs.keys() != graph.inputs.keys():
+        raise UsageError(
+            f"The models' inputs differ: {listing(graph.inputs)} and {listing(copy.inputs)}. Name them alike."
+        )
     dims = []
     for name, entry in graph.inputs.items():
         ours, theirs = dims_of(entry) or (), dims_of(copy.inputs[name]) or ()
