@@ -121,6 +121,7 @@ class Iree(Backend):
         """Both code generators get the same input, so one that is right clears the stages before them."""
         switches = (
             Switch({"float64": "keep"}, f"iree-compile {_KEEP_FLOAT64}", "the stage input, which demotes float64"),
+            Switch({"opset": "17"}, "iree-import-onnx --opset-version 17", "the stage input, at an old opset"),
             Switch(
                 {"backend": "vmvx"},
                 "iree-compile --iree-hal-local-target-device-backends=vmvx",
@@ -150,7 +151,7 @@ def to_mlir(model: Any, opset: Any) -> Any:
     from iree.compiler import ir
     from iree.compiler.extras import onnx_importer
 
-    if opset > model.opset_import[0].version:
+    if any(not entry.domain and entry.version < opset for entry in model.opset_import):
         model = onnx.version_converter.convert_version(model, opset)
     model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     model.graph.name = "main"

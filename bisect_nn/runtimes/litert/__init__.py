@@ -110,7 +110,7 @@ class LiteRt(Backend):
             "import onnx2tf",
             "\n".join([*lines, "return invoke(runner, model, feeds)"]),
             telemetry_setup(),
-            ("contextlib", "os", "tempfile"),
+            ("contextlib", "os", "sys", "tempfile"),
             compile="\n".join(lines),
         )
 
@@ -180,9 +180,10 @@ def load_runner(converted: Any, delegates: Any) -> Any:
 
 
 def invoke(runner: Any, model: Any, feeds: Any) -> Any:
-    """The converter puts the channels last in inputs of 3 to 5 dims, and in some outputs. It holds float16 in 32 bits.
+    """The converter puts the channels last in inputs of 3 to 5 dims, and in some outputs.
 
     It does not say which outputs. Where the shape cannot tell, the layout nearer to ONNX's evaluator is taken.
+    It holds float16 and some int64 in 32 bits, so these outputs get their declared type back.
     """
     import numpy as np
     import onnx
@@ -210,6 +211,7 @@ def invoke(runner: Any, model: Any, feeds: Any) -> Any:
                 evaluated = evaluated or ReferenceEvaluator(model).run(None, fed, intermediate=True)
             truth = np.asarray(evaluated.get(entry.name, layouts[1]), np.float64)
             layouts.sort(key=lambda y: np.nansum(np.abs(y - truth)) if y.shape == truth.shape else np.inf)
-        is_widened = declared.elem_type == onnx.TensorProto.FLOAT16 and value.dtype == np.float32
-        outputs.append(layouts[0].astype(np.float16) if is_widened else layouts[0])
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type) if declared.elem_type else value.dtype
+        is_in_32_bits = (dtype.name, value.dtype.name) in (("float16", "float32"), ("int64", "int32"))
+        outputs.append(layouts[0].astype(dtype) if is_in_32_bits else layouts[0])
     return outputs
