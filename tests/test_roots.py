@@ -158,6 +158,7 @@ def test_errors_that_need_a_dynamic_dim_are_named(bisect, nodes):
     found = {(f.nodes[0].name, f.nodes[-1].name, f.mismatch.failure.stage, f.source.symbol) for f in report.findings}
     assert found == {("squeeze", "squeeze", "compile", "node"), ("squeeze", "conv", "import", "conv")}
     assert (len(report.findings), report.rest_agrees) == (2, True)
+    assert {finding.root.name for finding in report.findings} == {"squeeze"}
 
 
 @pytest.mark.parametrize("then", ["p = Neg(h)", "t = Squeeze(h)  p = Unsqueeze(t, first)"], ids=["values", "error"])
