@@ -125,12 +125,15 @@ def _optimiser_votes(outcome: Outcome, pair: Pair) -> Iterator[Vote]:
 
 
 def cross_examine(votes: Sequence[Vote], outcome: Outcome, pair: Pair) -> Iterator[Vote]:
-    """Before the evaluator alone overrules the trusted runner: do it and its side just ignore an attribute?"""
+    """Before the evaluator alone overrules the trusted runner: do it and its side share a mistake?"""
     accused = tally(votes)
     if accused not in SIDES or any(v.wrong == accused and not v.voter.startswith(_EVALUATOR) for v in votes):
         return
     trusted = pair.runner.run(pair.believed.spec, outcome.case)
     if trusted.failure or compare_all(trusted.outputs, outcome.results[accused].outputs, pair.tolerance):
+        return
+    if vote := _vote_of_a_newer_opset(outcome, accused, pair):
+        yield vote
         return
     for attribute in edit.optional_attributes(outcome.case):
         case = edit.without_attributes(outcome.case, [attribute])
@@ -143,6 +146,16 @@ def cross_examine(votes: Sequence[Vote], outcome: Outcome, pair: Pair) -> Iterat
             )
             yield Vote("leaving out an attribute", other(accused), reason)
             return
+
+
+def _vote_of_a_newer_opset(outcome: Outcome, accused: Side, pair: Pair) -> Vote | None:
+    """Runtimes have a kernel for each version of an op, and often mend only the newest."""
+    if (recent := upgraded(outcome.case)) is None or not (again := pair.judge(recent)).agrees:
+        return None
+    if compare_all(outcome.results[accused].outputs, again.results[accused].outputs, pair.tolerance):
+        return None
+    reason = f"{pair.spec(other(accused)).public} changes its answer to that of {pair.spec(accused).public}"
+    return Vote(f"converting to opset {RECENT_OPSET}", other(accused), reason)
 
 
 def evaluate(case: Case, runner: Runner) -> Outputs | None:
