@@ -7,7 +7,7 @@ import pytest
 import bisect_nn
 from benchmarks import sweep
 from tests.conftest import named
-from tests.models import FIXTURES, Builder, cnn, fault, host, quantised, text_model
+from tests.models import FIXTURES, Builder, cnn, dims, fault, host, quantised, text_model
 
 
 @pytest.mark.parametrize(
@@ -201,3 +201,28 @@ def test_a_sample_of_onnxs_node_cases(pool, tmp_path):
     }
     assert not {name: answer for name, answer in answers.items() if answer[0].isupper()}
     assert {"agree", "diverges"} <= {answer for answer, _ in answers.values()}
+
+
+@pytest.mark.parametrize(
+    ("side", "kind", "op_types"),
+    [("tvm", "shape", ["MaxPool"]), ("planted:faults=MaxPool.shape", "error", ["MaxPool", "MatMul"])],
+    ids=["other values", "the right values in another shape"],
+)
+def test_a_wrong_shape_that_makes_a_later_op_raise_is_one_finding(bisect, side, kind, op_types):
+    model, feeds = fault("maxpool_same_lower")
+    b = Builder()
+    b.nodes, b.feeds = [*model.graph.node], feeds
+    right = dims(model.graph.output[0])
+    y = b.op("MatMul", model.graph.output[0].name, b.const(np.eye(right[-1]) + 1))
+    report = bisect(b.model(y), feeds, b=side, shrink=False)
+    (finding,) = report.findings
+    assert report.symptom.kind == "error" and report.rest_agrees and not report.harmless
+    assert (finding.kind, [node.op_type for node in finding.nodes]) == (kind, op_types)
+
+
+@pytest.mark.slow
+def test_an_old_kernel_that_shares_the_evaluators_mistake_does_not_outvote_a_right_one(bisect):
+    model = text_model("""g (float[1,1,4,4] x) => (float[1,1,3,3] y) {
+        y = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1>(x) }""")
+    (finding,) = bisect(model, a="ort:opt=off", b="ort:version=1.26.0", shrink=False).findings
+    assert (finding.blame, finding.votes[-1].wrong) == ("undecided", "b")

@@ -5,7 +5,7 @@ from functools import partial
 
 from bisect_nn.errors import Stuck
 from bisect_nn.graph import ops
-from bisect_nn.locate import agreement, bodies, by_bisection, by_scan, causes, failures
+from bisect_nn.locate import agreement, bodies, by_bisection, by_scan, causes, consequences, failures
 from bisect_nn.locate.ledger import Doubt, Fault, Ledger, State
 from bisect_nn.locate.search import Search
 
@@ -26,6 +26,7 @@ def locate_faults(search: Search, ledger: Ledger) -> None:
             if untested := ledger.left_open:
                 ledger.give_up(untested, Doubt("with symbolic dims, they cannot be tested until that error is gone"))
         search.guesser.step_ends(search, ledger)
+    consequences.merge(search, ledger)
 
 
 def next_step(ledger: Ledger) -> Step | None:
