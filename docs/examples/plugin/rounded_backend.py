@@ -1,15 +1,15 @@
 """A whole backend: ONNX's evaluator, with its outputs rounded."""
 
-from bisect_nn import Backend, Script
+from bisect_nn import Backend, Option, Script
 
 
 class Rounded(Backend):
     name = "rounded"
-    options_help = {"digits": "decimals to keep (default: 2)"}  # noqa: RUF012
+    option_table = (Option("digits", "decimals to keep", choices=tuple("0123456789"), default="2"),)
 
     def __init__(self, options):
         super().__init__(options)
-        self.digits = int(self.choice("digits", list("0123456789"), "2"))
+        self.digits = int(self.values["digits"])
 
     def version(self):
         import onnx
