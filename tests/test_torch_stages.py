@@ -72,6 +72,9 @@ IN_THE_CODE = {
     "loop": (net("x = torch.stack([x[k] * k for k in range(len(x))])  # here", TRACED_AT_ANY_SIZE), "capture"),
     # The next line halves too, and so gives by accident what this one should have.
     "halving": (net("if x.shape[2] > 12:\n    x = x / 2  # here", TRACED_AT_ANY_SIZE), "capture"),
+    "counter": (net("self.n = getattr(self, 'n', 0) + 1\nx = x * self.n  # here", TRACED), "capture"),
+    "history": (net("self.seen.append(x)\nx = x / len(self.seen)  # here", TRACED, "net.mix.seen = []"), "capture"),
+    "ties": (net("x = x + x.relu().topk(3, 1).indices.sum(1, True)  # here", TRACED), "translation"),
     "dropout": (net("x = F.dropout(x, 0.5, self.training)  # here", TRACED, "net.mix.train()"), "mode"),
     "random": (net("x = x + torch.randn_like(x)  # here", TRACED), "mode"),
 }
@@ -81,7 +84,7 @@ IN_THE_CODE = {
 def test_a_fault_in_the_users_code_gets_its_line_and_advice(search, source, stage):
     report = search(source)
     assert places(report) == [(stage, *marked(source))]
-    assert report.findings[0].workaround
+    assert report.findings[0].workaround and not report.findings[0].repro
 
 
 @pytest.mark.parametrize(
@@ -124,10 +127,11 @@ def test_batch_norm_in_training_mode_leaves_the_module_as_it_was(tmp_path):
     assert arguments["model"].training and not arguments["model"].norm.running_mean.any()
 
 
-def test_a_finished_export_needs_no_metadata(search, tmp_path):
-    arguments = built(source := net(POOL, TRACED), tmp_path / "model.py")
+@pytest.mark.parametrize(("line", "stage"), [(POOL, "translation"), ("x = x / x.max().item()  # here", "capture")])
+def test_a_finished_export_needs_no_metadata_nor_its_exporter_named(search, tmp_path, line, stage):
+    arguments = built(source := net(line), tmp_path / "model.py")
     torch.onnx.export(arguments["model"], arguments["inputs"], tmp_path / "given.onnx", dynamo=False)
-    assert places(search(source, onnx=tmp_path / "given.onnx")) == [("translation", *marked(source))]
+    assert places(search(source, onnx=tmp_path / "given.onnx")) == [(stage, *marked(source))]
 
 
 def test_a_finished_export_from_another_checkpoint(search, tmp_path):

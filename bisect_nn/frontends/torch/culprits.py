@@ -62,6 +62,19 @@ def translation(trial: Trial, line: PyTorchLine, mismatch: Mismatch) -> Fault:
     return Fault("translation", line, title, mismatch, f"{advice}.", trial)
 
 
+def ties(line: PyTorchLine, mismatch: Mismatch) -> Fault:
+    title = f"{short(line.op)} meets equal values, and the export picks other ones than PyTorch does"
+    advice = "Neither is wrong. If the choice matters, break the ties first, as by adding a tiny ramp."
+    return Fault("translation", line, title, mismatch, advice, notes=("It is right once no two values are equal.",))
+
+
+def kept_state(line: PyTorchLine, mismatch: Mismatch) -> Fault:
+    title = "The module keeps state from one call to the next, and the export does not"
+    advice = "Take the state in as an argument and return the new one, or reset it at the start of forward."
+    proof = "The first call agrees. A second call on the same inputs first gives another result at this line."
+    return Fault("capture", line, title, mismatch, advice, proof=proof)
+
+
 def optimiser_rule(trial: Trial, mismatch: Mismatch, is_right: Callable[[Outputs], bool]) -> Fault:
     (switch,) = trial.unoptimising
     title = f"The optimiser of {_exporter(trial)} changes the result of {_ops(trial)}"

@@ -29,4 +29,6 @@ def short(op: str | None) -> str:
 
 
 def place(line: PyTorchLine) -> str:
-    return f"{line.file}:{line.line}" + f" in {line.module}" * bool(line.module)
+    return (f"{line.file}:{line.line}" if line.line else "a line that is not known") + f" in {line.module}" * bool(
+        line.module
+    )

@@ -64,6 +64,7 @@ class Description:
     options: dict[str, Any]  # those for the exporter that a repro needs too
     output_names: tuple[str, ...]
     training: tuple[str, ...]  # the modules in training mode
+    needs_dynamo: bool = False  # the options hold what only that exporter takes
 
 
 @dataclass(frozen=True)

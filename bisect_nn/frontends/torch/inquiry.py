@@ -23,6 +23,7 @@ from bisect_nn.frontends.torch.stages import (
     RuntimesFault,
     Setting,
     StageFinder,
+    kept_state,
     modules_that_train,
 )
 from bisect_nn.frontends.torch.variations import MOST_PROPOSALS, Variations
@@ -89,7 +90,10 @@ class Inquiry:
         if not all(self._agrees(sample, self._expected(sample)) for sample in samples):
             self.answer.notes += ["Other sizes are tried once these inputs agree."] * bool(self.axes)
         elif self._agrees_beyond(first):
-            self.answer.inputs = self.answer.inputs if self.answer.noise else samples[0]
+            self.answer.inputs = self.answer.inputs if self.answer.noise else first
+            if state := kept_state(self.host, first.feeds, self._expected(first), self.route or route, self.tolerance):
+                self.answer.faults.append(state)
+                self.answer.symptom = self.answer.symptom or state.mismatch
             if isinstance(self.route, OnnxRoute) and self.axes and self.side.symbolic:
                 self._search_the_file(samples[0], self.route.believed)
         if self._trains and not self.answer.symptom:
@@ -128,6 +132,9 @@ class Inquiry:
         else:
             route.names = route.names or [f"output {k}" for k in range(count)]
             self.route = route
+        if self.file and isinstance(route, OnnxRoute) and route.looks_traced and not self.description.needs_dynamo:
+            self.host.use_options({"dynamo": False})
+            self.description = self.host.describe()
         return route
 
     def _export(self) -> Route:

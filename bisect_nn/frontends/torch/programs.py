@@ -52,8 +52,9 @@ class Eager:
     values: dict[str, Held]
 
     @classmethod
-    def record(cls, host: "Host", feeds: Values, runner: Runner) -> "Eager":
-        flow, values = host.record(entries(feeds, runner))
+    def record(cls, host: "Host", feeds: Values, runner: Runner, again: bool = False) -> "Eager":
+        """With `again`, of the second call."""
+        flow, values = host.record(entries(feeds, runner), again)
         return cls(flow, store.read(values))
 
     @cached_property

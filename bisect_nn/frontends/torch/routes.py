@@ -100,6 +100,11 @@ class OnnxRoute(Route):
     def believed(self) -> Spec:
         return Believed.beside([self.side]).spec
 
+    @property
+    def looks_traced(self) -> bool:
+        """The TorchScript exporter names nodes as paths. This only chooses which exporter is tested first."""
+        return any(node.name.startswith("/") for node in self.graph.nodes)
+
     def feeds(self, feeds: Values) -> dict[str, Held]:
         named = {name: feeds[argument] for name, argument in self.arguments.items()} | self._numbers
         return {name: named[name] for name in self.graph.inputs}

@@ -1,5 +1,6 @@
 """Says which stage made a gap. Each stage has evidence of its own, and none is chosen for lack of another."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -13,10 +14,11 @@ from bisect_nn.bisection import gallop, minimise
 from bisect_nn.errors import Stuck
 from bisect_nn.frontends.torch import culprits
 from bisect_nn.frontends.torch.excerpts import Trial, leading_to
-from bisect_nn.frontends.torch.faults import Fault, place, short
+from bisect_nn.frontends.torch.faults import NO_LINE, Fault, place, short
+from bisect_nn.frontends.torch.flow import Operation
 from bisect_nn.frontends.torch.gaps import ALIKE, MOST_ALIKE, Gap, GapSearch, fitted
 from bisect_nn.frontends.torch.programs import Eager, HostedProgram, Result, Values, entries
-from bisect_nn.frontends.torch.routes import OnnxRoute, Outputs, Route, mismatch_of
+from bisect_nn.frontends.torch.routes import OnnxRoute, Outputs, Route, eager_outputs, mismatch_of
 from bisect_nn.graph.matching import LookAlikes
 from bisect_nn.results import Failure, Mismatch, PyTorchLine
 from bisect_nn.runtimes.spec import REFERENCE
@@ -32,6 +34,8 @@ ROUNDING_SHARE = 0.25
 SAME_SHARE = 0.1
 MOST_EARLIER_OPERATIONS = 16
 MOST_CAPTURE_GAPS = 64
+# PyTorch does not say which of several equal values these take, so an export that takes another is not wrong.
+_PICKS_AMONG_EQUALS = re.compile(r".*aten\.(topk|kthvalue|median|mode|sort|argsort)\.(?!.*stable=True)")
 
 
 @dataclass(frozen=True)
@@ -181,12 +185,13 @@ class StageFinder:
         needed = gallop(earlier, lambda some, *_: self._shows(gap, self._trial(gap, [*gap.operations, *some], dynamo)))
         return self._smallest(gap, self._trial(gap, [*gap.operations, *needed], dynamo)) if needed else None
 
-    def _is_steady(self, trial: Trial) -> bool:
+    def _is_steady(self, trial: Trial, moves_zeros: bool = False) -> bool:
         """A fault stays when the inputs move a little, and a tie goes."""
         draw, moved = np.random.default_rng(0), {}
         for old, new in trial.names.items():
             if new in trial.excerpt.inputs and is_float((value := fetch_tensor(self._eager.values[old])).dtype):
-                moved[old] = np.asarray(value * draw.uniform(0.97, 1.03, value.shape)).astype(value.dtype)
+                shift = draw.uniform(0, 1e-3, value.shape) if moves_zeros else 0
+                moved[old] = np.asarray((value + shift) * draw.uniform(0.97, 1.03, value.shape)).astype(value.dtype)
         return mismatch_of(trial.run_eagerly(moved), trial.outputs(source=moved), self._tolerance) is not None
 
     def _at_open_dims(self, gap: Gap, core: Trial) -> Fault | RuntimesFault | None:
@@ -208,7 +213,10 @@ class StageFinder:
             if is_right(trial.outputs(optimised=False)):
                 return culprits.optimiser_rule(trial, self.mismatch(gap), is_right)
         first = next(filter(is_wrong_up_to, trial.operations[:-1]), trial.operations[-1])
-        return culprits.translation(trial, self._eager.line(first), self.mismatch(gap))
+        line = self._eager.line(first)
+        if _PICKS_AMONG_EQUALS.match(self._eager.flow.operations[first].statement) and not self._is_steady(trial, True):
+            return culprits.ties(line, self.mismatch(gap))
+        return culprits.translation(trial, line, self.mismatch(gap))
 
     @cached_property
     def _capture_gaps(self) -> list[tuple[Gap, GapSearch]]:
@@ -268,3 +276,21 @@ def modules_that_train(host: "Host", eager: Eager, feeds: Values, route: Route) 
             if counts[0][culprits.signature(each)] != counts[1][culprits.signature(each)]
         )
         yield from (each.line for each in differing if not each.changes)
+
+
+def kept_state(host: "Host", feeds: Values, first: Outputs, route: Route, tolerance: Tolerance) -> Fault | None:
+    """A file gives the same outputs on every call. `first` are those of the module's first call."""
+    second = eager_outputs(host, feeds, route.runner, again=True)
+    if isinstance(second, Failure) or mismatch_of(first, second, tolerance) is None:
+        return None
+    if (mismatch := mismatch_of(second, route.outputs(feeds, route.side), tolerance, route.names)) is None:
+        return None
+    one, two = (Eager.record(host, feeds, route.runner, again) for again in (False, True))
+
+    def differ(a: Operation, b: Operation) -> bool:
+        pairs = zip(a.writes, b.writes, strict=False)
+        is_same_call = culprits.signature(a) == culprits.signature(b)
+        return not is_same_call or any(compare("", one.values[x], two.values[y], tolerance) for x, y in pairs)
+
+    both = zip(one.flow.operations, two.flow.operations, strict=False)
+    return culprits.kept_state(next((b.line for a, b in both if differ(a, b)), NO_LINE), mismatch)

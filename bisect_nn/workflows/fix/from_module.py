@@ -181,5 +181,5 @@ class _Repair:
 
 def _what_to_change(fault: Fault) -> str:
     where = f" ({place(fault.line)})" * bool(fault.line.line)
-    advice = "Write this line with other operators." if fault.stage == "translation" else fault.advice
+    advice = "Write this line with other operators." if fault.stage == "translation" and fault.trial else fault.advice
     return f"{fault.title}{where}. {advice}"

@@ -75,6 +75,8 @@ class Example:
         """Every run starts from the same buffers, modes and random numbers. Exporters reset the modes."""
         attributes = [(each, dict(vars(each)), dict(each._buffers)) for each in self.module.modules()]
         buffers = [(buffer, buffer.detach().clone()) for buffer in self.module.buffers()]
+        held = (value for _, own, _ in attributes for value in own.values())
+        containers = [(each, each.copy()) for each in held if type(each) in (list, dict)]
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
@@ -85,6 +87,9 @@ class Example:
                     vars(each).clear()
                     vars(each).update(before)
                     each._buffers.update(own_buffers)
+            for each, content in containers:
+                each.clear()
+                (each.extend if isinstance(each, list) else each.update)(content)
             for buffer, value in buffers:
                 if buffer.layout == torch.strided and not torch.equal(buffer, value):
                     buffer.data.copy_(value)

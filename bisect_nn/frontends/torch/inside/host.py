@@ -67,6 +67,7 @@ class Host:
             {key: example.options[key] for key in FOR_EXCERPTS if key in example.options},
             tuple(example.options.get("output_names") or ()),
             tuple(name for name, module in example.module.named_modules() if module.training),
+            example.options.get("dynamic_shapes") is not None,
         )
 
     def use_eval(self, in_eval: bool) -> None:
@@ -84,22 +85,24 @@ class Host:
         for name in "_program", "_lowered", "_captured":
             vars(self).pop(name, None)
 
-    def run(self, feeds: Entries, must_work: bool = False, in_float64: bool = False) -> Entries | Raised:
-        """With `must_work`, an error is the user's, and ends the search."""
+    def run(
+        self, feeds: Entries, must_work: bool = False, in_float64: bool = False, again: bool = False
+    ) -> Entries | Raised:
+        """With `must_work`, an error is the user's, and ends the search. With `again`, it is the second call."""
         try:
             with users_errors("The module raises an error on these inputs") if must_work else contextlib.nullcontext():
                 inputs = self._inputs(feeds)
                 if in_float64:  # only ever asked of an excerpt, which is not used again
                     self._example.module.double()
                     inputs = [each.double() if each.is_floating_point() else each for each in inputs]
-                with self._running():
+                with self._running(feeds if again else None):
                     return self._write((str(k), each) for k, each in enumerate(tensors_of(self._call(inputs))))
         except UsageError:
             raise
         except Exception as error:
             return raised(error, "run", self._names)
 
-    def record(self, feeds: Entries) -> tuple[Dataflow, Entries]:
+    def record(self, feeds: Entries, again: bool = False) -> tuple[Dataflow, Entries]:
         values, path = {}, self._new_file()
 
         def keep(name: str, tensor: torch.Tensor) -> None:
@@ -111,7 +114,7 @@ class Host:
             values[name] = self._weights[id(tensor)][1]
 
         try:
-            return self._record(Recorder(self._example.module, keep), feeds), values
+            return self._record(Recorder(self._example.module, keep), feeds, again), values
         except (UsageError, OSError):
             raise
         except Exception as error:
@@ -275,8 +278,12 @@ class Host:
             yield
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, after: Entries | None = None) -> Iterator[None]:
+        """`after` are the inputs of a call that comes first, and leaves in the module whatever it does."""
         with self._mode(), torch.no_grad():
+            if after is not None:
+                with torch.random.fork_rng(devices=[]):
+                    self._call(self._inputs(after))
             yield
 
     def _inputs(self, feeds: Entries) -> list[torch.Tensor]:
@@ -287,10 +294,10 @@ class Host:
         args, kwargs = self._example.holding(inputs)
         return self._example.module(*args, **kwargs)
 
-    def _record(self, recorder: Recorder, feeds: Entries) -> Dataflow:
+    def _record(self, recorder: Recorder, feeds: Entries, again: bool = False) -> Dataflow:
         inputs = self._inputs(feeds)
         args, kwargs = self._example.holding(inputs)
-        with self._running():
+        with self._running(feeds if again else None):
             return recorder.record(inputs, lambda: self._example.module(*args, **kwargs))
 
     def _computed(self, results: Iterable[tuple[str, Any]], stage: str) -> Computed:

@@ -30,7 +30,7 @@ def _is_users(file: str) -> bool:
 def line_among(frames: Iterable[tuple[str, int]], op: str | None, module: str) -> PyTorchLine:
     """`frames` are innermost first. A module of PyTorch's own layers alone has only PyTorch's lines."""
     listed = list(frames)
-    layers = (frame for frame in listed if f"nn{os.sep}modules" in frame[0])
+    layers = (frame for frame in listed if re.search(r"nn[/\\]modules[/\\](?!module\.py|container\.py)", frame[0]))
     file, number = next((frame for frame in listed if _is_users(frame[0])), None) or next(layers, ("", 0))
     code = linecache.getline(file, number).strip()
     shown = file.rpartition("-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
