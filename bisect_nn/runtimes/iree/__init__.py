@@ -121,7 +121,7 @@ class Iree(Backend):
         """Both code generators get the same input, so one that is right clears the stages before them."""
         switches = (
             Switch({"float64": "keep"}, f"iree-compile {_KEEP_FLOAT64}", "the stage input, which demotes float64"),
-            Switch({"opset": "17"}, "iree-import-onnx --opset-version 17", "the stage input, at an old opset"),
+            Switch({"opset": "17"}, "iree-import-onnx --opset-version 17", "how IREE takes this op at an old opset"),
             Switch(
                 {"backend": "vmvx"},
                 "iree-compile --iree-hal-local-target-device-backends=vmvx",
