@@ -4,13 +4,13 @@ A NAME is part of a bug's name, such as tvm or 28130. The releases that had the 
 """
 
 import argparse
+import ctypes
 import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -24,6 +24,7 @@ from bisect_nn.environments.release_cache import ReleaseCache
 from bisect_nn.runtimes.spec import parse_spec
 from tests.models import save
 
+PR_SET_CHILD_SUBREAPER = 36
 LOADER = "import numpy as np\n\ndef load_data():\n    yield {{name: np.load('right.npz')[name] for name in {}}}\n"
 
 
@@ -41,10 +42,15 @@ class Result:
 
 
 def run(command, folder, log):
-    started = time.perf_counter()
+    """Returns the CPU seconds of all its processes. Unlike the clock, they hardly depend on the machine's load."""
+    before = os.times()
     with (folder / log).open("w") as printed:
         subprocess.run(list(map(str, command)), cwd=folder, stdout=printed, stderr=printed)
-    return time.perf_counter() - started
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()  # for workers that outlived their parent
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def save_right_values(case, folder):
@@ -106,7 +112,7 @@ def row(*cells):
 
 
 def main(root, bugs, tools):
-    columns = ["Report", "Bug", "Release", *(cell for tool in tools for cell in (f"{tool}: exact", "nodes", "s"))]
+    columns = ["Report", "Bug", "Release", *(cell for tool in tools for cell in (f"{tool}: exact", "nodes", "CPU s"))]
     row(*columns)
     print("|---" * len(columns) + "|")
     results = {tool: [] for tool in tools}
@@ -128,7 +134,7 @@ def main(root, bugs, tools):
             print(
                 f"\n{tool}: exact on {sum(result.is_exact for result in own)} of {len(own)}; "
                 f"{len(sizes)} repros, the largest of {max(sizes)} nodes; "
-                f"a median of {median(result.seconds for result in own):.1f} s; "
+                f"a median of {median(result.seconds for result in own):.1f} CPU s; "
                 f"blames only the faulty side on {sum(result.blames == {'b'} for result in own)}"
             )
 
@@ -142,6 +148,7 @@ if __name__ == "__main__":
     if arguments.keep:
         arguments.keep.mkdir(parents=True)
     chosen = [bug for bug in read_bugs() if any(name in bug.name for name in arguments.names or [""])]
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that orphans count too
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch:
         main(arguments.keep or Path(scratch), chosen, arguments.tools)
