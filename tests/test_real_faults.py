@@ -226,3 +226,18 @@ def test_an_old_kernel_that_shares_the_evaluators_mistake_does_not_outvote_a_rig
         y = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1>(x) }""")
     (finding,) = bisect(model, a="ort:opt=off", b="ort:version=1.26.0", shrink=False).findings
     assert (finding.blame, finding.votes[-1].wrong) == ("undecided", "b")
+
+
+def test_a_constant_that_the_importer_refuses_is_named(bisect):
+    report = bisect(
+        text_model("""g (float[8] x) => (float[8] y) {
+        [k] k = Constant<value_float=0.5>()  m = Mul(x, k)  y = Add(m, k) }""")
+    )
+    assert (named(report), report.rest_agrees) == ([["k"]], True)
+
+
+def test_a_failure_that_no_cut_leaves_behind_ends_the_search(bisect):
+    """A Constant with a tensor goes into every slice that reads it."""
+    text = "g (float[2] x) => (float[2] y, float k) { k = Constant<value=float {2}>()  m = Mul(x, k)  y = Add(m, k) }"
+    report = bisect(text_model(text), b="planted:faults=Constant.error", shrink=False)
+    assert report.verdict == "diverges"

@@ -46,7 +46,9 @@ class Graph:
             for name in names:
                 self.consumers.setdefault(name, []).append(i)
         self.output_names = frozenset(self.outputs)
-        self.literals = {i for i, node in enumerate(self.nodes) if node.op_type == "Constant" and not node.input}
+        # A Constant that is written as a number or a list is searched like any op, since an importer may refuse it.
+        constants = (i for i, node in enumerate(self.nodes) if node.op_type == "Constant" and not node.input)
+        self.literals = {i for i in constants if any(a.name == "value" for a in self.nodes[i].attribute)}
 
     @cached_property
     def operators(self) -> Nodes:
@@ -113,7 +115,7 @@ class Graph:
     def literal_value(self, name: str) -> np.ndarray | None:
         if (literal := self.literal(name)) is not None:
             return to_array(literal, self.folder)
-        if self.producer.get(name) not in self.literals:
+        if name not in self.producer or self.nodes[self.producer[name]].op_type != "Constant":
             return None
         # A Constant that is written as a number or a list.
         array = np.array(onnx.helper.get_attribute_value(self.nodes[self.producer[name]].attribute[0]))

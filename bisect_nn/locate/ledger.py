@@ -106,6 +106,12 @@ class Ledger:
         """How the region compares. None until it has been probed as it is now."""
         return self._probed[1] if self._probed and self._probed[0] == self.region else None
 
+    @property
+    def state(self) -> tuple[object, ...]:
+        """All that the next step depends on."""
+        pending = len(self.unsettled), len(self.unopened), len(self.scanned), self.unexplained is None
+        return tuple(self.known.values()), tuple(self.deferred), self.rest is None, pending
+
     def record_rest(self, outcome: Outcome) -> None:
         region = self.region
         self._probed = region, outcome

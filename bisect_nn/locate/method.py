@@ -1,5 +1,6 @@
 """The search: take the step that the ledger calls for, until nothing in it is open."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -10,11 +11,17 @@ from bisect_nn.locate.ledger import Doubt, Fault, Ledger, State
 from bisect_nn.locate.search import Search
 
 Step = Callable[[Search, Ledger], None]
+MOST_VISITS = 3  # to one state of the ledger. More mean that the steps go round in a circle.
 
 
 def locate_faults(search: Search, ledger: Ledger) -> None:
     """Pinning one fault can uncover another, so the steps loop. One that is stuck costs only its own nodes."""
+    visits: Counter[int] = Counter()
     while step := next_step(ledger):
+        visits[state := hash((ledger.state, search.pair))] += 1
+        if visits[state] > MOST_VISITS:
+            ledger.give_up(ledger.left_open, search.doubt("the fault comes back although its nodes were left out"))
+            break
         try:
             step(search, ledger)
         except Stuck as reason:
