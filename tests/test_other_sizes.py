@@ -197,6 +197,11 @@ def test_a_fault_that_a_later_op_hides_on_generated_inputs_is_not_passed(bisect,
     assert ops_of(until_larger) == [["Abs"]] and "times 10" in until_larger.inputs
 
 
+def test_a_few_generated_values_are_drawn_again(bisect):
+    report = bisect(text_model("g (float[8] x) => (float[8] y) { y = Shrink<lambd=-0.5, bias=0.25>(x) }"), shrink=False)
+    assert ops_of(report) == [["Shrink"]] and "draw" in report.inputs
+
+
 def test_a_fault_that_only_the_blank_first_inputs_reach_is_not_passed(bisect):
     model = text_model("""g (float[4,4] x) => (float[4,4] y) <float c = {100}> {
         s = Shrink<lambd=-0.5, bias=0.25>(x)  d = Sub(s, c)  y = Relu(d) }""")

@@ -78,7 +78,9 @@ def _rounds_to_search(session: Session, ledgers: Sequence[Ledger], beyond: bool)
     if not beyond or outcome is None:
         return
     if outcome.agrees:
-        yield from _differing(session, ledgers, [[*rounds.second_runs(first, outcome)]])
+        yield from _differing(
+            session, ledgers, [[*rounds.second_runs(first, outcome), *rounds.more_draws(first, outcome)]]
+        )
     if _agree(ledgers) and first.looks_inside:
         yield from _for_hidden_faults(session, ledgers, first)
     if _agree(ledgers):

@@ -2,10 +2,12 @@
 not show: a second run, other values, other sizes, and a compile with the open dims left symbolic.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bisect_nn.graph import ops
+from bisect_nn.graph.generate import generate_by
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import Sample
 from bisect_nn.graph.sizes import as_shipped, open_dims
@@ -20,6 +22,8 @@ MOST_SMALL_NODES, MOST_SMALL_ELEMENTS = 40, 200_000
 # Of a side's second runs: how many, and the seconds for all. A model with an op that may race gets more.
 # Only a compiled model's long run goes without any.
 REPEATS, SECONDS_FOR_REPEATS, SECONDS_FOR_A_RACE = 4, 0.5, 10.0
+
+MOST_DRAWS, ENOUGH_VALUES, SECONDS_FOR_DRAWS = 8, 256, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +46,18 @@ def second_runs(first: Round, outcome: Outcome) -> Iterator[Round]:
         repeats = min(most, int(seconds / max(*outcome.results[side].seconds, 1e-6)))
         if repeats > 1 or may_race or side in first.pair.quick_sides:
             yield _extra(first, pair=replace(first.pair, repeats=max(2, repeats), repeated=(side,)))
+
+
+def more_draws(first: Round, outcome: Outcome) -> Iterator[Round]:
+    """A handful of generated values can miss the range in which an op goes wrong. These need no new compile."""
+    graph, sample, recipe = first.graph, first.sample, first.sample.recipe
+    count = sum(math.prod(recipe.shapes[name]) for name in recipe.names if name not in recipe.fills) if recipe else 0
+    seconds = max(*(each for result in outcome.results.values() for each in result.seconds), 1e-6)
+    for k in range(1, min(MOST_DRAWS, ENOUGH_VALUES // count, int(SECONDS_FOR_DRAWS / seconds))) if count else ():
+        assert recipe is not None
+        feeds = sample.feeds | generate_by(graph, replace(recipe, seed=recipe.seed + k))
+        if not first.pair.runner.run(first.pair.believed.spec, whole(graph, feeds)).failure:
+            yield _extra(first, sample=replace(sample, feeds=feeds, source=f"{sample.source}, draw {k + 1}"))
 
 
 def with_other_values(first: Round) -> Iterator[Round]:
