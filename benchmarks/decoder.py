@@ -1,6 +1,6 @@
 """Fixes SmolLM2-135M, exported with a key-value cache, and generates with it on TVM from one compile.
 
-Usage: python -m benchmarks.decoder FOLDER [--exporter dynamo|legacy] [--layers N]
+Usage: python -m benchmarks.decoder FOLDER [--exporter dynamo|legacy] [--layers N] [FLAGS OF FIX]
 
 The export needs torch, transformers and onnxscript, and downloads the model from Hugging Face. FOLDER keeps it for
 the next run. The exit code is 0 when TVM's greedy tokens are those of the original on ONNX Runtime.
@@ -103,7 +103,7 @@ def generate(run, prompt, sample):
     return tokens, seconds
 
 
-def main(folder, exporter, layers):
+def main(folder, exporter, layers, flags):
     from tokenizers import Tokenizer
 
     path = folder / f"smollm2-{layers or 'all'}-{exporter}.onnx"
@@ -111,7 +111,7 @@ def main(folder, exporter, layers):
         folder.mkdir(parents=True, exist_ok=True)
         export(path, exporter, layers)
     out, sample = path.with_suffix(""), dict(np.load(path.with_suffix(".npz")))
-    done = subprocess.run([*TOOL, "fix", path, "--inputs", path.with_suffix(".npz"), "--out", out], check=False)
+    done = subprocess.run([*TOOL, "fix", path, "--inputs", path.with_suffix(".npz"), "--out", out, *flags])
     fix = json.loads((out / "report.json").read_text())["fix"]
     if done.returncode or fix["status"] != "fixed":
         return f"The status is {fix['status']}."
@@ -135,6 +135,6 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--exporter", choices=["dynamo", "legacy"], default="dynamo")
     parser.add_argument("--layers", type=int, help="only the first so many, for a quick try")
-    arguments = parser.parse_args()
+    arguments, flags = parser.parse_known_args()
     os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    sys.exit(main(arguments.folder, arguments.exporter, arguments.layers))
+    sys.exit(main(arguments.folder, arguments.exporter, arguments.layers, flags))

@@ -12,7 +12,7 @@ from tests.models import text_model
 EFFORT = int(os.environ.get("BISECT_NN_TEST_EFFORT", "1"))
 # For the rewrites that take any op, or suit only some forms of their ops.
 SUITED = {
-    "fold": ["Shape", "Size"],
+    "fold": ["Shape", "Size", "Constant"],
     "separate": ["Relu", "Mod", "Softmax", "MaxPool"],
     "drop_unused_outputs": ["LayerNormalization", "MaxPool"],
     "count_axes_forwards": ["Softmax", "ReduceL1", "Gather", "Unsqueeze", "Squeeze", "OneHot", "Split", "Flatten"],
@@ -267,6 +267,7 @@ BODIES = {
                 f = Mul(r, w)
         }>(zero, x)
     }""",
+    "Constant": "g (float[a, b] x) => (float[a, b] y, int64[2] k) { y = Neg(x) k = Constant<value_ints=[2, 3]>() }",
     "Call": """g (float[a, b] x) => (float[a, b] y) { y = local.f<k=0.5>(x) }
         <domain: "local", opset_import: ["" : 18]>
         f <k> (p) => (q) { r = LeakyRelu<alpha: float = @k>(p) q = Add(r, p) }""",

@@ -183,6 +183,12 @@ def test_a_real_export_error_is_cured(fix):
     assert_same(model, written(report)[0], {"x": normal(1, 3, 42, 28)}, run_tvm)
 
 
+def test_the_specs_body_is_written_with_constants_that_tvm_takes(fix):
+    report = fix(model := text_model("g (float[64] x) => (float[64] y) { y = Shrink<lambd=-0.5, bias=0.25>(x) }"))
+    assert (report.fix.status, used(report)) == ("fixed", ["expand_definition"])
+    assert_same(model, written(report)[0], {"x": normal(64)}, run_tvm)
+
+
 SPLIT = """g (float[n, 4] x) => (float[n, 4] y, float[n, 4] early) <int64[1] two = {2}> {
     early = Abs(x)
     s = Shape(early)

@@ -20,6 +20,7 @@ from bisect_nn.workflows.fix.patch import key_of
 MOST_ELEMENTS = 1 << 24
 _GIVE_BOOL = {"Less", "Greater", "Equal", "IsNaN", "Not", "And", "Or"}
 _GIVE_INT64 = {"Shape", "ArgMax", "ArgMin"}
+_PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 _ON_POSITIONS: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -190,6 +191,10 @@ class Builder:
         for node in body.node:
             node.input[:], node.output[:] = ([names.get(x, x) for x in xs] for xs in (node.input, node.output))
             node.name = key_of(node.output)
+            if node.op_type == "Constant" and node.attribute[0].name in _PLAIN_CONSTANTS:  # few importers take these
+                plain = node.attribute.pop()
+                value = np.array(helper.get_attribute_value(plain), _PLAIN_CONSTANTS[plain.name])
+                node.attribute.append(helper.make_attribute("value", onnx.numpy_helper.from_array(value)))
             for inner in walk.subgraphs(node):
                 self._rename(inner, names)
 

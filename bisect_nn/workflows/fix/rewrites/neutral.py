@@ -21,7 +21,10 @@ CHOOSING = {
 _TIED_TO_WIDTH = {"Cast", "CastLike", "BitCast", "BitShift", "QuantizeLinear", "DynamicQuantizeLinear", "Range"}
 
 
-@rewrite("replaced by its value, which no input data can change", when=lambda site: site.op_type != "Constant")
+@rewrite(
+    "replaced by its value, which no input data can change",
+    when=lambda site: site.op_type != "Constant" or "value" not in site.given,
+)
 def fold(site: Site) -> Built:
     used = [site.uses(slot) for slot in range(len(site.node.output))]
     return [site.constant(site.value(site.output(slot))) if is_used else None for slot, is_used in enumerate(used)]
