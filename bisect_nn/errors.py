@@ -15,8 +15,12 @@ class CannotRun(UsageError):
     """A backend does not load, or neither side runs the model. Under `git bisect` that skips a commit."""
 
 
-class InUsersCode(UsageError):
-    """Code that the user named has raised an error. The message has several lines, with their traceback."""
+class InSeveralLines(UsageError):
+    """Its line breaks are its own. In any other message they come from a name, and are spelled out."""
+
+
+class InUsersCode(InSeveralLines):
+    """Code that the user named has raised an error. The message has their traceback."""
 
 
 class Stopped(Exception):

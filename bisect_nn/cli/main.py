@@ -10,7 +10,7 @@ from importlib import import_module
 from bisect_nn.cli import commands
 from bisect_nn.cli.arguments import COMMANDS, parser_for
 from bisect_nn.cli.streams import GuardedStream, guarded_streams
-from bisect_nn.errors import InUsersCode, UsageError, full_disk_explained
+from bisect_nn.errors import InSeveralLines, UsageError, full_disk_explained
 from bisect_nn.report.text import plain
 
 BAD_USAGE, OWN_FAULT, INTERRUPTED, CLOSED_PIPE = 2, 4, 130, 141
@@ -48,7 +48,7 @@ def _run(words: list[str], stdout: GuardedStream) -> int:
             raise UsageError(f"Cannot write to stdout: {stdout.error.strerror}. Send it somewhere else.")
         return status
     except UsageError as error:
-        lines = str(error).splitlines() if isinstance(error, InUsersCode) else [str(error)]
+        lines = str(error).splitlines() if isinstance(error, InSeveralLines) else [str(error)]
         print("bisect-nn: " + "\n".join(map(plain, lines)), file=sys.stderr)
         return ABORT_GIT_BISECT if for_git else BAD_USAGE
     except KeyboardInterrupt:

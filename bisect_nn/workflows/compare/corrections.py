@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bisect_nn.errors import UsageError
+from bisect_nn.errors import InSeveralLines
 from bisect_nn.report.files import write_text
 from bisect_nn.report.sheets import csv_text, read_rows
 from bisect_nn.results import SIDES, Side
@@ -14,10 +14,10 @@ from bisect_nn.workflows.compare.mapping import best_fit, describe
 from bisect_nn.workflows.compare.results import Link
 
 MAPPING = "mapping.csv"
-COLUMNS = ("side", "tensor", "source", "layout", "status", "note")
+COLUMNS = ("side", "tensor", "source", "layout", "status", "note", "holds")
 
 
-class Unmapped(UsageError):
+class Unmapped(InSeveralLines):
     """Nothing can be compared until the user has corrected the mapping."""
 
 
