@@ -138,6 +138,11 @@ def test_names_match_whole_and_a_corrected_map_is_obeyed(compare, tmp_path):
     mapping.write_bytes(corrected)
     report = compare(model, b.feeds, "--b", "dump:path=dump.npz", "--map", mapping)
     assert (report["status"], report["mapping"]["b"]["matched"], mapping.read_bytes()) == (0, 2, corrected)
+    mapping.write_text("tensor,source\nlast_out,ghost\nConv_1_out,spirit\n")
+    assert (
+        "'ghost'.\nmapping.csv, line 3"
+        in compare(model, b.feeds, "--b", "dump:path=dump.npz", "--map", mapping)["printed"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,7 @@ def test_compare_takes_a_dump_and_a_corrected_mapping(page, cli, tmp_path):
     packed = file("dump.zip", zipped({name: dump[name] for name in names[:2]}))
     page.get_by_label("Dump of side b").set_input_files([packed, file(names[2], dump[names[2]])])
     assert start(page) == "could not run"
+    expect(page.locator("#mapping tbody tr").first).to_contain_text("float32 [1, 2, 3, 4]")
 
     arrays = [page.get_by_label(f"Array for {name}", exact=True) for name in (first, second, "third_out")]
     for array, source in zip(arrays, ("kernel8", "kernel9", names[2]), strict=True):

@@ -54,7 +54,7 @@ class Form:
         for name, value in self.chosen.items():
             field = self.fields[name]
             if name.partition(".")[0] not in ("job", *SIDES) or field.kind == "files":
-                text = self.kept(name) or field.choices.get(value, value)
+                text = "corrected" if name == "map" else self.kept(name) or field.choices.get(value, value)
                 said.append(field.label if field.kind == "tick" else f"{field.label}: {text}")
         return said
 

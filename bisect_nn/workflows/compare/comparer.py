@@ -143,7 +143,7 @@ class Comparer:
             self._tabulate(trial.sample)
 
     def _tabulate(self, sample: Sample) -> None:
-        self.stage, self.sample, self.sides = "record", sample, {side: Tensors() for side in SIDES}
+        self.stage, self.sample, self.sides = "run the model", sample, {side: Tensors() for side in SIDES}
         self.rows, self.weights = {}, []
         try:
             recording = self.believed.record(self.graph, sample.feeds, self.runner)
@@ -236,7 +236,7 @@ class Comparer:
 
     def _find_divergent(self, recording: Recording) -> Reach:
         """The rows change only at the end: a local error that nothing has checked names no op."""
-        self.stage, graph, tolerance = "replay", self.graph, self._tolerance()[0]
+        self.stage, graph, tolerance = "run each node again", self.graph, self._tolerance()[0]
         local = {
             side: LocalErrors(graph, {**self.sample.feeds, **tensors.values}, self.runner, recording.runner, tolerance)
             for side, tensors in self.sides.items()

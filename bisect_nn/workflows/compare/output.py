@@ -140,7 +140,8 @@ def headline(comparison: Comparison) -> str:
     a, b = (backend.spec for backend in comparison.backends.values())
     a, b = (f"{comparison.model} on {a}", f"{comparison.model_b} on {b}") if comparison.model_b else (a, b)
     outcome = {"agree": "agree", "diverges": "diverge", "unresolved": "were not compared in full"}[comparison.verdict]
-    return text.plain(f"{a} and {b} {outcome}")
+    is_partial = comparison.verdict == "agree" and not comparison.output_errors
+    return text.plain(f"{a} and {b} {outcome}" + ", as far as the dump goes" * is_partial)
 
 
 def _some(names: Sequence[str]) -> str:

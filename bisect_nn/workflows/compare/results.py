@@ -56,6 +56,7 @@ class Link:
     status: Literal["matched", "unmatched", "ambiguous", "unused", "wrong"]
     layout: str = ""  # NHWC when the source was transposed
     note: str = ""
+    holds: str = ""  # the tensor's dtype and shape, or those of an unused array
 
 
 @dataclass(frozen=True)

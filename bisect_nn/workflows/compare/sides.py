@@ -97,6 +97,7 @@ class Mapper:
             links = as_outputs(self.graph, self.expected, entries, links, given)
         except UsageError as unplaced:
             problems = problems or [str(unplaced)]
+        links = [replace(k, holds=describe(self.expected[k.tensor] if k.tensor else sources[k.source])) for k in links]
         found = Tensors({}, links)
         for link in (link for link in links if link.status == "matched"):
             value, expected = sources[link.source], self.expected[link.tensor]
@@ -107,7 +108,7 @@ class Mapper:
             misfit = next((f" {link.note}." for link in links if link.note), "")
             problems.append(
                 f"None of the {len(entries)} arrays of side {side}, such as {entries[0].source!r}, matches a tensor of "
-                f"the model.{misfit} Check the input shapes."
+                f"the model.{misfit} Check the names and the input shapes."
             )
         return replace(found, problems=tuple(problems))
 
