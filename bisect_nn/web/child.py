@@ -30,7 +30,7 @@ from bisect_nn.workers.child import Child, Died, tell
 from bisect_nn.workflows.compare.dumps import read_dump
 from bisect_nn.workflows.compare.feeds import GivenInputs, choose_samples
 from bisect_nn.workflows.compare.output import ALL_INPUTS, write_inputs
-from bisect_nn.workflows.compare.trials import at_the_sizes_of
+from bisect_nn.workflows.compare.plain_runs import at_the_sizes_of
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -34,11 +34,11 @@ from bisect_nn.workflows.compare.measuring import (
     row_of,
     with_local,
 )
+from bisect_nn.workflows.compare.plain_runs import PlainRun, PlainRuns, at_the_sizes_of
 from bisect_nn.workflows.compare.reach import Reach, ranked
 from bisect_nn.workflows.compare.results import EXIT_CODES, Comparison, Coverage, Link, Row, Span, Verdict
 from bisect_nn.workflows.compare.second_model import HALF_FACTOR, SecondModel, past_the_names, tolerance_factor
 from bisect_nn.workflows.compare.sides import Mapper, Tensors, fill_from_backend
-from bisect_nn.workflows.compare.trials import Trial, Trials, at_the_sizes_of
 
 MOST_RANKED = 10
 
@@ -74,7 +74,7 @@ class Comparer:
         self.names = compared_tensors(self.graph)
         self.notes = [note for dump in self.dumps.values() for note in dump.notes]
         self.notes += [f"The second model takes only {dims_label(fixed)}."] if fixed else []
-        self.trials, self.trials_run = Trials(self.graph, self.copy, self.specs, runner), list[Trial]()
+        self.plain_runs, self.attempts = PlainRuns(self.graph, self.copy, self.specs, runner), list[PlainRun]()
         self.elsewhere: str | None = None  # how the sides differ, when the given inputs agree
         self.dims: dict[str, int] | None = None
         self.stage = "start backends"
@@ -110,15 +110,15 @@ class Comparer:
     def _has_random_ops(self) -> bool:
         return bool(self.graph.random or (self.copy and self.copy.random))
 
-    def _try(self, sample: Sample) -> Trial:
-        self.trials_run.append(trial := self.trials.run(sample, self._tolerance()[0], self.sides["b"].links))
-        return trial
+    def _try(self, sample: Sample) -> PlainRun:
+        self.attempts.append(attempt := self.plain_runs.run(sample, self._tolerance()[0], self.sides["b"].links))
+        return attempt
 
     def _worst_of(self, samples: Sequence[Sample]) -> Sample:
         if not samples[1:]:
             return samples[0]
         self.notes.append(f"The outputs were compared on {len(samples)} samples, to choose the worst for the table.")
-        return max(map(self._try, samples), key=lambda trial: (trial.differs, trial.error)).sample
+        return max(map(self._try, samples), key=lambda attempt: (attempt.differs, attempt.error)).sample
 
     def _look_beyond(self, for_branches: Sequence[Sample]) -> None:
         """One sample that agrees is not the model. The table is made anew on the first other one that does not."""
@@ -126,21 +126,21 @@ class Comparer:
             return
         self.stage = "try other sizes"
         try:
-            trials = map(self._try, chain(for_branches, self.trials.resized(self.sample)))
-            trial = next((each for each in trials if each.differs), None)
+            attempts = map(self._try, chain(for_branches, self.plain_runs.resized(self.sample)))
+            attempt = next((each for each in attempts if each.differs), None)
         except Stopped as reason:
             raise Stopped(f"the given inputs agree, but {reason} before other sizes were tried") from None
-        if trial is None:
+        if attempt is None:
             return
-        where = f"at {dims_label(trial.sample.dims)}" if trial.sample.dims else f"on inputs {trial.sample.source}"
-        failures = [f"side {side} fails to {f.stage}: {message_of(f)}" for side, f in trial.failures.items()]
-        if failures[1:] or any(failure.kind == "timeout" for failure in trial.failures.values()):
+        where = f"at {dims_label(attempt.sample.dims)}" if attempt.sample.dims else f"on inputs {attempt.sample.source}"
+        failures = [f"side {side} fails to {f.stage}: {message_of(f)}" for side, f in attempt.failures.items()]
+        if failures[1:] or any(failure.kind == "timeout" for failure in attempt.failures.values()):
             self.doubts.append(f"the given inputs agree, but {where} {failures[0]}")
             return
-        self.dims = trial.sample.dims
+        self.dims = attempt.sample.dims
         self.elsewhere = f"The given inputs agree, but {where} {next(iter(failures), 'the outputs differ.')}"
         if not failures:
-            self._tabulate(trial.sample)
+            self._tabulate(attempt.sample)
 
     def _tabulate(self, sample: Sample) -> None:
         self.stage, self.sample, self.sides = "run the model", sample, {side: Tensors() for side in SIDES}
@@ -190,7 +190,7 @@ class Comparer:
 
     def _run_copy(self, copy: Graph, mapper: Mapper, spill: Path) -> Tensors:
         graph, own = self.graph, Tensors()
-        fill_from_backend(own, copy, self.trials.feeds_of_b(self.sample), self.specs["b"], self.runner, {})
+        fill_from_backend(own, copy, self.plain_runs.feeds_of_b(self.sample), self.specs["b"], self.runner, {})
         own.note_fusion(Tolerance(factor=tolerance_factor(graph, copy)))
         self._second = SecondModel(copy, own.values)
         entries = self._second.entries()
@@ -346,7 +346,7 @@ class Comparer:
             tensors=tuple(rows),
             weights=tuple(self.weights),
             out=self.out,
-            tried=self.trials.tried(self.trials_run),
+            tried=self.plain_runs.tried(self.attempts),
             dims=self.dims,
             elsewhere=self.elsewhere,
         )

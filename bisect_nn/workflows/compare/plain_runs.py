@@ -25,7 +25,7 @@ MOST_SIZES = 3
 
 
 @dataclass(frozen=True)
-class Trial:
+class PlainRun:
     sample: Sample
     failures: Mapping[Side, Failure]
     differs: bool = True
@@ -49,7 +49,7 @@ def at_the_sizes_of(copy: Graph, graph: Graph) -> tuple[Graph, dict[str, int]]:
 
 
 @dataclass(frozen=True)
-class Trials:
+class PlainRuns:
     graph: Graph
     copy: Graph | None  # what side b runs, if not `graph`
     specs: Mapping[Side, Spec]
@@ -61,12 +61,12 @@ class Trials:
             return sample.feeds
         return resolve_inputs(self.copy, {name: fetch(value) for name, value in sample.feeds.items()}, None, 0)[0].feeds
 
-    def run(self, sample: Sample, tolerance: Tolerance, links: Sequence[Link] = ()) -> Trial:
+    def run(self, sample: Sample, tolerance: Tolerance, links: Sequence[Link] = ()) -> PlainRun:
         """`links` say which of the copy's outputs is which. Without them the name does, or else the position."""
         cases = {"a": whole(self.graph, sample.feeds), "b": whole(self.copy or self.graph, self.feeds_of_b(sample))}
         a, b = results = in_parallel(lambda side: self.runner.run(self.specs[side], cases[side]), SIDES)
         if failures := {side: result.failure for side, result in zip(SIDES, results, strict=True) if result.failure}:
-            return Trial(sample, failures)
+            return PlainRun(sample, failures)
         twins = dict(zip(a.outputs, b.outputs.values(), strict=False)) | dict(b.outputs)
         if links:
             twins = {link.tensor: b.outputs[link.source] for link in links if link.source in b.outputs}
@@ -74,7 +74,7 @@ class Trials:
         for name, value in ours.items() if self.copy else ():
             if best_fit(twins[name], value, layout := layouts.get(name, "")):
                 twins[name] = fitted(twins[name], value, layout)
-        return Trial(sample, {}, compare_all(ours, twins, tolerance) is not None, largest_error(ours, twins))
+        return PlainRun(sample, {}, compare_all(ours, twins, tolerance) is not None, largest_error(ours, twins))
 
     def resized(self, sample: Sample) -> Iterator[Sample]:
         """Tuning records are for one size."""
@@ -82,10 +82,10 @@ class Trials:
             believed = Believed.beside(list(self.specs.values())).spec
             yield from other_sizes(self.graph, sample, self.runner, believed, MOST_SIZES)
 
-    def tried(self, trials: Sequence[Trial]) -> tuple[Tried, ...]:
+    def tried(self, attempts: Sequence[PlainRun]) -> tuple[Tried, ...]:
         """One entry for each size, with the largest error at it."""
         worst: dict[tuple[tuple[str, int], ...], float] = {}
-        for trial in trials:
-            dims = tuple((dim.label, dim.size) for dim in open_dims(self.graph, trial.sample))
-            worst[dims] = max(worst.get(dims, 0), trial.error)
+        for attempt in attempts:
+            dims = tuple((dim.label, dim.size) for dim in open_dims(self.graph, attempt.sample))
+            worst[dims] = max(worst.get(dims, 0), attempt.error)
         return tuple(Tried(dict(dims), error if error < math.inf else None) for dims, error in worst.items())
