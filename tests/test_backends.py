@@ -383,3 +383,10 @@ def test_an_old_onnx_runtime_finds_its_weights_and_places_its_nodes(runner, vers
     case = Case(weights.spill(model, runner.scratch / "weights"), b.feeds, runner.scratch)
     result = runner.run(parse_spec(f"ort:version={version},provider=Azure"), case)
     assert (result.failure, "runs no node" in result.coverage.untested) == (None, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["", ",precision=f32"])
+def test_an_openvino_before_2024_is_given_only_the_properties_that_it_knows(runner, options):
+    result = runner.run(parse_spec(f"openvino:version=2023.3.0{options}"), Case(*cnn(1), runner.scratch))
+    assert result.failure is None
