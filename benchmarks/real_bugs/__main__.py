@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,7 +116,7 @@ def main(root, bugs, tools):
     columns = ["Report", "Bug", "Release", *(cell for tool in tools for cell in (f"{tool}: exact", "nodes", "CPU s"))]
     row(*columns)
     print("|---" * len(columns) + "|")
-    results = {tool: [] for tool in tools}
+    results, clock = {tool: [] for tool in tools}, dict.fromkeys(tools, 0.0)
     with closing(ReleaseCache(lambda stage: print(stage, file=sys.stderr))) as cache:
         for bug in bugs:
             case, spec, folder = build_case(bug), parse_spec(bug.side), root / bug.name.replace("#", "-")
@@ -127,7 +128,9 @@ def main(root, bugs, tools):
                 row(*about, "does not reproduce here")
                 continue
             for tool in tools:
+                started = time.perf_counter()
                 results[tool].append(TOOLS[tool](case, spec, folder))
+                clock[tool] += time.perf_counter() - started
             row(*about, *(cell for tool in tools for cell in results[tool][-1].cells()))
     for tool, own in results.items():
         if sizes := [result.repro_nodes for result in own if result.repro_nodes]:
@@ -135,6 +138,7 @@ def main(root, bugs, tools):
                 f"\n{tool}: exact on {sum(result.is_exact for result in own)} of {len(own)}; "
                 f"{len(sizes)} repros, the largest of {max(sizes)} nodes; "
                 f"a median of {median(result.seconds for result in own):.1f} CPU s; "
+                f"{clock[tool]:.0f} s on the clock for all; "
                 f"blames only the faulty side on {sum(result.blames == {'b'} for result in own)}"
             )
 
