@@ -106,8 +106,8 @@ def print_report(report: Report) -> None:
         say(f"The smallest failing slice so far has {size}: {text.plain(report.out / report.unresolved.slice)}")
     for command, does in text.next_steps(report):
         say(f"Next: `{command}` {does}.")
-    compiles = ", ".join(f"{report.compiles[side]} on {backend.spec}" for side, backend in report.backends.items())
-    say(f"{text.plain(report.out / 'report.html')} ({report.seconds:.1f} s; compiles: {text.plain(compiles)})", "dim")
+    compiles = text.compiles_sentence(report)
+    say(f"{text.plain(report.out / 'report.html')} ({report.seconds:.1f} s; compiles: {compiles})", "dim")
 
 
 def _finding_rows(finding: Finding, report: Report) -> list[tuple[str, str]]:

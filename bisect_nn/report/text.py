@@ -31,6 +31,8 @@ FILTERS = (
     "retained_sentence",
 )
 
+RESULT_OF = "the result of "  # how a tensor of PyTorch is called, since it has no name
+
 Backends = Mapping[Side, BackendInfo]
 
 
@@ -75,7 +77,8 @@ def nodes_label(nodes: Sequence[Node], most: int = 10) -> str:
 
 
 def difference_sentence(difference: Difference, a: str, b: str) -> str:
-    name, values = f"'{plain(difference.tensor, 120)}'", f"{plain(difference.a)} on {a}, {plain(difference.b)} on {b}"
+    name, values = plain(difference.tensor, 120), f"{plain(difference.a)} on {a}, {plain(difference.b)} on {b}"
+    name = name if name.startswith(RESULT_OF) else f"'{name}'"
     if difference.kind in ("shape", "dtype"):
         return f"{name} has {difference.kind} {values}"
     share = f"{difference.count:,} of {count(difference.size, 'element')}"
@@ -131,7 +134,12 @@ def model_sentence(report: Report) -> str:
 
 
 def builds_sentence(backends: Backends) -> str:
-    return plain(", ".join(dict.fromkeys(f"{backend.name} {backend.version}" for backend in backends.values())))
+    return plain("; ".join(dict.fromkeys(f"{backend.name} {backend.version}" for backend in backends.values())))
+
+
+def compiles_sentence(report: Report) -> str:
+    sides = ["b"] if report.stages else SIDES  # a module is not compiled
+    return plain(", ".join(f"{report.compiles[s]} on {b.spec}" for s, b in report.backends.items() if s in sides))
 
 
 def dims_label(dims: Dims) -> str:

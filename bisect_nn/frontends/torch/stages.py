@@ -20,6 +20,7 @@ from bisect_nn.frontends.torch.gaps import ALIKE, MOST_ALIKE, Gap, GapSearch, fi
 from bisect_nn.frontends.torch.programs import Eager, HostedProgram, Result, Values, entries
 from bisect_nn.frontends.torch.routes import OnnxRoute, Outputs, Route, eager_outputs, mismatch_of
 from bisect_nn.graph.matching import LookAlikes
+from bisect_nn.report.text import RESULT_OF
 from bisect_nn.results import Failure, Mismatch, PyTorchLine
 from bisect_nn.runtimes.spec import REFERENCE
 from bisect_nn.tensors.compare import Tolerance, compare, error_of, is_float
@@ -104,7 +105,7 @@ class StageFinder:
     def mismatch(self, gap: Gap) -> Mismatch:
         right = self._eager.values[gap.right]
         got = gap.got if isinstance(gap.got, Failure) else [gap.got]
-        name = [f"the result of {short(self._eager.line(self._eager.graph.producer[gap.right]).op)}"]
+        name = [RESULT_OF + short(self._eager.line(self._eager.graph.producer[gap.right]).op)]
         flat = (
             None if isinstance(got, Failure) else mismatch_of([right], [fitted(got[0], right)], self._tolerance, name)
         )
