@@ -45,6 +45,7 @@ def test_a_healthy_model_agrees_at_the_converters_defaults(bisect):
     [
         "g (float[1,4,4,4] x) => (float[1,4,4,4] y) { y = Softmax<axis=1>(x) }",
         "g (float[2,3,4] x) => (float[2,3,4] y, int64[3] s) { y = Neg(x)  s = Shape(x) }",
+        "g () => (float[2] y) <float[2] w = {-1, 2}> { y = Abs(w) }",
         "g (float[2] unused, float16[1,3,2,5] x) => (float16[1,3,2,5] y) { y = Abs(x) }",
     ],
 )

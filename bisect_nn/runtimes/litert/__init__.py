@@ -140,6 +140,11 @@ def with_plain_ends(original: Any, shapes: Any) -> Any:
                     rename(attribute.g)
 
     rename(model.graph)
+    read = {name for node in model.graph.node if node.op_type not in ("Shape", "Size") for name in node.input}
+    if not any(entry.name in read for entry in fed):  # LiteRT loads no model that is left without an input
+        model.graph.node.append(onnx.helper.make_node("Neg", ["spare"], ["spare_result"]))
+        model.graph.input.append(onnx.helper.make_tensor_value_info("spare", onnx.TensorProto.FLOAT, [1]))
+        model.graph.output.append(onnx.helper.make_tensor_value_info("spare_result", onnx.TensorProto.FLOAT, [1]))
     return onnx.shape_inference.infer_shapes(model, data_prop=True)
 
 
@@ -192,14 +197,15 @@ def invoke(runner: Any, model: Any, feeds: Any) -> Any:
     def fits(value: Any, dims: Any) -> Any:
         return value.ndim == len(dims) and all(n in (m, -1) for n, m in zip(dims, value.shape, strict=True))
 
-    fed, inputs, outputs = {f"feed{k}": x for k, x in enumerate(feeds.values())}, {}, []
+    fed = {f"feed{k}": x for k, x in enumerate(feeds.values())} | {"spare": np.ones(1, np.float32)}
+    inputs, outputs = {}, []
     evaluated: Any = {}
     for name, wanted in runner.get_input_details().items():
         is_moved = 3 <= fed[name].ndim <= 5 and not fits(fed[name], wanted["shape_signature"])
         value = np.moveaxis(fed[name], 1, -1) if is_moved else fed[name]
         inputs[name] = np.array(value, np.float32 if value.dtype == np.float16 else value.dtype, order="C")
     results = runner(**inputs)
-    for entry in model.graph.output:
+    for entry in (entry for entry in model.graph.output if entry.name != "spare_result"):
         declared, value = entry.type.tensor_type, results.get(entry.name, fed.get(entry.name))
         if value is None:
             raise RuntimeError("the converted model lacks one of the outputs")
