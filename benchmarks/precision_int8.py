@@ -4,7 +4,7 @@ ours             precision --to int8-dynamic, with 1 - cosine of the sentence's 
 ours-default     the same with no metric and the default limit
 dynamic          ONNX Runtime's quantize_dynamic with its defaults
 dynamic-tuned    the same with per_channel and reduce_range
-nncf             NNCF's quantize_with_accuracy_control, for a transformer, asked for the same cosine
+nncf             NNCF's quantize_with_accuracy_control, for a transformer, asked for the same cosine, for 400 CPU seconds
 
 Each tool that takes samples gets the same 48 texts. Every result is then run here on 100 other sentences, one at a
 time, on one thread and in turns with the others. A sentence's time is the least of five. Needs the `bench` extra.
@@ -31,6 +31,7 @@ import bisect_nn  # noqa: E402
 from bisect_nn.workflows.precision.output import print_result  # noqa: E402
 
 MINILM, LEAST_COSINE, ROUNDS = "Xenova/all-MiniLM-L6-v2", 0.99, 5
+NNCF_CPU_SECONDS = 400
 GIVEN = """The night train to the coast leaves at ten past nine. | Could you send me the invoice for last month?
 Bees carry pollen from one flower to the next. | Our build fails whenever the cache is cold. | Thanks!
 She planted tomatoes along the south wall of the garden. | The river froze early that winter.
@@ -134,17 +135,24 @@ def dynamic(source, target, given, **options):
 
 def with_nncf(source, target, given):
     import nncf
+    from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 
     model = onnx.version_converter.convert_version(onnx.load(source), 13)  # for per-channel weights
+    model = SymbolicShapeInference.infer_shapes(model, auto_merge=True)  # NNCF asks for the tensors' shapes
+    deadline = time.process_time() + NNCF_CPU_SECONDS
     items = list(zip(given, outputs(session_of(source), given), strict=True))
 
     def validate(candidate, some):
+        if time.process_time() > deadline:  # it has no time limit of its own, and ends once it is told all is well
+            print("NNCF is cut off")
+            return 1.0, [1.0 for _ in some]
         session = session_of(candidate.SerializeToString())
         cosines = [cosine(expected, session.run(None, feeds)[0]) for feeds, expected in some]
         return min(cosines), cosines
 
     data = nncf.Dataset(items, lambda item: item[0])
     flags = {"max_drop": 1 - LEAST_COSINE, "model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(items)}
+    flags["advanced_accuracy_restorer_parameters"] = nncf.AdvancedAccuracyRestorerParameters(ranking_subset_size=12)
     onnx.save(nncf.quantize_with_accuracy_control(model, data, data, validate, **flags), target)
 
 
