@@ -34,7 +34,7 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.report.terminal import ProgressLine
 from bisect_nn.workflows.precision.output import print_result
 
-MINILM, MINILM_LIMIT, RESNET_LIMIT, TOKENS = "Xenova/all-MiniLM-L6-v2", 0.003, 0.1, 14
+MINILM, MINILM_LIMIT, RESNET_LIMIT, TOKENS = "Xenova/all-MiniLM-L6-v2", 0.003, 0.05, 14
 SENTENCES = [
     "The night train to the coast leaves at ten past nine.",
     "Could you send me the invoice for last month?",

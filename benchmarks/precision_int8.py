@@ -4,7 +4,7 @@ ours             precision --to int8-dynamic, with 1 - cosine of the sentence's 
 ours-default     the same with no metric and the default limit
 dynamic          ONNX Runtime's quantize_dynamic with its defaults
 dynamic-tuned    the same with per_channel and reduce_range
-nncf             NNCF's quantize_with_accuracy_control, for a transformer, asked for the same cosine, for 400 CPU seconds
+nncf             NNCF's quantize_with_accuracy_control, asked for the same cosine, and cut off after 400 CPU seconds
 
 Each tool that takes samples gets the same 48 texts. Every result is then run here on 100 other sentences, one at a
 time, on one thread and in turns with the others. A sentence's time is the least of five. Needs the `bench` extra.
