@@ -126,7 +126,7 @@ def test_the_hub_cache_loads_on_every_backend(runner, tmp_path, spec, shared):
     if spec == "openvino" and not importlib.util.find_spec("openvino"):
         pytest.skip("OpenVINO is not installed")
     graph = load_graph(hub_cache(tmp_path, shared), tmp_path)
-    result = runner.run(parse_spec(spec), whole(graph, {"x": X}))
+    result = runner.run(parse_spec(spec + ":precision=f32" * (spec == "openvino")), whole(graph, {"x": X}))
     assert result.failure is None
     np.testing.assert_allclose(fetch(result.outputs["y"]), X @ WEIGHT, atol=1e-4)
 

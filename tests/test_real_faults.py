@@ -159,11 +159,11 @@ def test_a_users_tolerance_makes_rounding_a_finding_marked_as_such(bisect):
     assert (named(report), report.findings[0].rounding_sized, report.exit_code) == ([["sum"]], True, 1)
 
 
-def test_random_ops_are_pinned(bisect):
+def test_random_ops_get_one_draw(bisect):
     model = text_model("""m (float[50] x) => (float[50] y) <float r = {0.5}, bool on = {1}> {
         n = RandomNormalLike(x)  t = Add(x, n)  d = Dropout(t, r, on)  y = Tanh(d) }""")
     report = bisect(model, b="reference")
-    assert (report.verdict, "pinned" in report.notes[0]) == ("agree", True)
+    assert (report.verdict, "same draw" in report.notes[0]) == ("agree", True)
 
 
 def test_an_unsupported_random_op_hides_no_wrong_value(bisect):

@@ -115,10 +115,9 @@ def test_a_branch_for_one_value_is_run_and_the_dims_suit_both_branches(pool):
     assert first["x"].size == second["x"].size >= 64
 
 
-def test_a_branch_that_given_inputs_skip_is_named(bisect):
-    report = bisect(branching("Abs", "Sin"), {"flag": np.array([True])}, b=SIN)
-    assert report.verdict == "agree"
-    assert any("Not run" in note and "else_branch of If outer" in note for note in report.notes)
+def test_a_branch_that_a_given_flag_skips_is_run_too(bisect):
+    report = bisect(branching("Abs", "Sin"), {"flag": np.array([True])}, b=SIN, shrink=False)
+    assert (report.findings[0].nodes[0].op_type, "'flag' inverted" in report.inputs) == ("Sin", True)
 
 
 def test_noise_on_one_sample_hides_no_fault_on_the_next(bisect):

@@ -52,7 +52,7 @@ class Remedies:
             self._switches[side, switch.how] = switched(evidence.pair, side, switch)
             notes.append(f"The cause is {switch.cause}.")
         with suppress(Stopped, Stuck):
-            if _needs_a_dynamic_dim(evidence.original, evidence.pair):
+            if not finding.is_models_fault and _needs_a_dynamic_dim(evidence.original, evidence.pair):
                 notes.append("It needs a dynamic dim, which the repro keeps. With fixed sizes these nodes agree.")
         return replace(finding, notes=(*notes, *(n for n in finding.notes if n not in evidence.original.notes)))
 

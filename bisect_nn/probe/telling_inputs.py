@@ -58,8 +58,7 @@ def into_other_branches(
     """For samples that agree: the first with the user's own values changed too, and notes on what is still untested."""
     first = samples[0]
     shapes = {name: value.shape for name, value in first.feeds.items() if isinstance(value, np.ndarray)}
-    given = tuple(name for name in shapes if not (first.recipe and name in first.recipe.names))
-    changeable = replace(first, recipe=Recipe(given, shapes, (), 0))
+    changeable = replace(first, recipe=Recipe(tuple(shapes), shapes, (), 0))
     chooser = _Chooser(graph, runner, sides, regenerates=False)
     _, more, missed = chooser.for_other_branches([changeable, *samples[1:]])
     note = "The given inputs agree. They were changed to run another branch of an If."
