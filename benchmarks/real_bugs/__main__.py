@@ -88,11 +88,17 @@ def with_bisect_nn(case, spec, folder):
 
 
 def with_polygraphy(case, spec, folder):
+    """It runs ONNX Runtime itself, and stops if that has the bug too. Asking for every tensor blocks the fusions."""
+    result = reduced(case, spec, folder)
+    return result if result.repro_nodes else reduced(case, spec, folder, "--force-fallback-shape-inference")
+
+
+def reduced(case, spec, folder, *flags):
     """`debug reduce` bisects. As its help advises, it then goes node by node, which it is spared once it is exact."""
     model, kept, seconds = "model.onnx", [], 0.0
     for mode in "bisect", "linear":
         command = [Path(sys.executable).with_name("polygraphy"), "debug", "reduce", model, "-o", f"{mode}.onnx"]
-        command += ["--mode", mode, "--data-loader-script", f"{mode}_inputs.py", "--check"]
+        command += [*flags, "--mode", mode, "--data-loader-script", f"{mode}_inputs.py", "--check"]
         inputs = [entry.name for entry in onnx.load(folder / model).graph.input]
         (folder / f"{mode}_inputs.py").write_text(LOADER.format(inputs))
         seconds += run([*command, *plain_command(spec, "polygraphy_debug.onnx")], folder, f"{mode}.log")
