@@ -293,7 +293,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=3, help="a time in speed or exports is the median of this many")
     parser.add_argument("--no-peer", action="store_true", help="speed: leave out Polygraphy")
     parser.add_argument("--fix", action="store_true", help="exports: also time the model that `bisect-nn fix` writes")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     parts = {
         "speed": partial(speed, runs=arguments.runs, peer=not arguments.no_peer),
