@@ -140,12 +140,14 @@ def main(root, bugs, tools):
             row(*about, *(cell for tool in tools for cell in results[tool][-1].cells()))
     for tool, own in results.items():
         if sizes := [result.repro_nodes for result in own if result.repro_nodes]:
+            blamed = sum(result.blames == {"b"} for result in own)
             print(
                 f"\n{tool}: exact on {sum(result.is_exact for result in own)} of {len(own)}; "
                 f"{len(sizes)} repros, the largest of {max(sizes)} nodes; "
                 f"a median of {median(result.seconds for result in own):.1f} CPU s; "
-                f"{clock[tool]:.0f} s on the clock for all; "
-                f"blames only the faulty side on {sum(result.blames == {'b'} for result in own)}"
+                f"{clock[tool]:.0f} s on the clock for all"
+                + f"; blames only the faulty side on {blamed}"
+                * any(result.blames for result in own)
             )
 
 
