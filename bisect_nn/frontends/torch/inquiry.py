@@ -162,9 +162,14 @@ class Inquiry:
     def _agrees_beyond(self, base: ModuleInputs) -> bool:
         variations = Variations(self.host, self.run.runner, base, self.run.settings.seed)
         varied = chain(variations.sizes(self.axes), variations.values(), variations.branches())
-        agrees = all(self._agrees(sample, expected) for sample, expected in varied)
+        for sample, expected in varied:
+            before = replace(self.answer)
+            if not self._agrees(sample, expected):
+                return False
+            if sample.is_made_up:  # rounding counts only on the user's own values
+                self.answer.symptom, self.answer.noise, self.answer.inputs = before.symptom, before.noise, before.inputs
         self.answer.notes += variations.notes
-        return agrees
+        return True
 
     def _agrees(self, sample: ModuleInputs, expected: list[store.Held]) -> bool:
         """Rounding aside. It searches where they do not."""

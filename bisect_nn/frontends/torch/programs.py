@@ -12,9 +12,9 @@ from onnx import helper
 from bisect_nn.bisection import shortest_prefix
 from bisect_nn.errors import Stuck
 from bisect_nn.frontends.torch.flow import Computed, Dataflow, Entries, Raised
+from bisect_nn.graph import weights
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut
-from bisect_nn.probe.recording import chunks
 from bisect_nn.results import Failure, PyTorchLine
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors import store
@@ -24,6 +24,8 @@ from bisect_nn.workers.runner import Runner
 if TYPE_CHECKING:
     from bisect_nn.frontends.torch.inside.host import Host
 
+# The runtime holds all weights and results of a part at once, while the module is in memory too.
+PART_NODES, PART_BYTES = 24, 32 << 20
 Values = Mapping[str, Held]
 Result: TypeAlias = "Held | Failure"
 Results = dict[str, Result]  # what follows from a failure is left out
@@ -110,7 +112,7 @@ class OnnxProgram(Program):
 
     def _next_part(self, left: Sequence[int], known: Values, put: Values) -> Sequence[int]:
         """Those that can run. A node with one of several results replaced ends a part, so that none reads its own."""
-        graph, part, made = self.graph, [], set[str]()
+        graph, part, made, size = self.graph, [], set[str](), 0
         for node in left:
             if all(
                 name in known or name in made or graph.literal(name) or self._is_kept(name)
@@ -118,9 +120,10 @@ class OnnxProgram(Program):
             ):
                 part.append(node)
                 made.update(graph.writes[node])
-                if not put.keys().isdisjoint(graph.writes[node]):
+                size += sum(weights.length(graph.initializers[n]) for n in graph.reads[node] if n in graph.initializers)
+                if not put.keys().isdisjoint(graph.writes[node]) or len(part) == PART_NODES or size > PART_BYTES:
                     break
-        return chunks(graph, part)[0] if part else ()
+        return part
 
     def _is_kept(self, name: str) -> bool:
         return name in self.graph.sparse or self.graph.producer.get(name) in self.graph.literals
