@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,7 @@ def on_tvm(path):
     import tvm
     from tvm.relax.frontend.onnx import from_onnx
 
+    warnings.filterwarnings("ignore", "Renaming name")
     main = tvm.relax.VirtualMachine(tvm.compile(from_onnx(onnx.load(path)), target="llvm"), tvm.cpu())["main"]
     return lambda feeds: [each.numpy() for each in main(*map(tvm.runtime.tensor, feeds.values()))]
 

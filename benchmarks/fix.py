@@ -1,4 +1,4 @@
-"""Measures `bisect-nn fix` in floors, on a CNN with each real fault grafted in.
+"""Measures `bisect-nn fix` against one plain run on both sides, on a CNN with each real fault grafted in.
 
 Usage: python -m benchmarks.fix [--runs N] [FAULT...]
 """
@@ -18,8 +18,8 @@ def speed(root, faults, runs):
     def seconds(command, folder):
         return statistics.median(measure(command, folder, memory=False).seconds for _ in range(runs))
 
-    header("Fault", "Floor s", "Status", "Change", "s", "Floors", "TVM compiles")
-    floors = []
+    header("Fault", "Plain run s", "Status", "Change", "s", "Plain runs", "TVM compiles")
+    ratios = []
     for fault in faults:
         opset = models.fault(fault)[0].opset_import[0].version
         if opset < 11:  # the host needs a later one
@@ -29,12 +29,12 @@ def speed(root, faults, runs):
         report = json.loads((folder / "out/report.json").read_text())
         if report["fix"]["status"] == "not_needed":  # this release has no such fault
             continue
-        floor = seconds([*PLAIN_RUN, "model.onnx", "model.npz"], folder)
-        floors.append(ours / floor)
+        plain = seconds([*PLAIN_RUN, "model.onnx", "model.npz"], folder)
+        ratios.append(ours / plain)
         changes = ", ".join(change["rewrite"] for change in report["fix"]["changes"])
-        times = f"{ours:.1f}", f"{floors[-1]:.1f}"
-        row(fault, f"{floor:.1f}", report["fix"]["status"], changes, *times, report["compiles"]["b"])
-    print(f"\nMedian: {statistics.median(floors):.1f} floors, over {len(floors)} faults")
+        times = f"{ours:.1f}", f"{ratios[-1]:.1f}"
+        row(fault, f"{plain:.1f}", report["fix"]["status"], changes, *times, report["compiles"]["b"])
+    print(f"\nMedian: {statistics.median(ratios):.1f} plain runs, over {len(ratios)} faults")
 
 
 if __name__ == "__main__":
