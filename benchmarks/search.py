@@ -1,7 +1,5 @@
 """Measures bisect-nn. Usage: python -m benchmarks.search {speed,exports,scale,triage} [NAME...]
 
-A figure in brackets is of CPU time.
-
 speed   bisect-nn, one plain run and Polygraphy's `debug reduce`, on the same models
 exports published models with no flags; the names are their files, which benchmarks/export_models.py writes
 scale   a fusion fault in a chain of 20,000 and of 50,000 nodes, and among 2.7 GB of weights
@@ -41,7 +39,6 @@ class Measured:
     main_mb: float
     all_mb: float  # proportional, so pages that forked workers share count once
     worker_mb: float  # the peak of the largest child
-    cpu: float  # seconds of all processes, which other load on the machine hardly changes
 
 
 def measure(command, cwd, memory=True):
@@ -49,7 +46,6 @@ def measure(command, cwd, memory=True):
         return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
     started, main, total, worker = time.perf_counter(), 0, 0, 0
-    before = sum(os.times()[2:4])
     process = psutil.Popen(list(map(str, command)), cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while process.poll() is None:
         try:
@@ -60,7 +56,7 @@ def measure(command, cwd, memory=True):
             process.wait(0.25)
         except (psutil.Error, OSError, IndexError):
             pass
-    return Measured(time.perf_counter() - started, main / 1e6, total / 1e6, worker / 1e6, sum(os.times()[2:4]) - before)
+    return Measured(time.perf_counter() - started, main / 1e6, total / 1e6, worker / 1e6)
 
 
 def resnet(*faults):
@@ -153,14 +149,21 @@ def speed(root, names, runs, peer):
         ours, exact, compiles = run_bisect(folder, culprits)
         # Sampling memory takes a share of two cores, so time comes from runs without it.
         commands = [*PLAIN_RUN, "model.onnx", "model.npz"], [*TOOL, "model.onnx", "--inputs", "model.npz"]
-        plain, times = medians([[measure(command, folder, memory=False) for command in commands] for _ in range(runs)])
-        ours.seconds, ours.cpu = times
+        turns = [[measure(command, folder, memory=False).seconds for command in commands] for _ in range(runs)]
+        plain, ours.seconds = np.median(turns, axis=0)
         results = [("bisect-nn", ours, exact, compiles["b"])]
         results += [("Polygraphy", *run_polygraphy(folder, model, feeds, culprits))] if culprits and peer else []
         for k, (tool, measured, exact, count) in enumerate(results):
-            case = ("", "", "") if k else (name, len(model.graph.node), both(plain))
-            times = np.array([measured.seconds, measured.cpu])
-            row(*case, tool, exact, both(times), both(times / plain), count, f"{measured.all_mb:.0f}")
+            case = ("", "", "") if k else (name, len(model.graph.node), f"{plain:.1f}")
+            row(
+                *case,
+                tool,
+                exact,
+                f"{measured.seconds:.1f}",
+                f"{measured.seconds / plain:.1f}",
+                count,
+                f"{measured.all_mb:.0f}",
+            )
 
 
 def without_findings(session, report, folder):
@@ -184,18 +187,9 @@ def fixed(path, inputs, folder):
     )
 
 
-def medians(turns):
-    """Of each command's wall and CPU seconds."""
-    return np.median([[(each.seconds, each.cpu) for each in turn] for turn in turns], axis=0)
-
-
-def both(times):
-    return "{:.1f} ({:.1f})".format(*times)
-
-
 def exports(root, paths, runs, fix):
-    names = "Plain s", "Compiled model", "Its plain s", "s", "Plain runs", "Plain runs of that"
-    header("Model", "Nodes", "Findings", "Longest repro", "Others agree", *names, "Its MB", "Largest worker MB")
+    times = "Plain s", "Compiling s", "Of the model", "s", "Plain runs", "Compiling runs"
+    header("Model", "Nodes", "Findings", "Longest repro", "Others agree", *times, "Plain MB", "Largest worker MB")
     for path in (Path(path).resolve() for path in paths):
         tool, inputs = [*TOOL, path, "--out", out := root / path.stem], root / "generated.npz"
         first = measure(tool, root)
@@ -204,17 +198,22 @@ def exports(root, paths, runs, fix):
             session.start_backends()
             np.savez(inputs, **session.sample.feeds)
             if not report["findings"]:
-                which, compiling = "the same", (path, inputs)
+                which, compiling = "as it is", (path, inputs)
             elif compiling := fix and fixed(path, inputs, root):
                 which = "fixed"
             else:
                 which, compiling = "less the findings", without_findings(session, report, root)
         commands = [*PLAIN_RUN, path, inputs], [*PLAIN_RUN, *compiling], tool
         turns = [[measure(command, root, memory=command is commands[1]) for command in commands] for _ in range(runs)]
-        plain, compiled, ours = medians(turns)
+        plain, whole, seconds = np.median([[each.seconds for each in turn] for turn in turns], axis=0)
         repros = [onnx.load(out / finding["repro"] / "model.onnx").graph.node for finding in report["findings"]]
         found = len(repros), max(map(len, repros), default=""), "yes" if report["rest_agrees"] else "not shown"
-        times = both(plain), which, *map(both, (compiled, ours, ours / plain, ours / compiled))
+        times = (
+            f"{plain:.1f}",
+            f"{whole:.1f}",
+            which,
+            *(f"{x:.1f}" for x in (seconds, seconds / plain, seconds / whole)),
+        )
         row(path.stem, f"{report['nodes']:,}", *found, *times, f"{turns[0][1].main_mb:.0f}", f"{first.worker_mb:.0f}")
 
 
