@@ -189,6 +189,12 @@ def test_the_specs_body_is_written_with_constants_that_tvm_takes(fix):
     assert_same(model, written(report)[0], {"x": normal(64)}, run_tvm)
 
 
+def test_a_constant_that_is_written_as_a_number_becomes_a_tensor(fix):
+    model = text_model("g (float[8] x) => (float[8] y) { k = Constant<value_float=0.5>() m = Mul(x, k) y = Add(m, k) }")
+    report = fix(model)
+    assert (report.fix.status, used(report)) == ("fixed", ["fold"])
+
+
 SPLIT = """g (float[n, 4] x) => (float[n, 4] y, float[n, 4] early) <int64[1] two = {2}> {
     early = Abs(x)
     s = Shape(early)
