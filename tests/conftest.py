@@ -14,6 +14,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [PLUGINS, os.environ.get
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
+from hypothesis.internal.conjecture import providers  # noqa: E402
 
 import bisect_nn  # noqa: E402
 from bisect_nn.report.folder import BISECT_NAMES  # noqa: E402
@@ -27,6 +28,8 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+# Or it also draws the literals of whichever of our modules are loaded, and the cases depend on the order of the tests.
+providers._get_local_constants = lambda: providers._local_constants
 # A shell ignores SIGINT in what it starts in the background, and children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

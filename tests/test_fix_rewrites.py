@@ -21,6 +21,7 @@ from bisect_nn.workflows.fix.patch import patched
 from bisect_nn.workflows.fix.rewrites import REWRITES, neutral
 from bisect_nn.workflows.fix.site import Site
 from tests import fix_nodes
+from tests.models import text_model
 
 SEPARATORS = [neutral.separate(0, kind) for kind in neutral.NEUTRAL_OPS]
 
@@ -134,3 +135,14 @@ def test_another_opset_keeps_the_meaning_and_the_ends(op_type, seed):
     assert new.opset_import[0].version != own
     assert (new.graph.input, new.graph.output) == (model.graph.input, model.graph.output)
     assert compare_all(expected, run(new, feeds), Tolerance()) is None
+
+
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax", "Hardmax"])
+@pytest.mark.parametrize(("own", "target"), [(13, 12), (12, 13)])
+def test_no_opset_is_taken_in_which_an_axis_means_something_else(op_type, own, target):
+    feeds = {"x": np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)}
+    for axis in "", "<axis=1>", "<axis=-1>":
+        model = text_model(f"g (float[2,3,4] x) => (float[2,3,4] y) {{ y = {op_type}{axis}(x) }}", own)
+        new = converted(model, target)
+        assert new is None or compare_all(run(model, feeds), run(new, feeds), Tolerance()) is None
+    assert new is not None

@@ -86,15 +86,14 @@ def test_the_page_sets_no_program_or_file(server, form, tmp_path):
 
 def test_no_python_that_it_receives_is_run(server, tmp_path):
     code, model = ("net.py", f"open({str(tmp_path / 'ran')!r}, 'w')".encode()), cnn()[0].SerializeToString()
-    for files in [code], [code, ("net.py:build.onnx", model)]:
-        assert "never runs" in errors(server.upload(*files))["model"]
+    assert "never runs" in errors(server.upload(code))["model"]
     (tmp_path / code[0]).write_bytes(code[1])
     with pytest.raises(UsageError, match="never runs"):
-        child.job("bisect", {"model": str(tmp_path / "net.py:build.onnx")})
+        child.job("bisect", {"model": str(tmp_path / "net.py:build")})
     fields = {"job": "precision", "b": "ort", "metric": f"{tmp_path}/net.py:f", "onnx": "net.py", "model": "net.py:f"}
-    page = server.upload(("net.onnx", model), code).location
+    page = server.upload(("net.py:build.onnx", model), code).location
     shown = server.wait_for(server.request(page, fields | {"budget": "0.01"}).location)
-    assert "net.py" not in shown and not (tmp_path / "ran").exists()
+    assert "net.py:f" not in shown and not (tmp_path / "ran").exists()
     server.request(f"{page}/delete", {})
 
 

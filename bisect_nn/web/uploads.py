@@ -181,7 +181,7 @@ def model_in(folder: Path) -> Path:
 
 
 def require_no_python(model: Path) -> None:
-    """The jobs would take a name such as net.py:a.onnx for a function, and run the net.py that came with it."""
+    """A job would take such a name for a PyTorch module, and run it."""
     if is_pytorch(model):
         raise UsageError(
             f"{model.name} names Python, which the page never runs. Upload an .onnx file with a plain name, "

@@ -253,6 +253,12 @@ def other_opsets(node: onnx.NodeProto, opset: int) -> list[int]:
     return list(dict.fromkeys([*later[:2], *common, *[own - 1] * (own > max(min(versions, default=0), 7))]))
 
 
+def _changed_in_opset_13(node: onnx.NodeProto) -> bool:
+    """Before it, these took all axes from `axis` on as one. The converter does not always make up for that."""
+    is_last = any(attribute.name == "axis" and attribute.i == -1 for attribute in node.attribute)
+    return node.op_type in ("Softmax", "LogSoftmax", "Hardmax") and not is_last
+
+
 def converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto | None:
     """The converter rebuilds the whole model and drops what it does not know, so only its nodes are taken."""
     try:
@@ -260,6 +266,9 @@ def converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto | None:
     except (*INVALID, version_converter.ConvertError):
         return None
     if model.functions or [entry.name for entry in new.output] != [entry.name for entry in model.graph.output]:
+        return None
+    later = walk.nested_nodes((model.graph if opset < 13 else new).node)
+    if (walk.opset_of(model) < 13) != (opset < 13) and any(map(_changed_in_opset_13, later)):
         return None
     result, old = walk.copy_of(model), {key_of(node.output): node for node in model.graph.node}
     for node in new.node:
