@@ -55,7 +55,7 @@ def test_a_bare_fault(bisect, name, kind, blame):
     assert (finding.kind, finding.blame, len(finding.nodes)) == (kind, blame, len(model.graph.node))
 
 
-@pytest.mark.parametrize("strategy", ["auto", "bisect"])
+@pytest.mark.parametrize("strategy", ["auto", pytest.param("bisect", marks=pytest.mark.slow)])
 def test_every_cause_is_found_and_a_muted_fault_is_none(bisect, strategy):
     model, feeds, culprits = host("ort_transpose_matvec", "lppool_ceil", muted=["reducel1_noop"], blocks=1)
     report = bisect(model, feeds, strategy=strategy, shrink=False)
