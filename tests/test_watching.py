@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from bisect_nn.locate.scanner import LEAST_NODES_IN_A_PART, exposed, watch_for, 
 from bisect_nn.runtimes.tvm.codegen import LEAST_KERNELS_IN_A_PART
 from bisect_nn.settings import Settings
 from bisect_nn.tensors.compare import EXACT, compare_all
+from bisect_nn.workers import worker
 from bisect_nn.workers.pool import Pool
 from tests.conftest import named, open_session
 from tests.models import FIXTURES, Builder, cnn, host, text_model
@@ -47,6 +49,16 @@ def seen_both_ways(pool, model, feeds=None):
 
 def test_watching_shows_what_exposing_shows(pool):
     assert seen_both_ways(pool, text_model(AWKWARD)) == (None, set())
+
+
+def test_a_watched_run_is_timed_so_that_a_slow_model_is_not_run_again(monkeypatch, tmp_path):
+    ticks = []
+    monkeypatch.setattr(worker, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
+    monkeypatch.setattr(worker, "_run_watched", lambda *_: ticks.append(1) or [])
+    monkeypatch.setattr(worker, "_compile", lambda *_: None)
+    monkeypatch.setattr(worker, "_compiled", {"key": (None, [], [])})
+    monkeypatch.setattr(worker, "tell", lambda _: None)
+    assert worker.run(None, None, "key", str(tmp_path / "out"), "run", 1, False, watching=True) == [({}, 1)]
 
 
 @settings(max_examples=3)

@@ -49,7 +49,7 @@ class Result:
     runs: list[dict[str, store.Held]] = field(default_factory=list)  # one for each repeat
     notes: tuple[str, ...] = ()
     coverage: Coverage = field(default_factory=Coverage)
-    seconds: tuple[float, ...] = ()  # of each repeat that was not watched, without reading or writing tensors
+    seconds: tuple[float, ...] = ()  # of each repeat; reading and writing tensors counts only in a watched one
 
     @property
     def outputs(self) -> dict[str, store.Held]:

@@ -192,10 +192,13 @@ def run(
     compiled, names, _ = _compiled[key]
     results = []
     for repeat in range(repeats):
-        watched = _run_watched(compiled, names, case, watching) if watching and not repeat else None
-        feeds = _feeds(case) if watched is None else {}
         began = time.perf_counter()
-        outputs = list(compiled(feeds) if watched is None else watched)
+        given = _run_watched(compiled, names, case, watching) if watching and not repeat else None
+        if given is None:
+            feeds = _feeds(case)
+            began = time.perf_counter()
+            given = compiled(feeds)
+        outputs = list(given)
         seconds = time.perf_counter() - began
         if len(outputs) != len(names):
             raise RuntimeError(f"the backend gave {len(outputs)} outputs, and the model has {len(names)}")
