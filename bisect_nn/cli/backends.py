@@ -49,10 +49,10 @@ def run(arguments: argparse.Namespace) -> int:
         if backend["problem"]:
             say(f"  {plain(backend['problem'])}", "yellow")
         for key, meaning in backend["options"].items():
-            say(f"  {key + 'KEY' * key.endswith('.'):<12}{meaning}")
+            say(f"  {key + 'KEY' * key.endswith('.'):<19} {meaning}")
     say("every backend", "bold")
     for option in EVERY_SIDE:
-        say(f"  {option.key:<12}{option.description}")
+        say(f"  {option.key:<19} {option.description}")
     say(f"cache  {decimal(cache.bytes)} in {plain(cache.folder)}", "bold")
     for package, releases in groupby(map(str.split, cache.releases), key=lambda release: release[0]):
         say(f"  {plain(package)} {', '.join(version for _, version in releases)}")
