@@ -52,8 +52,8 @@ def _print_check(result: Check) -> None:
         say(f"{a} and {b} agree", "green")
     if result.dims is not None:
         say(f"The given inputs agree. It shows here: {text.dims_label(result.dims)}.")
-    elif not result.mismatch and (sizes := [text.dims_label(each.dims) for each in result.tried if each.dims]):
-        say(f"Sizes tried: {'; '.join(dict.fromkeys(sizes))}")
+    elif not result.mismatch and (sizes := text.tried_sentence(result.tried)):
+        say(f"Sizes tried: {sizes}")
     if result.same_fault is False:
         say("That is not the fault that the repro recorded.")
     for note in (f"Inputs: {result.inputs}", *result.notes):

@@ -80,7 +80,7 @@ def print_report(report: Report) -> None:
             ("model", text.model_sentence(report)),
             ("builds", text.builds_sentence(report.backends)),
             ("stages", text.stages_sentence(report)),
-            ("sizes", text.tried_sentence(report)),
+            ("sizes", text.tried_sentence(report.tried)),
             ("error", text.largest_error_sentence(report)),
             ("symptom", text.symptom_sentence(report)),
             ("tolerance", report.tolerance if report.verdict in ("agree", "noise") else ""),

@@ -17,6 +17,7 @@ from bisect_nn.results import (
     Report,
     Side,
     Source,
+    Tried,
 )
 from bisect_nn.runtimes.spec import find_backend
 
@@ -148,8 +149,8 @@ def dims_label(dims: Dims) -> str:
     return ", ".join(f"{plain(name, 40)}={size}" for name, size in dims.items())
 
 
-def tried_sentence(report: Report) -> str:
-    return "; ".join(dict.fromkeys(filter(None, (dims_label(each.dims) for each in report.tried))))
+def tried_sentence(tried: Sequence[Tried]) -> str:
+    return "; ".join(dict.fromkeys(filter(None, (dims_label(each.dims) for each in tried))))
 
 
 def largest_error_sentence(report: Report) -> str:
