@@ -7,7 +7,6 @@ import itertools
 import json
 import math
 import re
-import resource
 import runpy
 import signal
 import sys
@@ -31,39 +30,43 @@ OUTPUT = "an output"  # in place of a name
 
 
 def measured(*command):
-    """The core-seconds and the peak MB of all its processes together. Memory that they share counts once."""
+    """The core-seconds and the peak MB of all its processes together, with and without the pages of files."""
     process = psutil.Popen(list(map(str, command)), stdout=sys.stderr)
-    seconds, peak, family, looks = {}, 0, [], itertools.count()
+    seconds, peak, peak_less_files, family, looks = {}, 0, 0, [], itertools.count()
     while process.poll() is None:
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError, KeyError):  # a process has just ended
             if next(looks) % 10 == 0 or not all(each.is_running() for each in family):  # listing them is dear
                 family = [process, *process.children(recursive=True)]
             seconds |= {each.pid: sum(each.cpu_times()[:2]) for each in family}
-            peak = max(peak, sum(map(_held, family)))
-        time.sleep(0.2)
-    return sum(seconds.values()), peak / 1e6
+            held = [_megabytes(each) for each in family]
+            peak = max(peak, sum(each["Pss"] for each in held))
+            peak_less_files = max(peak_less_files, sum(each["Pss_Anon"] for each in held))
+        time.sleep(0.04)
+    return sum(seconds.values()), peak, peak_less_files
 
 
-def _held(process):
-    """Less the pages of libraries and of mapped files, which the system can drop."""
-    memory = process.memory_info()
-    return memory.rss - memory.shared
+def _megabytes(process):
+    """Pss shares each page out among the processes that have it."""
+    found = re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text())
+    return {name: int(size) * 1024 / 1e6 for name, size in found}
 
 
 def with_bisect_nn(function, folder):
-    seconds, peak = measured(sys.executable, "-m", "bisect_nn", f"{MODELS}:{function}", "--out", folder / function)
-    return json.loads((folder / function / "report.json").read_text()), seconds, peak
+    cost = measured(sys.executable, "-m", "bisect_nn", f"{MODELS}:{function}", "--out", folder / function)
+    return json.loads((folder / function / "report.json").read_text()), cost
+
+
+def export(function, file):
+    import torch
+
+    module, args, options = runpy.run_path(str(MODELS))[function]()
+    return torch.onnx.export(module, args, str(file), **options), args, options
 
 
 def with_peers(function, result):
     """In a process of its own. One export serves both, and counts in the time of each."""
-    import torch
-
-    module, args, options = runpy.run_path(str(MODELS))[function]()
-    program = torch.onnx.export(module, args, str(file := Path(result).with_suffix(".onnx")), **options)
-    memory = psutil.Process().memory_info()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - memory.shared
-    found = {"export": [time.process_time(), peak / 1e6]}
+    program, args, options = export(function, file := Path(result).with_suffix(".onnx"))
+    found, exporting = {}, time.process_time()
     signal.signal(signal.SIGPROF, _give_up)
     for name, errors_of in zip(PEERS, (_verification, _diagnostic), strict=True):
         started, errors, ending = time.process_time(), [], ""
@@ -80,7 +83,7 @@ def with_peers(function, result):
             ending = f", raises {type(error).__name__}"
         signal.setitimer(signal.ITIMER_PROF, 0)
         is_found, is_right = _judged(errors, program.exported_program)
-        found[name] = [is_found, is_right + ending, found["export"][0] + time.process_time() - started]
+        found[name] = [is_found, is_right + ending, exporting + time.process_time() - started]
     Path(result).write_text(json.dumps(found))
 
 
@@ -141,27 +144,28 @@ def _judged(errors, program):
     return ("yes" if each else "no" for each in (any(not error <= LIMITS[1] for _, error in errors), lines & FAULTS))
 
 
+def _row(*cells):
+    print("|", " | ".join(f"{cell:.0f}" if isinstance(cell, float) else cell for cell in cells), "|", flush=True)
+
+
 def main(names):
-    print("| Model | As it is | With the fault | Tool | Found | Right line | Core-seconds | Peak MB |")
+    _row("Model", "Tool", "Answer", "Found", "Right line", "Core-seconds", "Peak MB", "less files")
+    itself = sys.executable, "-m", "benchmarks.pytorch"
     for name in names or NAMES:
         with tempfile.TemporaryDirectory() as scratch:
             folder, faulty = Path(scratch), f"{name}_faulty"
-            sound, sound_seconds, sound_peak = with_bisect_nn(name, folder)
-            print(
-                f"| {name} | {sound['verdict']} | | bisect-nn | | | {sound_seconds:.0f} | {sound_peak:.0f} |",
-                flush=True,
-            )
-            report, seconds, peak = with_bisect_nn(faulty, folder)
+            _row(name, "the plain export", "", "", "", *measured(*itself, "--export", name, folder / "plain.onnx"))
+            report, cost = with_bisect_nn(name, folder)
+            _row(name, "bisect-nn", report["verdict"], "", "", *cost)
+            report, cost = with_bisect_nn(faulty, folder)
             lines = [finding["pytorch"]["line"] in FAULTS for finding in report["findings"]]
             stages = ", ".join(finding["stage"] for finding in report["findings"]) or report["verdict"]
-            found, is_right = ("yes" if each else "no" for each in (lines, lines == [True]))
-            print(f"| | | {stages} | bisect-nn | {found} | {is_right} | {seconds:.0f} | {peak:.0f} |", flush=True)
-            measured(sys.executable, "-m", "benchmarks.pytorch", "--peers", faulty, folder / "peers.json")
-            peers = json.loads((folder / "peers.json").read_text())
-            print("| | | | the plain export | | | {:.0f} | {:.0f} |".format(*peers["export"]))
-            for peer in PEERS:
-                print("| | | | {} | {} | {} | {:.0f} | |".format(peer, *peers[peer]), flush=True)
+            _row(faulty, "bisect-nn", stages, *("yes" if each else "no" for each in (lines, lines == [True])), *cost)
+            measured(*itself, "--peers", faulty, folder / "peers.json")
+            for peer, cells in json.loads((folder / "peers.json").read_text()).items():
+                _row(faulty, peer, "", *cells, "", "")
 
 
 if __name__ == "__main__":
-    with_peers(*sys.argv[2:]) if sys.argv[1:2] == ["--peers"] else main(sys.argv[1:])
+    parts = {"--export": export, "--peers": with_peers}
+    parts[sys.argv[1]](*sys.argv[2:]) if parts.keys() & sys.argv[1:2] else main(sys.argv[1:])

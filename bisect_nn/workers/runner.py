@@ -112,21 +112,23 @@ class Runner:
         watch: Watch | None = None,
         timeout: float = 0,
         remember: bool = True,
+        stays_compiled: bool = True,
     ) -> Result:
         """Compile and run, or stop after the stage `until`. The same question is not asked twice, if `remember`.
 
         `reuse=False` starts from a new compile, so that seeded random ops start from their seeds.
+        `stays_compiled=False` frees the worker's memory afterwards.
         A `watch` gets the inner tensors as they come. If the answer is known already, it gets them only from the
         watch of that run, and only while somebody keeps that one: they can fill a disk.
         """
         if not (reuse and remember):  # many runs of one model take room, and are not asked for again
-            return self._run(spec, case, until, timeout, repeats, reuse)
+            return self._run(spec, case, until, timeout, repeats, reuse, stays_compiled=stays_compiled)
         key = spec, case.key, until, repeats
 
         def ask() -> Result:
             if watch:
                 self._watches[key] = watch
-            return self._run(spec, case, until, timeout, repeats, reuse, watch)
+            return self._run(spec, case, until, timeout, repeats, reuse, watch, stays_compiled=stays_compiled)
 
         result = self._once(key, ask)
         if watch and (earlier := self._watches.get(key, watch)) is not watch:
@@ -166,6 +168,7 @@ class Runner:
         reuse: bool = False,
         watch: Watch | None = None,
         fresh: bool = False,
+        stays_compiled: bool = True,
     ) -> Result:
         outputs, inner = self._new_pack(), self._new_pack()
         files = weights.weight_files(case.model, case.folder)
@@ -180,7 +183,8 @@ class Runner:
             watch.close() if entries is None else watch.deliver(store.read(entries, inner))
 
         with self._on_disk(case) as saved:
-            work = task(inside.run, saved, key, outputs.path, until, repeats, reuse, watching=watching)
+            function = inside.run if stays_compiled else inside.run_and_forget
+            work = task(function, saved, key, outputs.path, until, repeats, reuse, watching=watching)
             reply = self._exchange(spec, work, timeout, fresh, key, on_seen)
         if reply.usage is not None:
             raise UsageError(reply.usage)

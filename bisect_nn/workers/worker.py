@@ -29,6 +29,7 @@ from bisect_nn.results import Failure, Kind, Source
 from bisect_nn.runtimes import backend_class
 from bisect_nn.tensors import store
 from bisect_nn.workers.child import Call, P, R, name_of, tell
+from bisect_nn.workers.memory import return_freed_memory
 
 STAGES = ("import", "compile", "run")
 KEPT_COMPILES = 8
@@ -169,6 +170,16 @@ def _job(case: OnDisk, until: str = "run", say: Callable[[str | Coverage], None]
     shapes = {name: tuple(value.shape) for name, value in feeds.items() if isinstance(value, store.TENSOR)}
     skeleton = onnx.ModelProto.FromString(case.model.read_bytes())
     return Job(skeleton, case.folder, shapes, stage, say, case.model.parent.parent, cover=say)
+
+
+def run_and_forget(backend: Backend, *args: Any, **kwargs: Any) -> list[tuple[Entries, float]]:
+    """As `run`, and then it holds no compiled model."""
+    try:
+        return run(backend, *args, **kwargs)
+    finally:
+        _compiled.clear()
+        tell(Kept([]))
+        return_freed_memory()
 
 
 def run(

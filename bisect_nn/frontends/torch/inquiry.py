@@ -115,6 +115,7 @@ class Inquiry:
         samples = given_inputs(self.example, arguments, axes, route, inputs, shapes)
         fixed = {names_of(arguments, route).get(name) for name in parse_shapes(shapes)}
         self.axes, self.answer.given = {n: own for n, own in axes.items() if own and n not in fixed}, len(samples)
+        route.has_many_samples = len(samples) > 1
         return samples
 
     def _expected(self, sample: ModuleInputs) -> list[store.Held]:

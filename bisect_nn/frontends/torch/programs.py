@@ -1,5 +1,6 @@
 """The forms that a module takes on its way to side b. Each can be run with any of its tensors seen or replaced."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from bisect_nn.bisection import shortest_prefix
 from bisect_nn.errors import Stuck
 from bisect_nn.frontends.torch.flow import Computed, Dataflow, Entries, Raised
 from bisect_nn.graph import weights
+from bisect_nn.graph.generate import dims_of
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut
 from bisect_nn.results import Failure, PyTorchLine
@@ -24,8 +26,10 @@ from bisect_nn.workers.runner import Runner
 if TYPE_CHECKING:
     from bisect_nn.frontends.torch.inside.host import Host
 
-# The runtime holds all weights and results of a part at once, while the module is in memory too.
+# The runtime holds all weights and results of a part at once.
 PART_NODES, PART_BYTES = 24, 32 << 20
+# A computed constant is copied into its reader's model. One of this size is no shape or axis, and is fed instead.
+FED_BYTES = 1 << 20
 Values = Mapping[str, Held]
 Result: TypeAlias = "Held | Failure"
 Results = dict[str, Result]  # what follows from a failure is left out
@@ -112,18 +116,37 @@ class OnnxProgram(Program):
 
     def _next_part(self, left: Sequence[int], known: Values, put: Values) -> Sequence[int]:
         """Those that can run. A node with one of several results replaced ends a part, so that none reads its own."""
-        graph, part, made, size = self.graph, [], set[str](), 0
+        graph, part, made, size = self.graph, list[int](), set[str](), 0
         for node in left:
             if all(
                 name in known or name in made or graph.literal(name) or self._is_kept(name)
                 for name in graph.reads[node]
             ):
+                size += sum(map(self._bytes_of, {*graph.reads[node], *graph.writes[node]} - made))
+                if part and size > PART_BYTES:
+                    break
                 part.append(node)
                 made.update(graph.writes[node])
-                size += sum(weights.length(graph.initializers[n]) for n in graph.reads[node] if n in graph.initializers)
-                if not put.keys().isdisjoint(graph.writes[node]) or len(part) == PART_NODES or size > PART_BYTES:
+                if not put.keys().isdisjoint(graph.writes[node]) or len(part) == PART_NODES:
                     break
         return part
+
+    def _bytes_of(self, name: str) -> int:
+        """A guess from what the file declares, at four bytes an element."""
+        if name in self.graph.initializers:
+            return weights.length(self.graph.initializers[name])
+        declared = self.graph.declared.get(name, onnx.ValueInfoProto()).type.tensor_type.shape.dim
+        return 4 * math.prod(dim.dim_value or self._dim_sizes.get(dim.dim_param, 1) for dim in declared)
+
+    @cached_property
+    def _dim_sizes(self) -> dict[int | str, int]:
+        return {
+            dim: size
+            for name, value in self.feeds.items()
+            if isinstance(value, store.TENSOR)
+            for dim, size in zip(dims_of(self.graph.inputs[name]) or (), value.shape, strict=False)
+            if dim
+        }
 
     def _is_kept(self, name: str) -> bool:
         return name in self.graph.sparse or self.graph.producer.get(name) in self.graph.literals
@@ -133,8 +156,9 @@ class OnnxProgram(Program):
             return {}
         outputs = [name for node in nodes for name in self.graph.used_writes(node)]
         # The inputs get their real sizes, also where the file has frozen others.
-        case = cut(self.graph, nodes, known, outputs, fed={*self.graph.inputs, *put}, typed_outputs=False)
-        result = self._runner.run(self._spec, case, remember=False)
+        large = [name for name, value in known.items() if isinstance(value, store.TENSOR) and value.nbytes > FED_BYTES]
+        case = cut(self.graph, nodes, known, outputs, fed={*self.graph.inputs, *put, *large}, typed_outputs=False)
+        result = self._runner.run(self._spec, case, remember=False, stays_compiled=False)
         return result.failure or result.outputs
 
 

@@ -54,6 +54,7 @@ def mismatch_of(expected: Outputs, got: Outputs, tolerance: Tolerance, names: Se
 
 class Route:
     names: Sequence[str] = ()  # of the outputs
+    has_many_samples = False  # else a quick compile is not worth its memory beside the module
 
     def __init__(self, host: "Host", runner: Runner, side: Spec) -> None:
         self.host, self.runner, self.side = host, runner, side
@@ -110,7 +111,8 @@ class OnnxRoute(Route):
         return {name: named[name] for name in self.graph.inputs}
 
     def outputs(self, feeds: Values, spec: Spec) -> Outputs:
-        result = self.runner.run(spec, whole(self.graph, self.feeds(feeds)))
+        stays = self.has_many_samples or spec.backend.slow
+        result = self.runner.run(spec, whole(self.graph, self.feeds(feeds)), stays_compiled=stays)
         if result.failure is None and result.coverage.untested:
             raise CannotRun(result.coverage.untested)
         return result.failure or [result.outputs[name] for name in self.names]

@@ -13,10 +13,14 @@ from typing import TYPE_CHECKING, Any, cast
 
 from bisect_nn.environments.active import active_python
 from bisect_nn.errors import CannotRun, Stuck, UsageError
+from bisect_nn.frontends.torch.flow import Entries, Raised
 from bisect_nn.frontends.torch.request import FUNCTION
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.scope import raise_if_stopped
+from bisect_nn.tensors import store
+from bisect_nn.tensors.compare import Tolerance, compare_all
 from bisect_nn.workers.child import Child, Died, Failed
+from bisect_nn.workers.memory import page_out_moved, return_freed_memory
 
 if TYPE_CHECKING:
     from bisect_nn.frontends.torch.inside.host import Host
@@ -109,6 +113,7 @@ def _open(function: Function, scratch: Path) -> None:
     global _host
     gc.disable()  # imports make little garbage, and collecting slows them
     _host = _host_of(function, scratch)
+    _host.move_weights_to_a_file()
     gc.freeze()
     gc.enable()
 
@@ -118,6 +123,9 @@ def _answer(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
         return getattr(_host, method)(*args, **kwargs), ""
     except Stuck as reason:
         return None, str(reason)
+    finally:
+        page_out_moved()
+        return_freed_memory()
 
 
 class _Process:
@@ -125,6 +133,7 @@ class _Process:
         self._function, self._scratch, self._log, self._timeout = function, scratch, log, timeout
         self._child: Child | None = None
         self._settings: dict[str, tuple[Any, ...]] = {}  # the calls that a new process must be given again
+        self._first_run: tuple[tuple[Any, ...], Entries] | None = None  # with its outputs
         self._limit = float("inf")
 
     def ask(self, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -146,6 +155,8 @@ class _Process:
             raise Stuck(stuck)
         if method in ("use_eval", "use_options", "take_excerpt"):
             self._settings[method] = args
+        if method == "run" and not isinstance(answer, Raised):
+            self._first_run = self._first_run or (args, answer)
         return answer
 
     def _start(self) -> Child:
@@ -153,6 +164,7 @@ class _Process:
         self._limit = float("inf")
         try:
             child.call(_open, self._function, self._scratch)
+            self._require_the_same_module(child)
             for method, args in self._settings.items():
                 child.call(_answer, method, args, {})
         except (Died, Failed) as error:
@@ -160,6 +172,20 @@ class _Process:
             last = "".join(said.strip().splitlines()[-1:])
             raise CannotRun(f"{self._function.python} cannot load {self._function.file}: {last or error}") from None
         return child
+
+    def _require_the_same_module(self, child: Child) -> None:
+        """All that is known so far is about the module of the first process."""
+        if self._first_run is None:
+            return
+        args, before = self._first_run
+        now, _ = child.call(_answer, "run", args, {})
+        is_alike = not isinstance(now, Raised) and now.keys() == before.keys()
+        if not is_alike or compare_all(store.read(before), store.read(now), Tolerance()):
+            self.close()
+            raise Stuck(
+                f"PyTorch's process had to start again, and then the function {self._function.name} gave another "
+                "module. Make it give the same weights each time"
+            )
 
     def _watch(self) -> None:
         raise_if_stopped()

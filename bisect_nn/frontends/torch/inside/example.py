@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import random
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -139,6 +141,8 @@ def _axes(declared: Any) -> Iterator[Axis]:
 
 def load(file: Path, function: str) -> Example:
     """Imports the file as `python FILE` would find its neighbours, but not as `__main__`."""
+    for seed in random.seed, np.random.seed, torch.manual_seed:  # so random weights are the same in every process
+        seed(0)
     sys.path.insert(0, str(file.absolute().parent))
     sys.argv, sys.dont_write_bytecode = [str(file)], True
     name = file.stem if file.stem not in sys.modules else "_users_model"

@@ -38,6 +38,7 @@ from bisect_nn.rewriters.onnxscript import REWRITER, leaving_out
 from bisect_nn.runtimes.spec import Spec
 from bisect_nn.tensors import store
 from bisect_nn.tensors.compare import error_of
+from bisect_nn.workers.memory import move_to_a_file
 
 ROUNDING_DRAWS = 3
 
@@ -69,6 +70,12 @@ class Host:
             tuple(name for name, module in example.module.named_modules() if module.training),
             example.options.get("dynamic_shapes") is not None,
         )
+
+    def move_weights_to_a_file(self) -> None:
+        """For the module's own process alone. The runtime has a copy of them, and the two run in turns."""
+        weights = (each for each in self._example.module.parameters() if _is_in_plain_memory(each))
+        self._moved = {each.untyped_storage() for each in weights}  # held, so that nothing else gets their pages
+        move_to_a_file([(storage.data_ptr(), storage.nbytes()) for storage in self._moved], self._scratch)
 
     def use_eval(self, in_eval: bool) -> None:
         """For this search alone: the user's module keeps its modes."""
@@ -316,6 +323,11 @@ class Host:
         handle, path = tempfile.mkstemp(dir=self._scratch)
         os.close(handle)
         return path
+
+
+def _is_in_plain_memory(weight: torch.Tensor) -> bool:
+    is_dense = type(weight) is torch.nn.Parameter and weight.layout == torch.strided
+    return is_dense and weight.is_cpu and not weight.is_pinned()
 
 
 def _arrays(entries: Entries) -> list[np.ndarray]:

@@ -146,10 +146,10 @@ class Rounder(Recorder):
         for tensor in tensors_of(result):
             is_new = all(_memory(tensor) != _memory(each) for each in read)
             if is_new and tensor.is_floating_point() and tensor.layout == torch.strided:
+                sway = torch.rand(tensor.shape, generator=self._generator).mul_(4).sub_(2).to(tensor.device)
                 # Whole numbers, such as those of masks and counts, come out exact in any order.
-                sway = (4 * torch.rand(tensor.shape, generator=self._generator) - 2) * torch.finfo(tensor.dtype).eps
-                moved = tensor.double() * (1 + sway.to(tensor.device).double())
-                tensor.copy_(torch.where(tensor == tensor.round(), tensor, moved.to(tensor.dtype)))
+                sway.mul_(torch.finfo(tensor.dtype).eps).masked_fill_(tensor == tensor.round(), 0)
+                tensor.add_(tensor.nan_to_num().mul_(sway))
         return result
 
 
