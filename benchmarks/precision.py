@@ -1,14 +1,14 @@
-"""Measures `bisect-nn precision`. Usage: python -m benchmarks.precision [--resnet FILE] [--mcpu CPU] [ROW...]
+"""Measures `bisect-nn precision`. Usage: python -m benchmarks.precision [--mcpu CPU] [ROW...]
 
 minilm        Xenova/all-MiniLM-L6-v2 in float16 on TVM, from one sentence
 minilm-8      the same from eight sentences, of which three are kept unseen
 peer          onnxconverter-common's auto_convert_mixed_precision on that one sentence, as it ships
 peer-on-ort   its search, with ONNX Runtime's fork of its converter. It judges on ONNX Runtime; the errors are TVM's.
 peer-on-tvm   the same, made to judge on TVM, and cut off after --peer-compiles
-resnet        timm/resnet18.a1_in1k, exported to ONNX, in int8 on ONNX Runtime, from crops of scikit-image's photographs
+resnet        microsoft/resnet-18 in int8 on ONNX Runtime, from crops of scikit-image's photographs
 
-Needs huggingface_hub, tokenizers<1, onnxconverter-common, scikit-image and pillow. The errors are measured here again,
-by the runtimes' own APIs, on the samples given and on unseen ones.
+It needs the `bench` extra, and for `resnet` torch, onnxscript and transformers. The errors are measured here again, by
+the runtimes' own APIs, on the samples given and on unseen ones.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import io
 import os
 import shutil
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -64,7 +65,15 @@ def minilm():
     return Path(hf_hub_download(MINILM, "onnx/model.onnx")), samples
 
 
-def crops(name, count, seed):
+def export_resnet(path):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-18").eval()
+    torch.onnx.export(model, (torch.zeros(1, 3, 224, 224),), path, input_names=["image"], external_data=False)
+
+
+def crops(count, seed):
     from PIL import Image
 
     folder, rng = Path(importlib.util.find_spec("skimage").origin).with_name("data"), np.random.default_rng(seed)
@@ -74,7 +83,7 @@ def crops(name, count, seed):
         left, top = (int(rng.integers(0, length - side + 1)) for length in image.size)
         pixels = np.asarray(image.resize((224, 224), box=(left, top, left + side, top + side))) / 255
         pixels = (pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-        yield {name: pixels.transpose(2, 0, 1)[None].astype(np.float32)}
+        yield {"image": pixels.transpose(2, 0, 1)[None].astype(np.float32)}
 
 
 def on_ort(model, samples):
@@ -178,7 +187,6 @@ def main():
     parser.add_argument(
         "rows", nargs="*", default=["minilm", "minilm-8", "peer", "peer-on-ort", "peer-on-tvm", "resnet"]
     )
-    parser.add_argument("--resnet", type=Path, default=Path("resnet18.a1_in1k.onnx"))
     parser.add_argument("--peer-compiles", type=int, default=50)
     parser.add_argument(
         "--mcpu", help="for TVM. With haswell or later, float16 compiles and runs several times as fast"
@@ -187,9 +195,9 @@ def main():
     spec, run = f"tvm:mcpu={arguments.mcpu}" if arguments.mcpu else "tvm", partial(on_tvm, mcpu=arguments.mcpu)
     for row in arguments.rows:
         if row == "resnet":
-            name = onnx.load(arguments.resnet).graph.input[0].name
-            given, unseen = list(crops(name, 24, 0)), list(crops(name, 24, 1))
-            ours(row, arguments.resnet, "int8", "ort", on_ort, RESNET_LIMIT, given, unseen)
+            with tempfile.TemporaryDirectory() as folder:
+                export_resnet(path := Path(folder, "resnet18.onnx"))
+                ours(row, path, "int8", "ort", on_ort, RESNET_LIMIT, list(crops(24, 0)), list(crops(24, 1)))
             continue
         path, samples = minilm()
         if row.startswith("peer"):
