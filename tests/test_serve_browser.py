@@ -1,10 +1,12 @@
 """Each job in Chromium, from the upload to the download."""
 
+import contextlib
 import copy
 import csv
 import re
 import shlex
 import shutil
+import time
 import zipfile
 
 import numpy as np
@@ -31,6 +33,12 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def page(browser, server):
+    with opened(browser, server) as page:
+        yield page
+
+
+@contextlib.contextmanager
+def opened(browser, server):
     """The test fails if a page throws, opens an alert, breaks its policy or asks another server for anything."""
     problems, context = [], browser.new_context(permissions=["clipboard-read", "clipboard-write"])
     context.set_default_timeout(PATIENCE)
@@ -213,15 +221,54 @@ def test_by_keyboard_a_mistake_is_corrected_and_a_run_is_watched_cancelled_and_d
     expect(page.locator("#detail")).to_contain_text("3 nodes left")
     page.get_by_role("button", name="Cancel").focus()
     expect(page.locator("#detail")).not_to_have_text(page.locator("#detail").inner_text())
-    cancel = page.locator("#cancel").evaluate("button => button.form.action")
     page.keyboard.press("Enter")  # the update left the focus where it was
-    page.request.post(cancel)  # as the second half of a double click
     assert result(page) == "cancelled"
     expect(page.frame_locator("iframe").locator("body")).to_contain_text("interrupted")
     assert "--seed 3" in page.locator("#command").inner_text()
     page.get_by_role("button", name="Delete").press("Enter")
     expect(page.locator("#models")).to_contain_text("hangs.onnx")
     expect(page.get_by_role("link", name=re.compile("Find · hangs.onnx"))).to_have_count(0)
+
+
+def start_a_run_that_hangs(page):
+    upload(page, chain(3, {1: "Sin"})[0], "Find", "hangs.onnx")
+    page.get_by_label("Side b", exact=True).select_option(HANGS)
+    page.get_by_role("button", name="Start").click()
+    expect(page.locator("#detail")).to_contain_text("3 nodes left")
+
+
+def test_a_double_click_on_cancel_keeps_the_partial_result(page):
+    def keep_the_page(route):
+        """As on a slow link, where the second click comes before the first one's answer."""
+        if route.request.method != "POST":
+            return route.abort()  # an update would disable the button
+        route.fetch(max_redirects=0)
+        return route.fulfill(status=204)
+
+    start_a_run_that_hangs(page)
+    page.route("**", keep_the_page)
+    for _ in range(2):
+        with page.expect_response("**/cancel"):
+            page.get_by_role("button", name="Cancel").click()
+    page.unroute("**")
+    page.reload()
+    assert result(page) == "cancelled"
+    expect(page.frame_locator("iframe").locator("body")).to_contain_text("interrupted")
+
+
+def test_the_next_server_shows_what_a_run_saved_when_its_server_was_killed(browser, tmp_path):
+    with Server(tmp_path, "--side", HANGS) as old, opened(browser, old) as page:
+        start_a_run_that_hangs(page)
+        old.process.kill()
+        expect(page.locator("#offline")).to_be_visible()
+    limit = time.monotonic() + PATIENCE / 1000
+    while not list(tmp_path.glob("runs/*/out/report.json")):
+        assert time.monotonic() < limit
+        time.sleep(0.1)
+    with Server(tmp_path) as new, opened(browser, new) as page:
+        page.get_by_role("link", name=re.compile("Find · hangs.onnx")).click()
+        expect(page.get_by_role("alert")).to_contain_text("The server stopped before this run ended. This is what it")
+        expect(page.frame_locator("iframe").locator("body")).to_contain_text("interrupted")
 
 
 def test_mistakes_are_named_beside_their_fields_and_a_rewriter_runs_at_several_sizes(page, server):

@@ -7,12 +7,11 @@ from rich.filesize import decimal
 
 from bisect_nn import runtimes
 from bisect_nn.environments import release_cache
-from bisect_nn.environments.active import active_python
 from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.report.files import json_text
 from bisect_nn.report.terminal import say
 from bisect_nn.report.text import count, plain
-from bisect_nn.runtimes.spec import EVERY_SIDE, Spec, find_backend, options_of
+from bisect_nn.runtimes.spec import EVERY_SIDE, find_backend, options_of, parse_spec
 from bisect_nn.scope import in_parallel
 from bisect_nn.settings import DEFAULT_TIMEOUT
 from bisect_nn.workers.pool import Pool
@@ -76,14 +75,13 @@ def _describe(name: str, runner: Runner) -> dict:
     described = {"name": name, "available": True, "version": None, "problem": None, "install": None, "options": {}}
     described["python"] = None  # the active environment's, where the runtime is taken from there
     try:
-        target, found = find_backend(name)
+        found = find_backend(name)[1]
         described |= {
             "install": found.install or None,
             "options": {row.key: row.description for row in options_of(found)},
         }
-        python = active_python(found.package)
-        described["version"] = runner.version(Spec(name, target).with_options({"python": python} if python else {}))
-        described["python"] = python
+        spec = parse_spec(name)
+        described |= {"version": runner.version(spec), "python": spec.options.get("python")}
     except CannotRun as error:
         described |= {"available": False, "problem": str(error)}
     except UsageError:  # it needs an option before it has a version, as cmd does

@@ -278,9 +278,9 @@ class Inquiry:
             and len(gaps) == MOST_WEIGHT_GAPS
             and search.mismatch()
         ):
-            raise Stuck(f"the search ends at {MOST_WEIGHT_GAPS} places with other weights, and there may be many more")
+            raise Stuck(f"the search ends at {MOST_WEIGHT_GAPS} operators with other weights, and there may be more")
         if len(search.put) == MOST_GAPS and search.mismatch():
-            raise Stuck(f"the search ends at {MOST_GAPS} places that differ")
+            raise Stuck(f"the search ends at {MOST_GAPS} results that differ")
 
     def _settle(
         self,
@@ -301,7 +301,8 @@ class Inquiry:
             elif isinstance(cause, Fault):
                 lines = dict.fromkeys(culprits.first_line(search.eager, gap.operations) for gap in gaps[1:])
                 proof = "The export is right up to this line. With PyTorch's values put in behind it"
-                proof += " in each place" * (len(gaps) > 1) + ", and likewise for the other causes" * (len(found) > 1)
+                proof += " each time" * (len(gaps) > 1)
+                proof += ", and likewise for the other causes" * (len(found) > 1)
                 proof += ", the whole model is right." if is_mended else ", the operators behind it are right again."
                 self.answer.faults.append(
                     replace(cause, also=tuple(line for line in lines if line != cause.line), proof=cause.proof or proof)

@@ -148,7 +148,7 @@ def _finding(fault: Fault, run: Run, name: str, builds: Mapping[Side, BackendInf
         if written is None:
             shutil.rmtree(run.staging / name, ignore_errors=True)
     also = [f"also {place(line)}" for line in fault.also[:MOST_PLACES]]
-    also += [f"and {len(fault.also) - MOST_PLACES} more places"] * (len(fault.also) > MOST_PLACES)
+    also += [f"and {len(fault.also) - MOST_PLACES} more"] * (len(fault.also) > MOST_PLACES)
     finding = Finding(
         kind=fault.mismatch.kind,
         title=fault.title,

@@ -200,7 +200,7 @@ def facts(comparison: Comparison) -> Iterable[tuple[str, str]]:
     what = f"{text.count(len(comparison.tensors), 'tensor')} of {comparison.model}; inputs: {comparison.inputs}"
     yield "compared", text.plain(what)
     if comparison.tried[1:]:
-        yield "tried", "; ".join(text.dims_label(each.dims) for each in comparison.tried)
+        yield "tried", text.tried_sentence(comparison.tried)
     yield "tolerance", comparison.tolerance
     for side, coverage in comparison.mapping.items():
         yield (
