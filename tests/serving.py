@@ -1,5 +1,6 @@
 """The real `bisect-nn serve`, and a plain HTTP client for it."""
 
+import contextlib
 import html
 import http.client
 import io
@@ -9,6 +10,7 @@ import time
 import zipfile
 from urllib.parse import urlsplit
 
+import psutil
 from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.test import encode_multipart
 
@@ -54,6 +56,15 @@ class Server:
     def add(self, model, name="model.onnx"):
         """The path of the model's page."""
         return self.upload((name, model.SerializeToString())).location
+
+    def job(self):
+        """The child whose output goes to a run's folder."""
+        while True:
+            for process in psutil.Process(self.process.pid).children():
+                with contextlib.suppress(psutil.Error):
+                    if any("/runs/" in file.path for file in process.open_files()):
+                        return process
+            time.sleep(0.1)
 
     def wait_for(self, run, pattern=r'data-state="(?!queued|running)'):
         limit = time.monotonic() + 300

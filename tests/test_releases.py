@@ -13,6 +13,7 @@ from bisect_nn.report.folder import OutFolder
 from bisect_nn.results import Mismatch
 from bisect_nn.settings import Settings
 from bisect_nn.workflows.releases.answer import Answer, Gap
+from bisect_nn.workflows.releases.output import headline
 from bisect_nn.workflows.releases.trials import Search, Trial, Trials, number_of
 from bisect_nn.workflows.repro_folder import ModelOrRepro, ReproFolder
 from tests.conftest import COMMAND, run_script
@@ -122,6 +123,7 @@ def test_an_upgrade_that_runs_no_model_at_all_is_bad(index):
         ("gbs", "1.1 b", "Pin 1.0, and try 1.2, which could not be judged, before you"),
         ("bss", "1.2 g", "Your build is good, so keep it."),
         ("bbb", "1.2 b", "No release is known to be good"),
+        ("sbb", "1.2 b", "first bad 1.1 or earlier"),
         ("gbg", "1.0 g", "To upgrade, go straight to 1.2"),
         ("bgb", "1.0 b", "Upgrade to 1.1, and pin it: the fault is back in 1.2."),
         ("bgg", "1.3.dev1 b", "Your build has the fault, and the release 1.2 does not."),
@@ -134,7 +136,8 @@ def test_the_advice_says_only_what_was_shown(results, own, advice, tmp_path):
     search = Search(
         trials, replace(did[result], build=build), ["1.0", "1.1", "1.2"], dict(enumerate(map(did.get, results)))
     )
-    assert advice in Answer(search, None).history(tmp_path, []).advice
+    history = Answer(search, None).history(tmp_path, [])
+    assert advice in f"{headline(history)}. {history.advice}"
 
 
 def slim(index, version, op):

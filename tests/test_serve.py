@@ -182,16 +182,6 @@ def test_no_input_file_is_left_out(server, form):
     assert "has been deleted" in errors(server.request(form, {"input.1": "0123456789ab"}))["input.1"]
 
 
-def job_of(server):
-    """The child whose output goes to a run's folder."""
-    while True:
-        for process in psutil.Process(server.process.pid).children():
-            with contextlib.suppress(psutil.Error):
-                if any("/runs/" in file.path for file in process.open_files()):
-                    return process
-        time.sleep(0.1)
-
-
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -204,7 +194,7 @@ def test_runs_wait_their_turn_and_a_crash_ends_only_its_own(server):
     assert "Waiting behind 2 runs" in server.request(third).text
     assert server.request(f"{first}/delete", {}).status == server.request(f"{page}/delete", {}).status == 409
     server.request(f"{second}/cancel", {})
-    job_of(server).kill()
+    server.job().kill()
     assert "process was killed" in server.wait_for(first)
     assert "before it began" in server.wait_for(second)
     assert 'badge good">agree' in server.wait_for(third)
@@ -230,7 +220,7 @@ def test_runs_outlive_the_server_but_their_processes_do_not(tmp_path):
         page = old.add(chain(3, {1: "Sin"})[0])
         done, cut, waiting = (old.request(page, {"job": "compare", "b": b}).location for b in ("ort", HANGS, HANGS))
         old.wait_for(cut, "compile")
-        family = [job_of(old), *job_of(old).children(recursive=True)]
+        family = [old.job(), *old.job().children(recursive=True)]
         old.process.kill()
     limit = time.monotonic() + 120
     while family := [each for each in psutil.wait_procs(family, 0.5)[1] if is_alive(each)]:

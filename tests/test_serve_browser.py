@@ -237,7 +237,7 @@ def start_a_run_that_hangs(page):
     expect(page.locator("#detail")).to_contain_text("3 nodes left")
 
 
-def test_a_double_click_on_cancel_keeps_the_partial_result(page):
+def test_a_double_click_on_cancel_keeps_the_partial_result(page, server):
     def keep_the_page(route):
         """As on a slow link, where the second click comes before the first one's answer."""
         if route.request.method != "POST":
@@ -247,9 +247,11 @@ def test_a_double_click_on_cancel_keeps_the_partial_result(page):
 
     start_a_run_that_hangs(page)
     page.route("**", keep_the_page)
+    (job := server.job()).suspend()  # so that it has saved nothing yet at the second click
     for _ in range(2):
         with page.expect_response("**/cancel"):
             page.get_by_role("button", name="Cancel").click()
+    job.resume()
     page.unroute("**")
     page.reload()
     assert result(page) == "cancelled"

@@ -14,6 +14,7 @@ import pytest
 import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.graph.load import load_graph
+from tests.models import chain, save
 from tests.torch_models import ANY_SIZE, LOG, POOL, RELAX, TRACED, TRACED_AT_ANY_SIZE, built, image, marked, net
 
 torch = pytest.importorskip("torch")
@@ -155,6 +156,16 @@ def test_triage_follows_listed_functions_from_night_to_night(tmp_path, monkeypat
     second = night(ROLL, out="second", baseline="first")
     assert sorted((bug.status, "roll" in bug.title) for bug in second.bugs) == [("fixed", False), ("known", True)]
     assert second.exit_code == json.loads(Path("second/triage.json").read_text())["exit_code"] == 0
+    assert "PyTorch against ort" in Path("second/summary.md").read_text()
+
+
+def test_a_runtimes_bug_stays_known_when_its_function_leaves_the_list(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model.py").write_text(net("x = x + (x.transpose(2, 3) @ torch.arange(1.0, 9.0))[..., None]", TRACED))
+    save(*chain(1, {}), tmp_path, "healthy")
+    (bug,) = bisect_nn.triage(["model.py:build"], b="ort", jobs=1, out="first").bugs
+    (later,) = bisect_nn.triage(["healthy.onnx"], b="ort", jobs=1, out="second", baseline="first").bugs
+    assert (later.fingerprint, later.status) == (bug.fingerprint, "known")
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def test_a_tools_fault_gets_its_line_and_a_private_repro(search, tmp_path, sourc
 IN_THE_CODE = {
     "export only": (net("if torch.onnx.is_in_onnx_export():\n    x = x.sigmoid()  # here"), "capture"),
     "size": (net("x = x * 8 / int(x.shape[2])  # here", TRACED_AT_ANY_SIZE), "capture"),
-    "size refused": (net("x = x * 8 / int(x.shape[2])  # here", ANY_SIZE), "capture"),
+    "size refused": (net("x = x * 8 / len(range(x.shape[2]))  # here", ANY_SIZE), "capture"),
     "size fixed": (
         net("x = x * 8 / int(x.shape[2])  # here", "dict(dynamic_shapes={'x': {2: torch.export.Dim('rows')}})"),
         "capture",

@@ -18,8 +18,9 @@ _MOST_LISTED = 4
 
 
 def headline(history: History) -> str:
-    is_oldest = history.first_bad in history.releases[:1]
-    first_bad = f"{history.first_bad} (the oldest release here)" if is_oldest else history.first_bad
+    first_bad = history.first_bad
+    if first_bad and not history.last_good:
+        first_bad += " (the oldest release here)" if first_bad in history.releases[:1] else " or earlier"
     found = {"last good": history.last_good, "first bad": first_bad, "first fixed": history.first_fixed}
     parts = [f"{label} {version}" for label, version in found.items() if version]
     if history.first_bad != history.last_bad and not history.first_fixed:

@@ -54,9 +54,7 @@ def progress_line(done: int, total: int, row: ModelRow, reused: bool) -> str:
 def print_triage(triage: Triage) -> None:
     out = triage.out
     terminal.say(triage.summary, "bold")
-    terminal.say(
-        text.plain(" against ".join(f"{each.spec} {each.version}" for each in triage.backends.values())), "dim"
-    )
+    terminal.say(text.plain(triage.sides), "dim")
     for bug in triage.bugs:
         terminal.say(f"  {bug.status:<6}{text.plain(bug.title)}", _STYLES[bug.status])
         details = [

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from bisect_nn.frontends.torch.request import is_pytorch
 from bisect_nn.results import BackendInfo, CommandResult, Side
 
 TRIAGE_VERSION = 1
@@ -69,6 +70,13 @@ class Triage(CommandResult):
     fingerprint_version: int = 1
     out: Path = field(default=Path(), metadata={"json": False})
     schema_version: int = TRIAGE_VERSION
+
+    @property
+    def sides(self) -> str:
+        """A function's side a is its own module."""
+        a, b = (f"{each.spec} {each.version}" for each in self.backends.values())
+        kinds = dict.fromkeys("PyTorch" if is_pytorch(row.name) else a for row in self.models)
+        return f"{' and '.join(kinds)} against {b}"
 
     def bug_of(self, hit: Hit) -> Bug | None:
         return next((bug for bug in self.bugs if hit.fingerprint in bug.fingerprints), None)

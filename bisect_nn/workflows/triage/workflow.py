@@ -13,6 +13,7 @@ from typing import TypeVar
 from bisect_nn.diagnose.fingerprint import FINGERPRINT_VERSION
 from bisect_nn.errors import Stopped, UsageError
 from bisect_nn.frontends.torch.request import is_pytorch
+from bisect_nn.probe.recording import Believed
 from bisect_nn.progress import Progress
 from bisect_nn.report.folder import MANIFEST, OutFolder
 from bisect_nn.report.text import count
@@ -140,18 +141,21 @@ class _Night:
         hits = hits_of(old.fingerprints, [made.row for made in self.made.values()])
         if any(hit.elements < old.elements for hit in hits):
             return  # its repro gives way to a smaller one
-        if old.models and all(map(is_pytorch, old.models)) and not Path(old.repro, "model.onnx").is_file():
+        is_of_functions, settings = old.models and all(map(is_pytorch, old.models)), self.settings
+        if is_of_functions and not Path(old.repro, "model.onnx").is_file():
             # Its repro is a program, and one from a baseline is never run. So the functions themselves must tell.
             left = tuple(name for name in old.models if name not in self.made or not self.made[name].row.judged)
             note = "These functions were not judged today." if left else "The functions that hit it no longer do."
             self.fates[old.fingerprint] = Fate(agrees=not left and not hits, note=note, unjudged=left)
             return
+        if is_of_functions:  # --a had no part in finding it, and may be side b itself
+            settings = replace(settings, a=str(Believed.beside([parse_spec(settings.b)]).spec))
         with self._telling:
             self._tell(f"baseline bug {old.fingerprint}: running its repro")
         try:
             if not Path(old.repro, "model.onnx").is_file():
                 raise UsageError("It has lost its model.onnx.")
-            self.fates[old.fingerprint] = self.machines.run(recheck, Path(old.repro), self.settings, bool(hits))
+            self.fates[old.fingerprint] = self.machines.run(recheck, Path(old.repro), settings, bool(hits))
         except UsageError as error:
             self.fates[old.fingerprint] = Fate(note=f"Its repro could not be run: {error}")
 
