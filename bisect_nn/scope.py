@@ -25,6 +25,19 @@ _current: ContextVar["Scope | None"] = ContextVar("scope", default=None)
 _in_overtime = ContextVar("in_overtime", default=False)
 
 
+class _Awake(Future[T]):
+    """A signal may reach any thread, as after Ctrl-Z and `kill`. Its handler runs only when the main thread wakes."""
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        while timeout is None and not self.done():
+            wait([self], TICK)
+        return super().exception(timeout)
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+
 class Scope:
     """Stopping a scope, or leaving it, makes every wait for a backend inside it raise Stopped."""
 
@@ -81,7 +94,7 @@ class Scope:
 
     def start(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
         """A thread of its own for each call: callers wait on each other, which would starve a bounded pool."""
-        future: Future[T] = Future()
+        future = _Awake[T]()
 
         def call() -> None:
             _current.set(self)
@@ -167,8 +180,12 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], at_once: int | None 
     turns = threading.Semaphore(at_once or len(listed))
 
     def in_turn(item: T) -> R:
-        with turns:
+        while not turns.acquire(timeout=TICK):  # awake, for signals
+            pass
+        try:
             return work(item)
+        finally:
+            turns.release()
 
     with Scope() as scope:
         others = [scope.start(in_turn, item) for item in listed[1:]]

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import signal
+import threading
 import time
 
 import numpy as np
@@ -169,3 +171,17 @@ def test_a_pool_does_not_serve_the_weights_of_an_earlier_run(pool, tmp_path):
             return session.confirm(session.sample).results["b"].outputs["MatMul_0_out"].load()[0, 0]
 
     assert (run(1), run(2)) == (128, 256)
+
+
+def test_a_signal_that_reaches_another_thread_stops_the_work():
+    def signal_itself(is_first):
+        if is_first:
+            return
+        time.sleep(0.2)  # until the main thread waits
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        for _ in range(3000):
+            raise_if_stopped()
+            time.sleep(0.01)
+
+    with Scope() as scope, scope.interruptible(), pytest.raises(Stopped):
+        in_parallel(signal_itself, [True, False])

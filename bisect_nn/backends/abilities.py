@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from bisect_nn.backends.protocol import Job, Options, Run, Switch
+from bisect_nn.scope import TICK
 
 if TYPE_CHECKING:
     from bisect_nn.results import Failure, Source
@@ -195,7 +196,8 @@ class Watch:
     def failed_at(self) -> str | None:
         """Waits until nothing more will arrive. The stage at which the run had failed by then."""
         with self._changed:
-            self._changed.wait_for(lambda: self._is_closed)
+            while not self._is_closed:
+                self._changed.wait(TICK)  # awake, for signals
             return self._failed_at
 
     def __iter__(self) -> Iterator[dict[str, Held]]:
@@ -203,7 +205,7 @@ class Watch:
         for k in range(len(self.groups)):
             with self._changed:
                 while self.delivered <= k and not self._is_closed:
-                    self._changed.wait()
+                    self._changed.wait(TICK)
             if self.delivered <= k:
                 raise Unseen
             yield self._arrived[k]
