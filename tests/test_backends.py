@@ -376,10 +376,11 @@ def test_an_older_tvm_against_todays(bisect, tmp_path, packages, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["1.16.3", "1.20.1"])
+@pytest.mark.parametrize("version", ["1.16.3", "1.18.0", "1.20.1", "1.21.0"])
 def test_an_old_onnx_runtime_finds_its_weights_and_places_its_nodes(runner, version):
-    b = Builder()
-    model = b.model(b.op("MatMul", b.input((2, 80)), b.const(b.rng.normal(size=(80, 80)))))
+    b = Builder()  # the optimiser reads a Conv's weights by another path than a kernel does
+    scaled = b.op("Conv", b.input((1, 32, 4, 4)), b.const(b.rng.normal(size=(32, 32, 3, 3))))
+    model = b.model(b.op("Mul", scaled, b.const(b.rng.normal(size=(32, 1, 1)))))
     case = Case(weights.spill(model, runner.scratch / "weights"), b.feeds, runner.scratch)
     result = runner.run(parse_spec(f"ort:version={version},provider=Azure"), case)
     assert (result.failure, "runs no node" in result.coverage.untested) == (None, True)

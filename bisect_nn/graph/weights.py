@@ -14,6 +14,7 @@ from bisect_nn.graph import walk
 # Smaller tensors stay inline: shape inference has to read operands such as shapes and pads.
 INLINE_BYTES = 16 * 1024
 ALIGNMENT = 4096
+MOST_IN_ONE_FILE = 1 << 30  # protobuf ends at twice that
 _EXTERNAL = onnx.TensorProto.EXTERNAL
 _SHARED_STORE_MARK = "blobs/.huggingface-shared-blobs"
 
@@ -107,7 +108,7 @@ def spill(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
 
 def save(model: onnx.ModelProto, folder: Path, path: Path, keeps_apart: bool = False) -> None:
     """Write a model that stands alone. Weights are copied, since a link would spoil the original."""
-    if not keeps_apart and external_bytes(model, folder) + model.ByteSize() < 1 << 30:
+    if not keeps_apart and external_bytes(model, folder) + model.ByteSize() < MOST_IN_ONE_FILE:
         model = with_weights(model, folder)
     else:
         model = walk.copy_of(model)

@@ -9,6 +9,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -114,7 +115,7 @@ class OnnxRuntime(Backend):
         # A provider or a library can be there and not load.
         if self.options.keys() - {"opt", "python", "version", "disable"}:
             try:
-                self._session(onnx.parser.parse_model(TRIAL_MODEL), Path())
+                self._session(Job(onnx.parser.parse_model(TRIAL_MODEL), Path(), {}, print, print, Path()))
             except UsageError:
                 raise
             except Exception as error:
@@ -125,14 +126,7 @@ class OnnxRuntime(Backend):
         build += [f"custom ops {content_id(self.library)}"] if self.library else []
         return ", ".join([ort.__version__, *build])
 
-    def _session(
-        self,
-        model: onnx.ModelProto,
-        folder: Path,
-        log_level: int = 3,
-        save_to: Path | None = None,
-        copy_weights: bool = False,
-    ) -> Any:
+    def _session(self, job: Job, log_level: int = 3, save_to: Path | None = None, copy_weights: bool = False) -> Any:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
@@ -140,7 +134,7 @@ class OnnxRuntime(Backend):
         options.intra_op_num_threads = self.threads
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[self.level])
         # Idle threads that spin would take the cores from the other side. Results do not depend on it.
-        own = {_WEIGHTS_FOLDER: str(folder), "session.intra_op.allow_spinning": "0"}
+        own = {_WEIGHTS_FOLDER: str(job.folder), "session.intra_op.allow_spinning": "0"}
         if self.provider != _CPU:
             own["session.record_ep_graph_assignment_info"] = "1"
         if save_to:
@@ -154,10 +148,8 @@ class OnnxRuntime(Backend):
             options.register_custom_ops_library(os.path.abspath(self.library))
         if self.needs_cuda:
             load_cuda_libraries()
-        with _finding_weights_in(folder):
-            session = ort.InferenceSession(
-                model.SerializeToString(), options, providers=self.providers, disabled_optimizers=self.disabled
-            )
+        with _loadable(job) as source:
+            session = ort.InferenceSession(source, options, providers=self.providers, disabled_optimizers=self.disabled)
         if self.provider not in session.get_providers():  # it falls back to the CPU with only a warning
             raise UsageError(
                 f"{self.provider} did not load, so ONNX Runtime would run on the CPU. Check its drivers and options."
@@ -168,7 +160,7 @@ class OnnxRuntime(Backend):
     def compile(self, job: Job) -> Run:
         import onnxruntime as ort
 
-        session = self._session(job.skeleton, job.folder)
+        session = self._session(job)
         if self.provider != _CPU:
             self._report_placement(session, job)
         types = [entry.type for entry in (*session.get_inputs(), *session.get_outputs())]
@@ -195,7 +187,7 @@ class OnnxRuntime(Backend):
             job.cover(Coverage(f"{self.provider} runs no node of this model, so only the CPU was tested. {advice}"))
 
     def _log(self, job: Job) -> str:
-        return switches.log_of(lambda: self._session(job.skeleton, job.folder, log_level=0))
+        return switches.log_of(lambda: self._session(job, log_level=0))
 
     def _through_float32(self, job: Job, session: Any) -> Run:
         """No call takes both sequences and the types that NumPy lacks. Float32 holds those exactly."""
@@ -214,7 +206,7 @@ class OnnxRuntime(Backend):
         for entry in (entry for entry in graph.output if entry.name in types):
             graph.node.append(helper.make_node("Cast", [entry.name], [f"{entry.name}{wide}/out"], to=TensorProto.FLOAT))
             entry.CopyFrom(ValueInfoProto(name=graph.node[-1].output[0]))
-        wrapped = self._session(model, job.folder)
+        wrapped = self._session(replace(job, skeleton=model))
 
         def run(feeds: dict[str, Any]) -> list[Any]:
             own = {name: value for name, value in feeds.items() if name not in types}
@@ -241,9 +233,9 @@ class OnnxRuntime(Backend):
         with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
             path = Path(folder, "optimised.onnx")
             try:
-                self._session(job.skeleton, job.folder, save_to=path)
+                self._session(job, save_to=path)
             except Exception:  # the weights that it changed go into the model file, which holds 2 GB
-                self._session(job.skeleton, job.folder, save_to=path, copy_weights=True)
+                self._session(job, save_to=path, copy_weights=True)
             nodes = onnx.load(path, load_external_data=False).graph.node
         return [(node.domain, node.op_type) for node in nested_nodes(nodes)]
 
@@ -303,15 +295,19 @@ BACKEND = OnnxRuntime
 
 
 @contextlib.contextmanager
-def _finding_weights_in(folder: Path) -> Iterator[None]:
-    """Old releases look for the weights of a model in memory in the working directory."""
+def _loadable(job: Job) -> Iterator[bytes | str]:
+    """Old releases find external weights only beside a model that they load from a file."""
     import onnxruntime as ort
 
-    with contextlib.ExitStack() as stack:
-        if tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) < _READS_WEIGHTS_FOLDER:
-            stack.callback(os.chdir, os.getcwd())
-            os.chdir(folder)
-        yield
+    from bisect_nn.graph.weights import external_tensors
+
+    is_old = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) < _READS_WEIGHTS_FOLDER
+    if not is_old or not external_tensors(job.skeleton):
+        yield job.skeleton.SerializeToString()
+        return
+    with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
+        job.save(path := Path(folder, "model.onnx"))
+        yield str(path)
 
 
 def load_cuda_libraries() -> Any:

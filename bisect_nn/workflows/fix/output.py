@@ -34,9 +34,7 @@ def write_parts(folder: Path, pieces: Sequence[Piece], source: Path, keeps_weigh
     return tuple(parts)
 
 
-def write_runner(
-    folder: Path, pieces: Sequence[Piece], outputs: Sequence[str], pair: Pair, keeps_weights_apart: bool
-) -> str:
+def write_runner(folder: Path, pieces: Sequence[Piece], outputs: Sequence[str], pair: Pair) -> str:
     """Parts that either side can run go to the side that needed the split."""
     rest: Side = "b" if any(piece.home == "a" for piece in pieces) else "a"
     specs = [pair.spec(rest if piece.home == "both" else piece.home) for piece in pieces]
@@ -52,15 +50,20 @@ def write_runner(
                 "script": script,
                 "python": _interpreter_for(spec, specs),
                 "is_for_one_size": spec.is_tuned,
-                "loads_weights": not (keeps_weights_apart and script.reads_weight_files),
+                "loads_weights": not (script.reads_weight_files and _is_large(piece)),
                 "paths": {name: _path_literal(path) for name, path in script.paths.items()},
             }
-            for spec, script in zip(specs, scripts, strict=True)
+            for piece, spec, script in zip(pieces, specs, scripts, strict=True)
         ],
         outputs=ascii(list(outputs)),
     )
     write_text(folder / "run.py", source)
     return f"{folder.name}/run.py"
+
+
+def _is_large(piece: Piece) -> bool:
+    """The others are given to the runtime whole, which every release of it takes."""
+    return sum(map(weights.length, weights.external_tensors(piece.model))) >= weights.MOST_IN_ONE_FILE
 
 
 def _interpreter_for(spec: Spec, specs: Sequence[Spec]) -> str | None:

@@ -111,9 +111,7 @@ def _make(session: Session, found: Report, staging: Path, keep: Side | None) -> 
         changes=plan.changes,
         pinned={dim.label: dim.size for dim in sorted(plan.pins)},
         accept_with=pinning_flag(graph, session.samples[0]) if is_one_size else None,
-        script=output.write_runner(folder, pieces, graph.outputs, pair or repair.pair, is_external)
-        if pieces[1:]
-        else None,
+        script=output.write_runner(folder, pieces, graph.outputs, pair or repair.pair) if pieces[1:] else None,
         proof=repair.proof,
         options=options,
         uncured=tuple(repair.uncured),
