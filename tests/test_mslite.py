@@ -20,7 +20,7 @@ from bisect_nn.tensors.store import fetch
 from tests.conftest import named
 from tests.models import Builder, cnn, dims, dtype, text_model
 
-PYTHON = os.environ.get("MINDSPORE_PYTHON")
+PYTHON = (GIVEN := os.environ.get("MINDSPORE_PYTHON")) and os.path.abspath(GIVEN)  # some tests change the folder
 AWKWARD = {
     "unused input": "g (float[2] u, float[1,3,2,4] x) => (float[1,3,2,4] y) { y = Relu(x) }",
     "one tensor as three outputs": """g (float[3] x) => (float[3] z, float[3] y, float[3] w, float[3] same) {

@@ -7,11 +7,11 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from bisect_nn.errors import full_disk_explained
+from bisect_nn.errors import CannotRun, full_disk_explained
 
 _MAP_FIXED = 0x10  # Python's mmap cannot choose an address
 _FILE_PREFIX = "bisect-nn-paged-"
-_libc = ctypes.CDLL(None, use_errno=True)
+_libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -35,7 +35,7 @@ def move_to_a_file(buffers: Iterable[tuple[int, int]], folder: Path) -> None:
                 file.flush()
                 access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
                 if _libc.mmap(start, size, access, kind, file.fileno(), offset) != start:
-                    raise OSError(ctypes.get_errno(), f"cannot map a file in {folder}")
+                    raise CannotRun(f"A file in {folder} cannot be mapped into memory. Point TMPDIR at a local disk.")
 
 
 def page_out_moved() -> None:
