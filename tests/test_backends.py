@@ -387,6 +387,15 @@ def test_an_old_onnx_runtime_finds_its_weights_and_places_its_nodes(runner, vers
 
 
 @pytest.mark.slow
+def test_an_old_onnx_runtime_that_refuses_the_ir_version_gets_no_finding(bisect):
+    b = Builder()
+    model = b.model(b.op("MatMul", b.input((2, 80)), b.const(b.rng.normal(size=(80, 80)))))
+    model.ir_version = 10
+    with pytest.raises(UsageError, match="even on a lone Relu or Add node of IR version 10"):
+        bisect(model, b.feeds, b="ort:version=1.17.3")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["", ",precision=f32"])
 def test_an_openvino_before_2024_is_given_only_the_properties_that_it_knows(runner, options):
     result = runner.run(parse_spec(f"openvino:version=2023.3.0{options}"), Case(*cnn(1), runner.scratch))

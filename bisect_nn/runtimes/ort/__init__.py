@@ -51,6 +51,7 @@ _RAISED_AT = re.compile(
     r"((?:\bonnxruntime/(?:core|contrib_ops)/[\w/]*)?\b\w+\.(?:cc|cpp|cu|h)):(\d+) "
     r"(?:[^()]{0,120}?(?=[\w:]+::[\w~]+(?:<[^()]*>::\w+)?\())?([\w:~]+)"
 )
+_VARYING_WORDS = r"Name:'.*?' Status|Load model from \S+ failed:"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _MODULE = "onnxruntime as ort"
 _READS_WEIGHTS_FOLDER = (1, 21)
@@ -64,7 +65,7 @@ class OnnxRuntime(Backend):
     distribution = DISTRIBUTION
     issue_form = ISSUE_FORM
     install = "pip install onnxruntime"
-    traits = Traits(("ORT_",), {"ORT_DISABLE_TELEMETRY": "1"}, shares_process=True, varying_words=r"Name:'.*?' Status")
+    traits = Traits(("ORT_",), {"ORT_DISABLE_TELEMETRY": "1"}, shares_process=True, varying_words=_VARYING_WORDS)
     option_table = (
         Option("opt", "the level of optimisation", tuple(LEVELS), "all"),
         Option("provider", "CPU, CUDA, Tensorrt, ...", default="CPU", harmless=r"[\w-]+"),
@@ -299,15 +300,16 @@ def _loadable(job: Job) -> Iterator[bytes | str]:
     """Old releases find external weights only beside a model that they load from a file."""
     import onnxruntime as ort
 
-    from bisect_nn.graph.weights import external_tensors
+    from bisect_nn.graph import weights
 
-    is_old = tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) < _READS_WEIGHTS_FOLDER
-    if not is_old or not external_tensors(job.skeleton):
+    if tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) >= _READS_WEIGHTS_FOLDER:
         yield job.skeleton.SerializeToString()
-        return
-    with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
-        job.save(path := Path(folder, "model.onnx"))
-        yield str(path)
+    elif weights.external_bytes(job.skeleton, job.folder) < weights.MOST_IN_ONE_FILE:
+        yield job.model().SerializeToString()  # as repro.py does, so its errors have the same words
+    else:
+        with tempfile.TemporaryDirectory(dir=job.scratch) as folder:
+            job.save(path := Path(folder, "model.onnx"))
+            yield str(path)
 
 
 def load_cuda_libraries() -> Any:
