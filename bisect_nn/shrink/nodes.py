@@ -53,6 +53,7 @@ def drop_optional_inputs(problem: Problem) -> None:
 
 def _without_input(index: int, slot: int, case: Case) -> list[Case | None]:
     try:
+        gs.logger.G_LOGGER.severity = gs.logger.G_LOGGER.ERROR  # it warns on stdout of each dtype that NumPy lacks
         graph = gs.import_onnx(walk.copy_of(case.model))
         inputs = graph.nodes[index].inputs
         inputs[slot] = gs.Variable.empty()
