@@ -1,6 +1,7 @@
 """Real faults of PyTorch's exporters, of their optimiser and of TVM's importer: the stage, the line and the repro."""
 
 import json
+import textwrap
 
 import numpy as np
 import pytest
@@ -39,11 +40,13 @@ def test_a_sound_export_agrees_at_other_sizes(search, source):
     assert len({each.dims["batch"] for each in report.tried}) >= 3
 
 
+ADAPTIVE = "y = F.adaptive_avg_pool2d(x, 2)  # here\nx = x + y.amax((2, 3), True)"
 WITH_A_REPRO = {
     "divisor": (net(POOL), "translation", "avg_pool2d"),
     "roll": (net("x = torch.roll(x, -11, 2)  # here", TRACED), "translation", "roll"),
     "floor": (net("n = (x * 3).long()\nx = (n // -2).float()  # here", TRACED), "translation", "floor_divide"),
     "view": (net("x = x.clone()\ny = x[:, :2]\ny.mul_(3)  # here\nx = x + 1", TRACED), "translation", "mul_"),
+    "open dims": (net(ADAPTIVE, ANY_SIZE), "translation", "adaptive_avg_pool2d"),
     "no such op": (net("x = torch.cummax(x, 2).values  # here", TRACED), "translation", "cummax"),
     "clamps": (net("x = x.clamp(-3.0, -1.0)  # here\nx = x.clamp(1.0, 2.0)"), "optimiser", "clamp"),
     "if": (net("if x.abs().max() > 40:  # here\n    x = x / 40"), "capture", "is_nonzero"),
@@ -61,8 +64,10 @@ def test_a_tools_fault_gets_its_line_and_a_private_repro(search, tmp_path, sourc
     assert json.loads((report.out / "report.json").read_text())["findings"][0]["pytorch"]["line"] in marked(source)
 
 
+EXPORT_ONLY = "if torch.onnx.is_in_onnx_export():\n    x = x.sigmoid()  # here"
+IN_A_HELPER = f"def helper(x):\n{textwrap.indent(EXPORT_ONLY, '    ')}\n    return x\nx = helper(x)"
 IN_THE_CODE = {
-    "export only": (net("if torch.onnx.is_in_onnx_export():\n    x = x.sigmoid()  # here"), "capture"),
+    "export only": (net(EXPORT_ONLY), "capture"),
     "size": (net("x = x * 8 / int(x.shape[2])  # here", TRACED_AT_ANY_SIZE), "capture"),
     "size refused": (net("x = x * 8 / len(range(x.shape[2]))  # here", ANY_SIZE), "capture"),
     "size fixed": (
@@ -70,6 +75,11 @@ IN_THE_CODE = {
         "capture",
     ),
     "loop": (net("x = torch.stack([x[k] * k for k in range(len(x))])  # here", TRACED_AT_ANY_SIZE), "capture"),
+    "in a helper": (net(IN_A_HELPER), "capture"),
+    "packed weights": (
+        net("x = self.dense(x)  # here", TRACED, "net.mix.dense = torch.ao.nn.quantized.dynamic.Linear(8, 8)"),
+        "translation",
+    ),
     # The next line halves too, and so gives by accident what this one should have.
     "halving": (net("if x.shape[2] > 12:\n    x = x / 2  # here", TRACED_AT_ANY_SIZE), "capture"),
     "counter": (net("self.n = getattr(self, 'n', 0) + 1\nx = x * self.n  # here", TRACED), "capture"),
@@ -221,3 +231,12 @@ def test_a_runtimes_fault_gets_the_users_line(search):
     report = search(source := net(lines, TRACED), b="tvm")
     assert places(report) == [("runtime", *marked(source))]
     assert (report.out / "finding-1/model.onnx").is_file()
+
+
+@pytest.mark.parametrize("line", ["self.gain.data.mul_(0.5)  # here", "self.gain.data = self.gain.data * 0.5  # here"])
+def test_a_weight_that_forward_changes_is_state_and_is_left_as_it_was(tmp_path, line):
+    source = net(f"{line}\nx = x * self.gain", TRACED, "net.mix.gain = nn.Parameter(torch.ones(8))")
+    given = built(source, tmp_path / "model.py")
+    report = bisect_nn.bisect(**given, out=tmp_path / "out")
+    assert places(report) == [("capture", *marked(source))]
+    assert given["model"].mix.gain.tolist() == [1] * 8

@@ -218,7 +218,7 @@ def failed_export(raised: Raised, eager: Eager, trial_of: TrialOf) -> Fault | No
     named = {signature(each): k for k, each in enumerate(listed) if not words.isdisjoint(_spellings(each.line.op))}
     some = next(([k] for k in list(named.values())[:MOST_SUSPECTS] if fails([k])), None) or narrowed(eager, fails)
     if some is None:
-        return None
+        return _refused_by_name(listed, mismatch, raised.failure.message)
     trial = trial_of(some)
     if not is_direct(trial.side) and not isinstance(trial.route(optimised=False), Raised):
         (switch,) = trial.unoptimising
@@ -227,6 +227,14 @@ def failed_export(raised: Raised, eager: Eager, trial_of: TrialOf) -> Fault | No
             "optimiser", first_line(eager, some), title, mismatch, f"torch.onnx.export(..., {switch}=False)", trial
         )
     return translation(trial, eager.line(some[-1]), mismatch)
+
+
+def _refused_by_name(listed: Sequence[Operation], mismatch: Mismatch, message: str) -> Fault | None:
+    """No excerpt can be exported of an operator that takes an object, such as packed weights."""
+    said = re.search(r"operator '?(\w+)::(\w+)'? .*not supported", message)
+    line = next((each.line for each in listed if said and f"{each.line.op}.".startswith(f"{said[1]}.{said[2]}.")), None)
+    advice = "Write this line with other operators."
+    return Fault("translation", line, f"The exporter does not support {line.op}", mismatch, advice) if line else None
 
 
 def _spellings(op: str | None) -> tuple[str, ...]:

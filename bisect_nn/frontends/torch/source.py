@@ -145,7 +145,7 @@ class _Process:
             answer, stuck = child.call(_answer, method, args, kwargs)
         except Died as death:
             self.close()
-            raise Crashed(f"PyTorch's process {death}") from None
+            raise Crashed(f"PyTorch's process {death}" + " in the export" * method.startswith("export")) from None
         except Failed as error:
             raise Stuck(f"the search failed in PyTorch's process: {str(error).strip().splitlines()[-1]}") from error
         except BaseException:  # its answer may still come, and would be taken for the next one

@@ -91,7 +91,7 @@ class StageFinder:
                 weights := culprits.other_weights(gap, trial, self._search, self.mismatch(gap))
             ):
                 return weights
-        if not is_amplified and (found := self._in_the_capture(gap) or self._at_open_dims(gap, core)):
+        if not is_amplified and (found := self._at_open_dims(gap, core) or self._in_the_capture(gap)):
             return found
         for dynamo in exporters:
             if (wider := self._widened(gap, dynamo)) and (not is_amplified or self._is_steady(wider)):

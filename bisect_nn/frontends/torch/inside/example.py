@@ -6,8 +6,9 @@ import random
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from torch.utils import _pytree as pytree
 from bisect_nn.errors import InUsersCode, UsageError, listing
 from bisect_nn.frontends.torch.flow import Argument, Axis
 from bisect_nn.frontends.torch.inside.lines import users_traceback
+from bisect_nn.frontends.torch.inside.recorder import WeightWrites
 
 _RETURN = "It must return (module, args), or (module, args, options) with options for torch.onnx.export."
 # These say where files go and what is printed, and change nothing in the model.
@@ -72,11 +74,30 @@ class Example:
     def copied(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self.holding([tensor.detach().clone() for tensor in self.tensors])
 
+    @property
+    def plain_weights(self) -> list[torch.Tensor]:
+        return [p for p in self.module.parameters() if type(p) is torch.nn.Parameter and p.layout == torch.strided]
+
+    @cached_property
+    def _written_weights(self) -> list[torch.Tensor]:
+        """A copy of all weights for each run would double the memory."""
+        writes, (args, kwargs) = WeightWrites(self.plain_weights), self.copied()
+        if self.plain_weights:
+            with self._restoring([]), suppress(Exception), torch.no_grad(), writes:  # a plain run reports the error
+                self.module(*args, **kwargs)
+        for weight, value in reversed(writes.before):
+            weight.data.copy_(value)
+        return [weight for weight, _ in writes.before]
+
+    def left_as_it_is(self) -> AbstractContextManager[None]:
+        """Every run starts from the same weights, buffers, modes and random numbers. Exporters reset the modes."""
+        return self._restoring(self._written_weights)
+
     @contextmanager
-    def left_as_it_is(self) -> Iterator[None]:
-        """Every run starts from the same buffers, modes and random numbers. Exporters reset the modes."""
+    def _restoring(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
         attributes = [(each, dict(vars(each)), dict(each._buffers)) for each in self.module.modules()]
-        buffers = [(buffer, buffer.detach().clone()) for buffer in self.module.buffers()]
+        bound = [(weight, weight.data) for weight in self.plain_weights]
+        buffers = [(each, each.detach().clone()) for each in (*self.module.buffers(), *weights)]
         held = (value for _, own, _ in attributes for value in own.values())
         containers = [(each, each.copy()) for each in held if type(each) in (list, dict)]
         try:
@@ -92,6 +113,8 @@ class Example:
             for each, content in containers:
                 each.clear()
                 (each.extend if isinstance(each, list) else each.update)(content)
+            for weight, data in bound:
+                weight.data = data
             for buffer, value in buffers:
                 if buffer.layout == torch.strided and not torch.equal(buffer, value):
                     buffer.data.copy_(value)

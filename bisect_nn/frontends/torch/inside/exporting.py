@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
+from traceback import StackSummary
 from typing import Any
 from unittest.mock import patch
 
@@ -17,7 +19,7 @@ from bisect_nn.frontends.torch.inside import captured
 from bisect_nn.frontends.torch.inside.arrays import to_array
 from bisect_nn.frontends.torch.inside.decompositions import decomposing
 from bisect_nn.frontends.torch.inside.example import Example
-from bisect_nn.frontends.torch.inside.lines import line_of_stack
+from bisect_nn.frontends.torch.inside.lines import is_users, line_of_stack
 from bisect_nn.results import PyTorchLine
 from bisect_nn.rewriters.onnxscript import leaving_out
 
@@ -34,6 +36,7 @@ def to_onnx(example: Example, file: Path, **changes: Any) -> tuple[Callable[[], 
     with (
         example.left_as_it_is(),
         _keeping_traces() as traces,
+        _tracing_into_helpers() if options["dynamo"] else nullcontext(),
         reusing_translations(options["dynamo"] and is_stock),
         leaving_out(rules) if rules else nullcontext(),
         decomposing(operators) if operators else nullcontext(),
@@ -84,6 +87,16 @@ def _keeping_traces() -> Iterator[list[tuple[torch.Graph, list[torch.Tensor]]]]:
         yield traces
 
 
+def _tracing_into_helpers() -> AbstractContextManager[object]:
+    """A node's stack trace has only the frames named `forward`. An eager run has the line in the function they call."""
+
+    def with_the_users(_tracer: Any, frames: StackSummary) -> StackSummary:
+        inside = dropwhile(lambda frame: frame.name != "forward", frames)
+        return StackSummary.from_list([each for each in inside if each.name == "forward" or is_users(each.filename)])
+
+    return patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", with_the_users, create=True)
+
+
 @contextmanager
 def noting_fixed_sizes(names: Mapping[int, str], is_symbolic: bool = True) -> Iterator[list[tuple[int, PyTorchLine]]]:
     """`names` has the name of each module under its `id`. Tracing has no symbolic sizes, and so notes nothing."""
@@ -132,5 +145,5 @@ def to_program(example: Example) -> torch.export.ExportedProgram:
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         for tensor, own in zip(tensors, axes, strict=True):
             shapes[tensor] = {axis.position: torch.export.Dim.DYNAMIC for axis in own}
-    with example.left_as_it_is():
+    with example.left_as_it_is(), _tracing_into_helpers():
         return torch.export.export(example.module, args, kwargs, dynamic_shapes=shapes)

@@ -50,6 +50,7 @@ class Host:
         self._in_eval = False
         self._capture: Callable[[], captured.Captured] | None = None
         self._weights: dict[int, tuple[torch.Tensor, Any]] = {}  # each is written once
+        self._objects: list[Any] = []  # which recorded statements name
         self._excerpt: Host | None = None
         self._fixed_sizes: list[tuple[int, PyTorchLine]] = []
 
@@ -73,7 +74,7 @@ class Host:
 
     def move_weights_to_a_file(self) -> None:
         """For the module's own process alone. The runtime has a copy of them, and the two run in turns."""
-        weights = (each for each in self._example.module.parameters() if _is_in_plain_memory(each))
+        weights = (each for each in self._example.plain_weights if each.is_cpu and not each.is_pinned())
         self._moved = {each.untyped_storage() for each in weights}  # held, so that nothing else gets their pages
         move_to_a_file([(storage.data_ptr(), storage.nbytes()) for storage in self._moved], self._scratch)
 
@@ -121,7 +122,7 @@ class Host:
             values[name] = self._weights[id(tensor)][1]
 
         try:
-            return self._record(Recorder(self._example.module, keep), feeds, again), values
+            return self._record(Recorder(self._example.module, keep, self._objects), feeds, again), values
         except (UsageError, OSError):
             raise
         except Exception as error:
@@ -244,7 +245,7 @@ class Host:
 
     def take_excerpt(self, excerpt: Excerpt, values: Entries, options: Mapping[str, Any]) -> None:
         """It replaces the one before, and is reached with `on_excerpt`."""
-        tensors, scope = read_tensors(values), {"torch": torch}
+        tensors, scope = read_tensors(values), {"torch": torch, "objects": self._objects}
         exec(excerpt.source, scope)
         module = scope["Repro"]().eval()
         for name in excerpt.weights:
@@ -323,11 +324,6 @@ class Host:
         handle, path = tempfile.mkstemp(dir=self._scratch)
         os.close(handle)
         return path
-
-
-def _is_in_plain_memory(weight: torch.Tensor) -> bool:
-    is_dense = type(weight) is torch.nn.Parameter and weight.layout == torch.strided
-    return is_dense and weight.is_cpu and not weight.is_pinned()
 
 
 def _arrays(entries: Entries) -> list[np.ndarray]:

@@ -20,7 +20,7 @@ _LIBRARIES = re.compile(r"[/\\](torch|onnxscript|onnx_ir|sympy|numpy)[/\\]|^<")
 _STANDARD = sysconfig.get_path("stdlib")
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     is_installed = "-packages" in file
     if file.startswith((_OURS, os.path.dirname(torch.__file__) + os.sep, "<")):
         return False
@@ -31,7 +31,7 @@ def line_among(frames: Iterable[tuple[str, int]], op: str | None, module: str) -
     """`frames` are innermost first. A module of PyTorch's own layers alone has only PyTorch's lines."""
     listed = list(frames)
     layers = (frame for frame in listed if re.search(r"nn[/\\]modules[/\\](?!module\.py|container\.py)", frame[0]))
-    file, number = next((frame for frame in listed if _is_users(frame[0])), None) or next(layers, ("", 0))
+    file, number = next((frame for frame in listed if is_users(frame[0])), None) or next(layers, ("", 0))
     code = linecache.getline(file, number).strip()
     shown = file.rpartition("-packages" + os.sep)[2].removeprefix(os.getcwd() + os.sep)
     return PyTorchLine(op, module, shown, number, code)
@@ -64,7 +64,7 @@ def raised(error: BaseException, stage: str, names: Mapping[int, str]) -> Raised
     failure = Failure("error", stage, without_local_paths(text[:600]))
     for each in reversed(chain):
         stack = list(traceback.walk_tb(each.__traceback__))[::-1]
-        if any(_is_users(frame.f_code.co_filename) for frame, _ in stack):
+        if any(is_users(frame.f_code.co_filename) for frame, _ in stack):
             return Raised(failure, _line_of_frames(stack, None, names))
     return Raised(failure)
 

@@ -26,10 +26,10 @@ _TESTS = tuple(
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, module: torch.nn.Module, keep: Callable[[str, torch.Tensor], None]) -> None:
+    def __init__(self, module: torch.nn.Module, keep: Callable[[str, torch.Tensor], None], objects: list[Any]) -> None:
         """`keep` is given each tensor under its name, before anything can write into it."""
         super().__init__()
-        self._keep = keep
+        self._keep, self._objects = keep, objects
         self._modules = {id(each): name for name, each in module.named_modules()}
         self._state = {id(each): name for name, each in (*module.named_parameters(), *module.named_buffers())}
         self._operations: list[Operation] = []
@@ -116,6 +116,9 @@ class Recorder(TorchDispatchMode):
             return f"[{', '.join(map(self._literal, value))}]"
         if isinstance(value, float) and not math.isfinite(value):
             return f'float("{value}")'
+        if isinstance(value, torch.ScriptObject):  # such as packed weights, which have no source
+            self._objects.append(value)
+            return f"objects[{len(self._objects) - 1}]"
         return '"cpu"' if isinstance(value, torch.device) else repr(value)
 
 
@@ -137,7 +140,7 @@ class Rounder(Recorder):
     """Moves each result by as much as another order of summing would, to show what the module makes of rounding."""
 
     def __init__(self, module: torch.nn.Module, keep: Callable[[str, torch.Tensor], None], seed: int) -> None:
-        super().__init__(module, keep)
+        super().__init__(module, keep, [])
         self._generator = torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -151,6 +154,23 @@ class Rounder(Recorder):
                 sway.mul_(torch.finfo(tensor.dtype).eps).masked_fill_(tensor == tensor.round(), 0)
                 tensor.add_(tensor.nan_to_num().mul_(sway))
         return result
+
+
+class WeightWrites(TorchDispatchMode):
+    """Copies each weight that an operator is about to write into. Through `.data` that leaves no other mark."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._unwritten = list(weights)
+        self.before: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if written := set(map(_memory, _written_into(function, args, kwargs or {}))):
+            self.before += [(each, each.detach().clone()) for each in self._unwritten if _memory(each) in written]
+            self._unwritten = [each for each in self._unwritten if _memory(each) not in written]
+        return function(*args, **(kwargs or {}))
 
 
 class Decisions(TorchDispatchMode):
