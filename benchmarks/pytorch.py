@@ -29,7 +29,7 @@ PEERS_SECONDS = 45  # core-seconds for each, after the export
 OUTPUT = "an output"  # in place of a name
 
 
-def measured(*command):
+def measured(*command, pause=0.05):
     """The core-seconds and the peak MB of all its processes together, with and without the pages of files."""
     process = psutil.Popen(list(map(str, command)), stdout=sys.stderr)
     seconds, peak, peak_less_files, family, looks = {}, 0, 0, [], itertools.count()
@@ -41,7 +41,7 @@ def measured(*command):
             held = [_megabytes(each) for each in family]
             peak = max(peak, sum(each["Pss"] for each in held))
             peak_less_files = max(peak_less_files, sum(each["Pss_Anon"] for each in held))
-        time.sleep(0.04)
+        time.sleep(pause)
     return sum(seconds.values()), peak, peak_less_files
 
 
@@ -154,7 +154,8 @@ def main(names):
     for name in names or NAMES:
         with tempfile.TemporaryDirectory() as scratch:
             folder, faulty = Path(scratch), f"{name}_faulty"
-            _row(name, "the plain export", "", "", "", *measured(*itself, "--export", name, folder / "plain.onnx"))
+            cost = measured(*itself, "--export", name, folder / "plain.onnx", pause=0.01)  # its peak is brief
+            _row(name, "the plain export", "", "", "", *cost)
             report, cost = with_bisect_nn(name, folder)
             _row(name, "bisect-nn", report["verdict"], "", "", *cost)
             report, cost = with_bisect_nn(faulty, folder)

@@ -29,6 +29,7 @@ from bisect_nn.tensors import store
 from bisect_nn.workers import worker as inside
 from bisect_nn.workers.child import Call, call_of, converse, name_of
 from bisect_nn.workers.forkserver import Ending
+from bisect_nn.workers.memory import return_freed_memory
 from bisect_nn.workers.pool import Pool, Worker
 from bisect_nn.workers.worker import Entries, Kept, OnDisk, Raised, Seen, Stage, Watching, task
 
@@ -117,7 +118,7 @@ class Runner:
         """Compile and run, or stop after the stage `until`. The same question is not asked twice, if `remember`.
 
         `reuse=False` starts from a new compile, so that seeded random ops start from their seeds.
-        `stays_compiled=False` frees the worker's memory afterwards.
+        `stays_compiled=False` is for when memory matters more than time.
         A `watch` gets the inner tensors as they come. If the answer is known already, it gets them only from the
         watch of that run, and only while somebody keeps that one: they can fill a disk.
         """
@@ -182,6 +183,8 @@ class Runner:
             assert watch
             watch.close() if entries is None else watch.deliver(store.read(entries, inner))
 
+        if not stays_compiled:
+            return_freed_memory()
         with self._on_disk(case) as saved:
             function = inside.run if stays_compiled else inside.run_and_forget
             work = task(function, saved, key, outputs.path, until, repeats, reuse, watching=watching)

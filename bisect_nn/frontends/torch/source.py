@@ -114,6 +114,7 @@ def _open(function: Function, scratch: Path) -> None:
     gc.disable()  # imports make little garbage, and collecting slows them
     _host = _host_of(function, scratch)
     _host.move_weights_to_a_file()
+    gc.collect()
     gc.freeze()
     gc.enable()
 
@@ -141,6 +142,7 @@ class _Process:
         # Loading and exporting take as long as they take the user. The limit is for compilers, which may hang.
         is_compile = not {"run_compiled", "run_lowered"}.isdisjoint([method, *map(str, args[:1])])
         self._limit = time.monotonic() + (self._timeout if is_compile else float("inf"))
+        return_freed_memory()
         try:
             answer, stuck = child.call(_answer, method, args, kwargs)
         except Died as death:
