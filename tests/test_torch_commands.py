@@ -164,8 +164,9 @@ def test_a_runtimes_bug_stays_known_when_its_function_leaves_the_list(tmp_path, 
     Path("model.py").write_text(net("x = x + (x.transpose(2, 3) @ torch.arange(1.0, 9.0))[..., None]", TRACED))
     save(*chain(1, {}), tmp_path, "healthy")
     (bug,) = bisect_nn.triage(["model.py:build"], b="ort", jobs=1, out="first").bugs
-    (later,) = bisect_nn.triage(["healthy.onnx"], b="ort", jobs=1, out="second", baseline="first").bugs
-    assert (later.fingerprint, later.status) == (bug.fingerprint, "known")
+    for baseline, out in ("first", "second"), ("second", "third"):
+        (later,) = bisect_nn.triage(["healthy.onnx"], b="ort", jobs=1, out=out, baseline=baseline).bugs
+        assert (later.fingerprint, later.status) == (bug.fingerprint, "known")
 
 
 @pytest.mark.slow

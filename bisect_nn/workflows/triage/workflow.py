@@ -148,8 +148,9 @@ class _Night:
             note = "These functions were not judged today." if left else "The functions that hit it no longer do."
             self.fates[old.fingerprint] = Fate(agrees=not left and not hits, note=note, unjudged=left)
             return
-        if is_of_functions:  # --a had no part in finding it, and may be side b itself
-            settings = replace(settings, a=str(Believed.beside([parse_spec(settings.b)]).spec))
+        a, b = parse_spec(settings.a), parse_spec(settings.b)
+        if is_of_functions or a == b:  # --a had no part in finding it, and a side always agrees with itself
+            settings = replace(settings, a=str(Believed.beside([b]).spec))
         with self._telling:
             self._tell(f"baseline bug {old.fingerprint}: running its repro")
         try:
