@@ -241,3 +241,16 @@ def test_a_failure_that_no_cut_leaves_behind_ends_the_search(bisect):
     text = "g (float[2] x) => (float[2] y, float k) { k = Constant<value=float {2}>()  m = Mul(x, k)  y = Add(m, k) }"
     report = bisect(text_model(text), b="planted:faults=Constant.error", shrink=False)
     assert report.verdict == "diverges"
+
+
+def test_a_wrong_result_that_the_side_itself_takes_and_gets_right_is_no_finding(bisect):
+    """As in a traced `expand(n, -1)`. TVM's Equal misses the -1, and its Expand then keeps that dim all the same."""
+    model = text_model(
+        """g (float[2, 3] x) => (float[2, 3] y)
+        <int64 zero = {0}, int64[1] first = {0}, int64[1] keep = {-1}, int64[2] keeps = {-1, -1},
+         int64[2] ones = {1, 1}, float[1, 3] token = {1, 2, 3}> {
+            s = Shape(x) k = Gather(s, zero) n = Unsqueeze(k, first) c = Concat<axis=0>(n, keep) r = Reshape(c, keep)
+            e = Equal(r, keeps) w = Where(e, ones, r) t = Expand(token, w) y = Add(x, t)
+        }"""
+    )
+    assert not bisect(model).findings

@@ -28,6 +28,7 @@ LEAST_SELF_DIFFERENCE = 0.25
 MOST_NODES_AFTER_A_CAST = 4
 # Other faults and rounding may cancel much of an effect, but hardly ever this much.
 LEAST_SHARE_IN_THE_MODEL = 0.01
+_NOT_IN_THE_MODEL = Effect(False, "It differs once it is cut out, but the whole model does not show that.")
 
 
 def settle(search: Search, ledger: Ledger) -> None:
@@ -177,12 +178,14 @@ def effect_of(
     if from_a.failure and from_b.failure:
         return None
     if failure := from_a.failure or from_b.failure:
+        if in_model and not in_model.mismatch:  # the side's own later nodes take that result, and come out right
+            return _NOT_IN_THE_MODEL, None
         return Effect(True, f"The nodes after it cannot run on one side's result: {failure.message[:200]}"), None
     ends_of = from_a.outputs, from_b.outputs
     effect = _effect(*ends_of, prober.pair.tolerance, "Alone, it")
     moved = effect.difference if effect.is_cause and not graph.random else None
     if moved and in_model and not _shows_in_model(moved, *ends_of, in_model, prober.pair.tolerance.closer):
-        return Effect(False, "It differs once it is cut out, but the whole model does not show that."), None
+        return _NOT_IN_THE_MODEL, None
     return effect, ends_of
 
 
