@@ -27,7 +27,7 @@ TrialOf = Callable[[Sequence[int]], Trial]
 
 def signature(operation: Operation) -> tuple[PyTorchLine, str]:
     """Equal for the same call in two runs."""
-    return operation.line, re.sub(r"\b[twx]\d+\b", "", operation.statement)
+    return operation.line, re.sub(r"\b[twx]\d+\b|\bobjects\[\d+\]", "", operation.statement)
 
 
 def is_same_failure(own: object, other: object) -> bool:
