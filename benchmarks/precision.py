@@ -31,9 +31,9 @@ import onnx
 import onnxruntime as ort
 
 import bisect_nn
+from bisect_nn.commands.precision.output import print_result
 from bisect_nn.graph.index import Graph
 from bisect_nn.report.terminal import ProgressLine
-from bisect_nn.workflows.precision.output import print_result
 
 MINILM, MINILM_LIMIT, RESNET_LIMIT, TOKENS = "Xenova/all-MiniLM-L6-v2", 0.003, 0.05, 14
 SENTENCES = [

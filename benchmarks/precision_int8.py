@@ -28,7 +28,7 @@ import onnx  # noqa: E402
 import onnxruntime as ort  # noqa: E402
 
 import bisect_nn  # noqa: E402
-from bisect_nn.workflows.precision.output import print_result  # noqa: E402
+from bisect_nn.commands.precision.output import print_result  # noqa: E402
 
 MINILM, LEAST_COSINE, ROUNDS = "Xenova/all-MiniLM-L6-v2", 0.99, 5
 NNCF_CPU_SECONDS = 400

@@ -22,8 +22,8 @@ import onnx
 import psutil
 from onnx import helper, numpy_helper
 
+from bisect_nn.core.settings import Settings
 from bisect_nn.graph.slicing import cut
-from bisect_nn.settings import Settings
 from bisect_nn.workers.pool import Pool
 from tests import models
 from tests.conftest import open_session

@@ -20,8 +20,8 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 from bisect_nn import UsageError
-from bisect_nn.run.findings import reproduces
-from bisect_nn.settings import Settings
+from bisect_nn.core.settings import Settings
+from bisect_nn.onnx_search.findings import reproduces
 from bisect_nn.workers.pool import Pool
 from tests.conftest import open_session, searched
 

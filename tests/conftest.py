@@ -17,10 +17,10 @@ import pytest  # noqa: E402
 from hypothesis.internal.conjecture import providers  # noqa: E402
 
 import bisect_nn  # noqa: E402
+from bisect_nn.onnx_search.method import find_faults  # noqa: E402
+from bisect_nn.onnx_search.session import Session  # noqa: E402
 from bisect_nn.report.folder import BISECT_NAMES  # noqa: E402
-from bisect_nn.run.method import find_faults  # noqa: E402
-from bisect_nn.run.opening import open_run, reusing  # noqa: E402
-from bisect_nn.run.session import Session  # noqa: E402
+from bisect_nn.run import open_run, reusing  # noqa: E402
 from bisect_nn.workers.pool import Pool  # noqa: E402
 from bisect_nn.workers.runner import Runner  # noqa: E402
 

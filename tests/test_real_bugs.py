@@ -7,7 +7,7 @@ import pytest
 from benchmarks.real_bugs import plain_run
 from benchmarks.real_bugs.__main__ import save_right_values
 from benchmarks.real_bugs.cases import build_case, read_bugs
-from bisect_nn.runtimes.spec import parse_spec
+from bisect_nn.backends.spec import parse_spec
 
 
 @pytest.mark.parametrize("bug", read_bugs(), ids=lambda bug: bug.name)

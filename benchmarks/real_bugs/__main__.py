@@ -21,8 +21,8 @@ import onnx
 
 from benchmarks.real_bugs import plain_run
 from benchmarks.real_bugs.cases import build_case, read_bugs
+from bisect_nn.backends.spec import parse_spec
 from bisect_nn.environments.release_cache import ReleaseCache
-from bisect_nn.runtimes.spec import parse_spec
 from tests.models import save
 
 PR_SET_CHILD_SUBREAPER = 36

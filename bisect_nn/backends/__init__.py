@@ -1,1 +1,1 @@
-"""What a runtime implements to be a side. The built-in ones are in `runtimes`."""
+"""The protocol of a runtime and of a rewriter, and a folder for each built-in one."""

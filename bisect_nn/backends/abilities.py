@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from bisect_nn.backends.protocol import Job, Options, Run, Switch
-from bisect_nn.scope import TICK
+from bisect_nn.core.scope import TICK
 
 if TYPE_CHECKING:
-    from bisect_nn.results import Failure, Source
-    from bisect_nn.tensors.store import Held
+    from bisect_nn.core.results import Failure, Source
+    from bisect_nn.core.store import LazyValue
 
 # Shape arithmetic is this small. A followed import does not pass larger values on.
 MOST_SHOWN_ELEMENTS = 64
@@ -127,7 +127,7 @@ class View:
 class Following:
     """One followed import. After an error it goes on from the recorded outputs of that node."""
 
-    recorded: Mapping[str, Held]
+    recorded: Mapping[str, LazyValue]
     static: Collection[str]  # these go on as constants, as they would in a slice
     on_tensor: Callable[[str, View], None]
     on_error: Callable[[str, Exception], None]  # gets the node's first output
@@ -169,7 +169,7 @@ class Watch:
 
     def __init__(self, groups: Sequence[Sequence[str]]) -> None:
         self.groups = groups
-        self._arrived: list[dict[str, Held]] = []
+        self._arrived: list[dict[str, LazyValue]] = []
         self._is_closed = False
         self._failed_at: str | None = None
         self._changed = threading.Condition()
@@ -178,7 +178,7 @@ class Watch:
     def delivered(self) -> int:
         return len(self._arrived)
 
-    def deliver(self, values: dict[str, Held]) -> None:
+    def deliver(self, values: dict[str, LazyValue]) -> None:
         with self._changed:
             self._arrived.append(values)
             self._changed.notify_all()
@@ -200,7 +200,7 @@ class Watch:
                 self._changed.wait(TICK)  # awake, for signals
             return self._failed_at
 
-    def __iter__(self) -> Iterator[dict[str, Held]]:
+    def __iter__(self) -> Iterator[dict[str, LazyValue]]:
         """Waits for each group. After `Unseen`, the earlier groups are not to be trusted."""
         for k in range(len(self.groups)):
             with self._changed:

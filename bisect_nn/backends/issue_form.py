@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from bisect_nn.results import Finding, Mismatch
+from bisect_nn.core.results import Finding, Mismatch
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from bisect_nn.backends.distribution import Distribution
 from bisect_nn.backends.issue_form import IssueForm
-from bisect_nn.errors import CannotRun, UsageError, listing
+from bisect_nn.core.errors import CannotRun, UsageError, listing
+from bisect_nn.environments.distribution import Distribution
 
 if TYPE_CHECKING:
     import onnx

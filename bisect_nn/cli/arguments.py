@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import bisect_nn
-from bisect_nn.errors import UsageError
-from bisect_nn.settings import DEFAULT_TIMEOUT, STRATEGIES, Settings
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.settings import DEFAULT_TIMEOUT, STRATEGIES, Settings
 
 COMMANDS = {
     "fix": "Find the faults, and write a model that avoids them.",

@@ -5,15 +5,15 @@ from itertools import groupby
 
 from rich.filesize import decimal
 
-from bisect_nn import runtimes
+from bisect_nn.backends import registry
+from bisect_nn.backends.spec import EVERY_SIDE, find_backend, options_of, parse_spec
+from bisect_nn.core.errors import CannotRun, UsageError
+from bisect_nn.core.scope import in_parallel
+from bisect_nn.core.settings import DEFAULT_TIMEOUT
 from bisect_nn.environments import release_cache
-from bisect_nn.errors import CannotRun, UsageError
 from bisect_nn.report.files import json_text
 from bisect_nn.report.terminal import say
 from bisect_nn.report.text import count, plain
-from bisect_nn.runtimes.spec import EVERY_SIDE, find_backend, options_of, parse_spec
-from bisect_nn.scope import in_parallel
-from bisect_nn.settings import DEFAULT_TIMEOUT
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
 
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     cache = release_cache.contents()
     with Pool() as pool:
         runner = Runner(pool, DEFAULT_TIMEOUT)
-        described = in_parallel(lambda name: _describe(name, runner), runtimes.names())
+        described = in_parallel(lambda name: _describe(name, runner), registry.names())
     if arguments.json:
         print(json_text({"schema_version": 1, "backends": described, "cache": cache}), end="")
         return 0

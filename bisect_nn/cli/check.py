@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 from bisect_nn.cli.arguments import add_model, add_sides, add_tolerance
-from bisect_nn.errors import CannotRun
+from bisect_nn.commands.check import SKIP_COMMIT, Check, check
+from bisect_nn.core.errors import CannotRun
 from bisect_nn.report import text
 from bisect_nn.report.files import json_text
 from bisect_nn.report.terminal import ProgressLine, say
-from bisect_nn.workflows.check import SKIP_COMMIT, Check, check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,23 +6,23 @@ from pkgutil import resolve_name
 from typing import Any
 
 import bisect_nn
+from bisect_nn.backends.spec import BELIEVED_SIDE, parse_spec
 from bisect_nn.cli.arguments import add_budget, add_model, add_out, add_search, add_sides, add_tolerance
-from bisect_nn.errors import Interrupted
-from bisect_nn.frontends.torch.request import is_pytorch
-from bisect_nn.results import SIDES
-from bisect_nn.runtimes.spec import TRUSTED, parse_spec
-from bisect_nn.settings import DEFAULT_TRIAGE_BUDGET, Settings
+from bisect_nn.commands.precision.request import DEFAULT_LIMITS
+from bisect_nn.core.errors import Interrupted
+from bisect_nn.core.results import SIDES
+from bisect_nn.core.settings import DEFAULT_TRIAGE_BUDGET, Settings
+from bisect_nn.pytorch.request import is_pytorch
 from bisect_nn.workers.pool import Pool
-from bisect_nn.workflows.precision.request import DEFAULT_LIMITS
 
 # By name, so that `--help` imports none of them.
 _PRINTERS = {
     "bisect": "bisect_nn.report.terminal:print_report",
-    "fix": "bisect_nn.workflows.fix.output:print_fix",
-    "releases": "bisect_nn.workflows.releases.output:print_history",
-    "precision": "bisect_nn.workflows.precision.output:print_result",
-    "compare": "bisect_nn.workflows.compare.output:print_comparison",
-    "triage": "bisect_nn.workflows.triage.output:print_triage",
+    "fix": "bisect_nn.commands.fix.output:print_fix",
+    "releases": "bisect_nn.commands.releases.output:print_history",
+    "precision": "bisect_nn.commands.precision.output:print_result",
+    "compare": "bisect_nn.commands.compare.output:print_comparison",
+    "triage": "bisect_nn.commands.triage.output:print_triage",
 }
 
 
@@ -32,9 +32,9 @@ def call(command: str, arguments: argparse.Namespace) -> int:
         # The workers import their runtimes while this process imports the search.
         if command in ("bisect", "fix") and not is_pytorch(arguments.model):
             sides = Settings(**{name: flags[name] for name in ("a", "b", "python") if name in flags})
-            pool.warm([parse_spec(sides.a), parse_spec(sides.b), TRUSTED])
+            pool.warm([parse_spec(sides.a), parse_spec(sides.b), BELIEVED_SIDE])
         from bisect_nn.report.terminal import ProgressLine
-        from bisect_nn.run.opening import reusing
+        from bisect_nn.run import reusing
 
         try:
             with reusing(pool), ProgressLine(is_stage_alone=command in ("releases", "triage")) as line:
@@ -57,7 +57,7 @@ def _show(command: str, result: Any, as_json: bool) -> None:
 
 def _bisect(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "an .onnx or .onnxtxt file, or FILE.py:FUNCTION that returns a PyTorch (module, args)")
-    add_sides(parser, f"{Settings.b}, or {TRUSTED.name} for a PyTorch module")
+    add_sides(parser, f"{Settings.b}, or {BELIEVED_SIDE.name} for a PyTorch module")
     add_tolerance(parser)
     add_search(parser)
     add_budget(parser)

@@ -10,7 +10,7 @@ from importlib import import_module
 from bisect_nn.cli import commands
 from bisect_nn.cli.arguments import COMMANDS, parser_for
 from bisect_nn.cli.streams import GuardedStream, guarded_streams
-from bisect_nn.errors import InSeveralLines, UsageError, full_disk_explained
+from bisect_nn.core.errors import InSeveralLines, UsageError, full_disk_explained
 from bisect_nn.report.text import plain
 
 BAD_USAGE, OWN_FAULT, INTERRUPTED, CLOSED_PIPE = 2, 4, 130, 141

@@ -5,7 +5,7 @@ import json
 import sys
 
 from bisect_nn.cli.arguments import add_out
-from bisect_nn.progress import Progress
+from bisect_nn.core.progress import Progress
 from bisect_nn.report.text import plain
 from bisect_nn.web.server import DEFAULT_MAX_UNPACKED, DEFAULT_MAX_UPLOAD, DEFAULT_OUT, serve
 

@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 import msgspec
 import uv
 
-from bisect_nn.backends.distribution import cache_folder
-from bisect_nn.errors import CannotRun
-from bisect_nn.scope import TICK, raise_if_stopped
+from bisect_nn.core.errors import CannotRun
+from bisect_nn.core.scope import TICK, raise_if_stopped
+from bisect_nn.environments.distribution import cache_folder
 
 Announce = Callable[[str], None]
 # pip has no public way to give the settings that `pip install` would use. pip-tools asks in the same way.

@@ -13,10 +13,10 @@ import msgspec
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from bisect_nn.backends.distribution import Distribution, Release, cache_folder
+from bisect_nn.core.errors import CannotRun, UsageError
+from bisect_nn.core.scope import raise_if_stopped
+from bisect_nn.environments.distribution import Distribution, Release, cache_folder
 from bisect_nn.environments.package_index import Announce, PackageIndex, Refused, Unreachable
-from bisect_nn.errors import CannotRun, UsageError
-from bisect_nn.scope import raise_if_stopped
 
 # Runs as the interpreter starts. PYTHONPATH is the usual way to a source build, which must not pass for the release.
 _OWN_FILES_FIRST = "import os, sys; sys.path.insert(0, {site}); list(map(os.environ.pop, {names}, {names}))\n"

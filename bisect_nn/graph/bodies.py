@@ -7,20 +7,20 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
 from bisect_nn.graph import walk
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import add_constant, as_declared, declare, empty_like, untyped
-from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 
 MOST_ITERATIONS = 256
 
-Body = tuple[Graph, dict[str, Held]]
+Body = tuple[Graph, dict[str, LazyValue]]
 # Runs a body and returns its outputs, or None when it cannot.
-Step = Callable[[Body], Mapping[str, Held] | None]
+Step = Callable[[Body], Mapping[str, LazyValue] | None]
 
 
-def bodies(graph: Graph, index: int, values: Mapping[str, Held], step: Step) -> Iterator[Body]:
+def bodies(graph: Graph, index: int, values: Mapping[str, LazyValue], step: Step) -> Iterator[Body]:
     """The branch that ran and then the other, each iteration in turn, or the function's body."""
     node = graph.nodes[index]
     opener = _Opener(graph, node, values)
@@ -51,17 +51,17 @@ def inside_an_if(case: Case) -> Case:
 
 
 class _Opener:
-    def __init__(self, graph: Graph, node: onnx.NodeProto, values: Mapping[str, Held]) -> None:
+    def __init__(self, graph: Graph, node: onnx.NodeProto, values: Mapping[str, LazyValue]) -> None:
         self.graph, self.node, self.values = graph, node, values
         self.attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
 
-    def value(self, name: str) -> Held:
+    def value(self, name: str) -> LazyValue:
         return self.values[name] if (literal := self.graph.literal_value(name)) is None else literal
 
     def tensor(self, name: str) -> np.ndarray:
         return fetch_tensor(self.value(name))
 
-    def open(self, body: onnx.GraphProto, label: str, fed: dict[str, Held], bound: dict[str, str]) -> Body:
+    def open(self, body: onnx.GraphProto, label: str, fed: dict[str, LazyValue], bound: dict[str, str]) -> Body:
         """`bound` maps the body's names to tensors outside; captures keep their own names."""
         model, feeds = empty_like(self.graph), dict(fed)
         model.ir_version = max(model.ir_version, 4)

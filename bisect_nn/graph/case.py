@@ -9,14 +9,14 @@ from pathlib import Path
 
 import onnx
 
+from bisect_nn.core.store import LazyValue, fetch, identity, tensors_in
 from bisect_nn.graph import walk, weights
-from bisect_nn.tensors.store import Held, fetch, identity, tensors_in
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
     model: onnx.ModelProto  # never changed once it is here
-    feeds: Mapping[str, Held]
+    feeds: Mapping[str, LazyValue]
     folder: Path  # holds the model's external weights
 
     @property
@@ -45,7 +45,7 @@ class Case:
         return hashlib.sha1((self.compile_key + identity(list(self.feeds.values()))).encode()).hexdigest()
 
     def in_memory(self) -> "Case":
-        feeds: dict[str, Held] = {name: fetch(value) for name, value in self.feeds.items()}
+        feeds: dict[str, LazyValue] = {name: fetch(value) for name, value in self.feeds.items()}
         return Case(weights.with_weights(self.model, self.folder), feeds, self.folder)
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, defs, helper, numpy_helper
 
+from bisect_nn.core.store import TENSOR
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.slicing import declare
-from bisect_nn.tensors.store import TENSOR
 
 INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
 MOST_SETTING_ELEMENTS = 16

@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from bisect_nn.errors import UsageError
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.shapes import Shapes
+from bisect_nn.core.store import Value
+from bisect_nn.core.tolerance import is_float
 from bisect_nn.graph.index import Graph
-from bisect_nn.tensors.compare import is_float
-from bisect_nn.tensors.shapes import Shapes
-from bisect_nn.tensors.store import Value
 
 MAX_GENERATED_BYTES = 1 << 30
 DEFAULT_LENGTH, DEFAULT_IMAGE_SIDE = 16, 224

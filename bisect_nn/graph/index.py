@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from bisect_nn.errors import UsageError, listing
+from bisect_nn.core.errors import UsageError, listing
+from bisect_nn.core.results import Node
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.weights import to_array
-from bisect_nn.results import Node
 
 Nodes = tuple[int, ...]  # ascending
 Literals = Callable[[str], onnx.TensorProto | None]

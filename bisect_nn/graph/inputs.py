@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from bisect_nn.errors import UsageError, listing
+from bisect_nn.core import files
+from bisect_nn.core.errors import UsageError, listing
+from bisect_nn.core.shapes import Shapes, ShapesArgument, parse_shapes, show_shapes
+from bisect_nn.core.store import LazyValue
+from bisect_nn.core.tolerance import is_float
 from bisect_nn.graph.generate import Recipe, choose_shapes, dims_of, dtype_of, generate_by, show_dims, show_fill
 from bisect_nn.graph.index import Graph
-from bisect_nn.tensors import files
-from bisect_nn.tensors.compare import is_float
-from bisect_nn.tensors.shapes import Shapes, ShapesArgument, parse_shapes, show_shapes
-from bisect_nn.tensors.store import Held
+from bisect_nn.graph.proto_values import read_proto_value
 
 InputSource = str | os.PathLike[str] | Mapping[str, Any] | np.ndarray
 InputsArgument = InputSource | Sequence[InputSource] | None
@@ -28,7 +29,7 @@ _BY_SEARCH = "The model refused the default dims, and accepts these"
 
 @dataclass(frozen=True)
 class Sample:
-    feeds: dict[str, Held]
+    feeds: dict[str, LazyValue]
     source: str  # for people; holds no folder
     notes: tuple[str, ...]
     recipe: Recipe | None = None  # for what was generated, if anything was
@@ -118,14 +119,14 @@ def _read_test_data(graph: Graph, folder: Path) -> dict[str, Any]:
             "Give a test_data_set_N folder made for this model, or a folder of .npz files."
         )
     entries = zip(graph.inputs.values(), paths, strict=True)
-    return {entry.name: files.read_proto_value(path, entry.type) for entry, path in entries}
+    return {entry.name: read_proto_value(path, entry.type) for entry, path in entries}
 
 
 def _read_one(graph: Graph, name: str, path: Path, asked: Shapes) -> Any:
     files.require_content(path, "input file")
     suffix = path.suffix.lower()
     if suffix == ".pb":
-        return files.read_proto_value(path, graph.inputs[name].type)
+        return read_proto_value(path, graph.inputs[name].type)
     if suffix in (".bin", ".raw"):
         return _read_raw(graph, name, path, asked)
     if suffix not in (".npy", ".npz"):

@@ -8,9 +8,9 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
+from bisect_nn.core.store import TENSOR, LazyValue
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.case import Case
-from bisect_nn.tensors.store import TENSOR, Held
 
 # Relative. A long float32 sum was measured at up to 1.7e-6; narrow floats get half an ulp.
 JITTER: dict[int, float] = {
@@ -22,7 +22,7 @@ JITTER: dict[int, float] = {
 ABSOLUTE_JITTER = 4e-7
 
 
-def jittered(case: Case, values: Mapping[str, Held]) -> Case | None:
+def jittered(case: Case, values: Mapping[str, LazyValue]) -> Case | None:
     """None when nothing in the case rounds. `values` gives the types that inference cannot."""
     model = onnx.inliner.inline_local_functions(case.model) if case.model.functions else walk.copy_of(case.model)
     types = _types(model)

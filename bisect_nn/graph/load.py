@@ -7,11 +7,11 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from bisect_nn.errors import UsageError
+from bisect_nn.core import formats
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.files import require_content
 from bisect_nn.graph import walk, weights
 from bisect_nn.graph.index import Graph
-from bisect_nn.tensors import files
-from bisect_nn.tensors.files import require_content
 
 # Protobuf stops decoding at about 32 nested bodies.
 MAX_NESTING = 24
@@ -27,7 +27,7 @@ def load_graph(source: str | Path | onnx.ModelProto, scratch: Path) -> Graph:
         model, label = _parse(path), f"The model {path}"
     if not model.graph.output or not model.opset_import or not model.ir_version:
         if path:
-            _refuse_as(files.by_suffix(path), path)
+            _refuse_as(formats.by_suffix(path), path)
         raise UsageError(f"{label} has no outputs or no opset: it is truncated or not ONNX. Export it again.")
     if _nesting(model) > MAX_NESTING:
         raise UsageError(f"{label} {_TOO_DEEP}")
@@ -43,7 +43,7 @@ def load_graph(source: str | Path | onnx.ModelProto, scratch: Path) -> Graph:
 
 def _parse(path: Path) -> onnx.ModelProto:
     if (path / "saved_model.pb").is_file():
-        _refuse_as(files.by_suffix(path / "saved_model.pb"), path)
+        _refuse_as(formats.by_suffix(path / "saved_model.pb"), path)
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give one .onnx or .onnxtxt file, or use `bisect-nn triage`.")
     if re.search(r"\.py(:\w*)?$", path.name):
@@ -53,17 +53,17 @@ def _parse(path: Path) -> onnx.ModelProto:
     require_content(path, "model")
     if path.suffix.lower() in (".onnxtxt", ".onnxtext"):
         return _parse_text(path)
-    _refuse_as(files.by_content(path), path)
+    _refuse_as(formats.by_content(path), path)
     try:
         return onnx.ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise UsageError(f"The model {path} {_TOO_DEEP}") from None
-        _refuse_as(files.by_suffix(path), path)
+        _refuse_as(formats.by_suffix(path), path)
         raise UsageError(f"The model {path} is truncated or not ONNX. Export or download it again.") from None
 
 
-def _refuse_as(other: files.Format | None, path: Path) -> None:
+def _refuse_as(other: formats.Format | None, path: Path) -> None:
     if other:
         raise UsageError(f"bisect-nn reads ONNX files, and {path} is {other.name}. {other.step_for(path)}") from None
 

@@ -7,12 +7,12 @@ from itertools import islice, product
 
 import numpy as np
 
+from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
+from bisect_nn.core.tolerance import is_float
 from bisect_nn.graph.index import Graph
-from bisect_nn.tensors.compare import is_float
-from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 
 # Runs these nodes on those values and returns what they write, or nothing if it cannot.
-Run = Callable[[Sequence[int], Mapping[str, Held]], Mapping[str, Held]]
+Run = Callable[[Sequence[int], Mapping[str, LazyValue]], Mapping[str, LazyValue]]
 
 # Distances, as a share of the two tensors' length. NEAR leaves room for a copy with fewer bits.
 EQUAL, NEAR = 2e-5, 0.15
@@ -26,11 +26,11 @@ MOST_GUESSED, MOST_GUESSES, TESTED_NODES = 24, 60, 24
 class Flow:
     """One run of a model, without its weights."""
 
-    values: Mapping[str, Held]  # in the order in which they are computed
+    values: Mapping[str, LazyValue]  # in the order in which they are computed
     reads: Mapping[str, Sequence[str]]  # for each tensor, those that it is computed from
 
     @classmethod
-    def of(cls, graph: Graph, values: Mapping[str, Held]) -> "Flow":
+    def of(cls, graph: Graph, values: Mapping[str, LazyValue]) -> "Flow":
         reads = {name: graph.reads[i] for i in graph.operators for name in graph.writes[i] if name not in graph.static}
         return cls({name: values[name] for name in reads if name in values}, reads)
 
@@ -47,14 +47,14 @@ class Flow:
 class LookAlikes:
     """Finds the tensors that hold about the same values as a given one, from the same few elements of each."""
 
-    def __init__(self, values: Mapping[str, Held]) -> None:
+    def __init__(self, values: Mapping[str, LazyValue]) -> None:
         kinds: dict[tuple[bool, int], dict[str, np.ndarray]] = defaultdict(dict)
         for name, value in values.items():
             if kind := _kind(value):
                 kinds[kind][name] = _sample(value)
         self._kinds = {kind: (list(found), np.stack(list(found.values()))) for kind, found in kinds.items()}
 
-    def of(self, value: Held, limit: float) -> list[str]:
+    def of(self, value: LazyValue, limit: float) -> list[str]:
         """Those within the distance `limit`, nearest first. Only the number of elements must fit, not the shape."""
         kind = _kind(value)
         if kind is None or kind not in self._kinds:
@@ -65,7 +65,7 @@ class LookAlikes:
 
 
 def match_tensors(
-    graph: Graph, values: Mapping[str, Held], other: Flow, known: Mapping[str, str], run: Run
+    graph: Graph, values: Mapping[str, LazyValue], other: Flow, known: Mapping[str, str], run: Run
 ) -> dict[str, str]:
     """For each tensor of `graph` that has one, its twin in `other`. Both ran on the same inputs.
 
@@ -77,7 +77,7 @@ def match_tensors(
 
 class _Matching:
     def __init__(
-        self, graph: Graph, values: Mapping[str, Held], other: Flow, known: Mapping[str, str], run: Run
+        self, graph: Graph, values: Mapping[str, LazyValue], other: Flow, known: Mapping[str, str], run: Run
     ) -> None:
         self.graph, self.other, self.run = graph, other, run
         self.own, self.theirs = Flow.of(graph, values), LookAlikes(other.values)
@@ -100,7 +100,7 @@ class _Matching:
         self.pairs |= found
         self.alike |= found
 
-    def _twins(self, values: Mapping[str, Held], limit: float) -> dict[str, str]:
+    def _twins(self, values: Mapping[str, LazyValue], limit: float) -> dict[str, str]:
         owners, taken = {b: a for a, b in self.pairs.items()}, set(self.alike.values())
         gaps = {}
         for a, value in values.items():
@@ -141,12 +141,12 @@ class _Matching:
                 return True
         return False
 
-    def _rerun(self, nodes: Sequence[int], put: Mapping[str, Held]) -> dict[str, Held]:
+    def _rerun(self, nodes: Sequence[int], put: Mapping[str, LazyValue]) -> dict[str, LazyValue]:
         results = self.run(nodes, self.values | dict(put)) if nodes else {}
         written = (name for node in nodes for name in self.graph.writes[node])
         return {name: results[name] for name in written if name in results and name in self.own.values}
 
-    def _is_nearer(self, value: Held, ours: str, theirs: str) -> bool:
+    def _is_nearer(self, value: LazyValue, ours: str, theirs: str) -> bool:
         """Whether `value` is clearly nearer to their tensor than ours was."""
         twin, now, before = (_flat(each) for each in (self.other.values[theirs], value, self.values[ours]))
         return now.shape == before.shape and bool(CLEARLY * _distances(now, twin) < _distances(before, twin))
@@ -174,20 +174,20 @@ def _clear_pairs(gaps: Mapping[tuple[str, str], float], limit: float) -> dict[st
     return pairs
 
 
-def _kind(value: Held) -> tuple[bool, int] | None:
+def _kind(value: LazyValue) -> tuple[bool, int] | None:
     """None for what has no numbers to compare."""
     if not isinstance(value, TENSOR) or not value.size or value.dtype.kind in "OUSc":
         return None
     return is_float(value.dtype), value.size
 
 
-def _flat(value: Held) -> np.ndarray:
+def _flat(value: LazyValue) -> np.ndarray:
     """The huge values of a mask would hide all the others, so large values are brought down."""
     numbers = fetch_tensor(value).reshape(-1).astype(np.float64)
     return np.arcsinh(np.nan_to_num(numbers, nan=1e6, posinf=1e9, neginf=-1e9))
 
 
-def _sample(value: Held) -> np.ndarray:
+def _sample(value: LazyValue) -> np.ndarray:
     flat = fetch_tensor(value).reshape(-1)
     return _flat(flat[np.random.default_rng(0).choice(flat.size, min(SAMPLED, flat.size), replace=False)])
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from bisect_nn.core.tolerance import is_float
 from bisect_nn.graph import walk, weights
 from bisect_nn.graph.generate import Axis, Fill, Recipe, dims_of, dtype_of
 from bisect_nn.graph.index import Graph
-from bisect_nn.tensors.compare import is_float
 
 # What published models were trained at.
 USUAL_SIDES = (256, 384, 512, 448, 518, 336, 299, 320, 640, 128, 64, 32, 28, 96, 112, 160, 192, 240, 288, 416, 1024)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
+from bisect_nn.core.shapes import show_shapes
+from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
+from bisect_nn.core.tolerance import is_float
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.generate import Axis, dims_of, generate
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import NO_NAMES, Sample
-from bisect_nn.tensors.compare import is_float
-from bisect_nn.tensors.shapes import show_shapes
-from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor
 
 
 @dataclass(frozen=True, order=True)
@@ -23,7 +23,7 @@ class Dim:
     axes: tuple[Axis, ...]
 
 
-def dynamic_dims(graph: Graph, feeds: Mapping[str, Held]) -> list[Dim]:
+def dynamic_dims(graph: Graph, feeds: Mapping[str, LazyValue]) -> list[Dim]:
     named: dict[str, dict[Axis, int]] = defaultdict(dict)
     for name, entry in graph.inputs.items():
         if entry.type.HasField("tensor_type") and isinstance(value := feeds[name], TENSOR):
@@ -141,7 +141,7 @@ def _is_mask(value: np.ndarray) -> bool:
     return value.dtype.kind in "biuf" and bool(((value == 0) | (value == 1)).all())
 
 
-def _with_lengths_followed(name: str, held: Held, sizes: Mapping[Dim, int]) -> Held:
+def _with_lengths_followed(name: str, held: LazyValue, sizes: Mapping[Dim, int]) -> LazyValue:
     """An input that holds the length of each row, or a shape, has to change with that dim."""
     if not isinstance(held, TENSOR) or held.dtype.kind not in "iu" or len(held.shape) > 1 or not held.size:
         return held

@@ -10,15 +10,15 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor, tensors_in
 from bisect_nn.graph import walk
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
-from bisect_nn.tensors.store import TENSOR, Held, fetch_tensor, tensors_in
 
 SHAPE_OF = "/bisect_nn/shape"
 
 
-def declare(name: str, value: Held, declared: onnx.ValueInfoProto | None = None) -> onnx.ValueInfoProto:
+def declare(name: str, value: LazyValue, declared: onnx.ValueInfoProto | None = None) -> onnx.ValueInfoProto:
     """The exact type of a value. `declared` fills in what a sequence or an optional cannot show."""
     if declared is not None and declared.type.WhichOneof("value") not in (None, "tensor_type"):
         return helper.make_value_info(name, declared.type)
@@ -47,7 +47,7 @@ def boundary_outputs(graph: Graph, nodes: Collection[int]) -> list[str]:
 def cut(
     graph: Graph,
     nodes: Iterable[int],
-    values: Mapping[str, Held],
+    values: Mapping[str, LazyValue],
     outputs: Sequence[str] | None = None,
     fed: Collection[str] = (),
     typed_outputs: bool = True,
@@ -91,7 +91,7 @@ def cut(
     return Case(model, feeds, graph.folder)
 
 
-def whole(graph: Graph, feeds: Mapping[str, Held]) -> Case:
+def whole(graph: Graph, feeds: Mapping[str, LazyValue]) -> Case:
     """The user's model, changed only where no backend would take it: node order and repeated names."""
     model = walk.copy_of(graph.model)
     if not graph.was_sorted:
@@ -130,7 +130,7 @@ def _add_weight(model: onnx.ModelProto, tensor: onnx.TensorProto, listed: bool) 
         model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
 
 
-def as_declared(entry: onnx.ValueInfoProto, value: Held) -> onnx.ValueInfoProto:
+def as_declared(entry: onnx.ValueInfoProto, value: LazyValue) -> onnx.ValueInfoProto:
     """A model input keeps its dynamic dims, which steer optimisers. The checker needs a rank."""
     return entry if entry.type.tensor_type.HasField("shape") else declare(entry.name, value, entry)
 

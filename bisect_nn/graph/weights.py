@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bisect_nn.errors import UsageError
+from bisect_nn.core.errors import UsageError
 from bisect_nn.graph import walk
 
 # Smaller tensors stay inline: shape inference has to read operands such as shapes and pads.

@@ -8,15 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from bisect_nn.core.results import Report
+from bisect_nn.core.store import LazyValue, fetch
+from bisect_nn.core.tolerance import errors_between
 from bisect_nn.graph.index import Graph, Nodes
-from bisect_nn.probe.pair import Outcome
 from bisect_nn.report import text
 from bisect_nn.report.files import write_text
 from bisect_nn.report.templating import render
 from bisect_nn.report.text import plain
-from bisect_nn.results import Report
-from bisect_nn.tensors.compare import errors_between
-from bisect_nn.tensors.store import fetch
 
 MOST_ROWS = 200
 BOX_WIDTH, BOX_HEIGHT, GAP_X, GAP_Y = 132, 38, 14, 22
@@ -36,11 +35,11 @@ class ErrorSeries:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FindingPicture:
     """What the page draws for one finding."""
 
     nodes: Nodes  # in the top-level graph
-    outcome: Outcome
+    differing: tuple[LazyValue, LazyValue] | None  # the worst tensor on each side, when their values can be compared
 
 
 def write_page(
@@ -48,27 +47,25 @@ def write_page(
     report: Report,
     graph: Graph | None = None,
     scans: Sequence[ErrorSeries] = (),
-    evidence: Sequence[Evidence] = (),
+    evidence: Sequence[FindingPicture] = (),
 ) -> None:
     """Without a `graph` there are no pictures."""
     charts, pictures = {}, []
     if graph:
         marked = [node for each in evidence for node in each.nodes]
         charts = {s.side: error_chart(graph, {"accumulated": s.accumulated, "local": s.local}, marked) for s in scans}
-        pictures = [(neighbourhood(graph, each.nodes), _tensor_picture(each.outcome)) for each in evidence]
+        pictures = [
+            (neighbourhood(graph, each.nodes), each.differing and _tensor_picture(*each.differing)) for each in evidence
+        ]
     findings = list(zip_longest(report.findings, pictures, fillvalue=(None, None)))
     write_text(
         path, render("report.html", report=report, findings=findings, charts=charts, text=text, most_rows=MOST_ROWS)
     )
 
 
-def _tensor_picture(outcome: Outcome) -> dict[str, object] | None:
-    difference = outcome.mismatch and outcome.mismatch.difference
-    if not difference or not outcome.differing:
-        return None
-    a, b = (fetch(outputs[difference.tensor]) for outputs in outcome.differing)
-    comparable = isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and difference.kind in ("values", "nonfinite")
-    return tensor_picture(a, b) if comparable else None  # type: ignore[arg-type]
+def _tensor_picture(held_a: LazyValue, held_b: LazyValue) -> dict[str, object] | None:
+    a, b = fetch(held_a), fetch(held_b)
+    return tensor_picture(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else None
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from bisect_nn.errors import UsageError
-from bisect_nn.tensors.files import read_json
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.files import read_json
 
 T = TypeVar("T")
 FileName = Annotated[str, msgspec.Meta(pattern=r"\A[^\0]+\Z")]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from bisect_nn.errors import UsageError, listing
+from bisect_nn.core.errors import UsageError, listing
 from bisect_nn.report.files import FileName, read_stored, write_json, write_text
 
 MANIFEST, _LOCK = ".bisect-nn.json", ".bisect-nn.lock"

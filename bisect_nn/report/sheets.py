@@ -9,8 +9,8 @@ from pathlib import Path
 
 import charset_normalizer
 
-from bisect_nn.errors import UsageError, listing
-from bisect_nn.tensors.files import require_content
+from bisect_nn.core.errors import UsageError, listing
+from bisect_nn.core.files import require_content
 
 # A few names are too little text to tell one code page from another, so only the commonest is offered.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]

@@ -10,9 +10,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from bisect_nn.progress import Progress
+from bisect_nn.core.progress import Progress
+from bisect_nn.core.results import Finding, Report
 from bisect_nn.report import text
-from bisect_nn.results import Finding, Report
 
 COLOURS = {"agree": "green", "noise": "yellow", "diverges": "red", "unresolved": "magenta"}
 MOST_PLACES, MOST_HARMLESS = 3, 5

@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from bisect_nn.results import (
+from bisect_nn.backends.spec import find_backend
+from bisect_nn.core.results import (
     SIDES,
     BackendInfo,
     Difference,
@@ -15,11 +16,10 @@ from bisect_nn.results import (
     Node,
     Noise,
     Report,
-    Side,
+    SideName,
     Source,
     Tried,
 )
-from bisect_nn.runtimes.spec import find_backend
 
 FILTERS = (
     "plain",
@@ -34,7 +34,7 @@ FILTERS = (
 
 RESULT_OF = "the result of "  # how a tensor of PyTorch is called, since it has no name
 
-Backends = Mapping[Side, BackendInfo]
+Backends = Mapping[SideName, BackendInfo]
 
 
 def plain(text: object, most: int = 2000) -> str:

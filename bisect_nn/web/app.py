@@ -19,7 +19,7 @@ from bisect_nn.web import pages
 from bisect_nn.web.fields import in_the_pages_words
 from bisect_nn.web.form import Form
 from bisect_nn.web.jobs import JOBS
-from bisect_nn.web.site import Site, scratch, site
+from bisect_nn.web.site import SiteState, scratch, site
 from bisect_nn.web.uploads import MOST_FILES, Arriving
 
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'self'"
@@ -32,7 +32,7 @@ class _Request(flask.Request):
         return cast(IO[bytes], Arriving(scratch()))
 
 
-def create_app(shared: Site, token: str) -> flask.Flask:
+def create_app(shared: SiteState, token: str) -> flask.Flask:
     app = flask.Flask(__name__)
     app.request_class, app.extensions["site"] = _Request, shared
     app.wsgi_app = guarded(app.wsgi_app, token)  # type: ignore[method-assign,assignment]

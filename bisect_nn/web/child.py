@@ -13,24 +13,24 @@ import numpy as np
 import onnx
 
 import bisect_nn
-from bisect_nn.errors import UsageError
+from bisect_nn.backends.spec import parse_spec
+from bisect_nn.commands.compare.dumps import read_dump
+from bisect_nn.commands.compare.feeds import GivenInputs, choose_samples
+from bisect_nn.commands.compare.output import ALL_INPUTS, write_inputs
+from bisect_nn.commands.compare.plain_runs import at_the_sizes_of
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.scope import in_parallel
+from bisect_nn.core.settings import Settings
+from bisect_nn.core.shapes import Shapes
+from bisect_nn.core.store import fetch_tensor
 from bisect_nn.graph import generate
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.walk import opset_of
-from bisect_nn.run.opening import open_run
-from bisect_nn.runtimes.spec import parse_spec
-from bisect_nn.scope import in_parallel
-from bisect_nn.settings import Settings
-from bisect_nn.tensors.shapes import Shapes
-from bisect_nn.tensors.store import fetch_tensor
+from bisect_nn.run import open_run
 from bisect_nn.web.store import Model, Tensor, new_id
 from bisect_nn.web.uploads import files_in, model_in, require_no_python
 from bisect_nn.workers.child import Child, Died, tell
-from bisect_nn.workflows.compare.dumps import read_dump
-from bisect_nn.workflows.compare.feeds import GivenInputs, choose_samples
-from bisect_nn.workflows.compare.output import ALL_INPUTS, write_inputs
-from bisect_nn.workflows.compare.plain_runs import at_the_sizes_of
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bisect_nn import rewriters, runtimes
+from bisect_nn.backends import registry
 from bisect_nn.backends.protocol import Option
+from bisect_nn.backends.rewriter import rewriter_names
+from bisect_nn.backends.rewritten import REWRITE, SKIP
+from bisect_nn.commands.precision.request import DEFAULT_LIMITS, TITLES
+from bisect_nn.core.results import SIDES
+from bisect_nn.core.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.report.text import plain
-from bisect_nn.results import SIDES
-from bisect_nn.runtimes.rewritten import REWRITE, SKIP
-from bisect_nn.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.web.jobs import JOBS
-from bisect_nn.web.sides import Sides
+from bisect_nn.web.sides import OfferedSides
 from bisect_nn.web.store import Model
-from bisect_nn.workflows.precision.request import DEFAULT_LIMITS, TITLES
 
 DUMP = "dump"
 Condition = Mapping[str, Sequence[str]]  # other fields, each with the values that it must have one of
@@ -86,14 +87,14 @@ def in_the_pages_words(message: str) -> str:
     )
 
 
-def fields_of(model: Model, sides: Sides) -> dict[str, Field]:
+def fields_of(model: Model, sides: OfferedSides) -> dict[str, Field]:
     titles = {name: job.title for name, job in JOBS.items()}
     fields = [Field("job", "Job", "choice", default="find", choices=titles), *_sides(sides), *_inputs(model), *SETTINGS]
     return {each.name: each for each in fields}
 
 
-def _sides(sides: Sides) -> Iterator[Field]:
-    formats = ", ".join([*runtimes.dump_formats(), ".npy files"])
+def _sides(sides: OfferedSides) -> Iterator[Field]:
+    formats = ", ".join([*registry.dump_formats(), ".npy files"])
     for side in map(str, SIDES):
         choices = {key: key for key in (*sides.backends, DUMP)}
         yield Field(side, f"Side {side}", "choice", default=getattr(Settings, side), choices=choices)
@@ -112,7 +113,7 @@ def _option(prefix: str, option: Option, when: Condition) -> Field:
     if option.key == REWRITE:
         return Field(name, "Simplify the model first with", "choice", choices={"": "nothing"} | values, when=when)
     if option.key == SKIP:
-        return Field(name, option.key, "text", option.hint, "none", when={**when, prefix + REWRITE: rewriters.names()})
+        return Field(name, option.key, "text", option.hint, "none", when={**when, prefix + REWRITE: rewriter_names()})
     if option.harmless:
         return Field(name, option.key, "text", option.hint, when=when)
     default = "default" + f" ({option.default})" * bool(option.default)

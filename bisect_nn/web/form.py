@@ -10,17 +10,17 @@ from typing import Any
 from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.utils import secure_filename
 
-from bisect_nn.errors import UsageError
-from bisect_nn.results import SIDES
-from bisect_nn.runtimes.rewritten import REWRITE
-from bisect_nn.runtimes.spec import parse_spec
-from bisect_nn.settings import Settings
+from bisect_nn.backends.rewritten import REWRITE
+from bisect_nn.backends.spec import parse_spec
+from bisect_nn.commands.compare.feeds import GivenInputs
+from bisect_nn.commands.precision.request import PrecisionRequest
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.results import SIDES
+from bisect_nn.core.settings import Settings
 from bisect_nn.web import child, mapping, uploads
 from bisect_nn.web.fields import DUMP, SETTINGS, Field, fields_of
-from bisect_nn.web.site import Site
-from bisect_nn.web.store import Model, Run, new_id
-from bisect_nn.workflows.compare.feeds import GivenInputs
-from bisect_nn.workflows.precision.request import Request
+from bisect_nn.web.site import SiteState
+from bisect_nn.web.store import Model, StoredRun, new_id
 
 _GONE = "What was uploaded here before has been deleted with its run. Choose the files again."
 
@@ -28,14 +28,14 @@ _GONE = "What was uploaded here before has been deleted with its run. Choose the
 class Form:
     """`values` are the fields as entered. That of a file is the id of its upload, so the form keeps files too."""
 
-    def __init__(self, site: Site, model: Model, values: Mapping[str, str]) -> None:
+    def __init__(self, site: SiteState, model: Model, values: Mapping[str, str]) -> None:
         self.site, self.model, self.fields = site, model, fields_of(model, site.sides)
         defaults = {name: each.default for name, each in self.fields.items() if each.kind == "choice"}
         self.values = defaults | {name: value.strip() for name, value in values.items()}
         self.errors: dict[str, str] = {}
 
     @classmethod
-    def of(cls, site: Site, run: Run) -> "Form":
+    def of(cls, site: SiteState, run: StoredRun) -> "Form":
         has_map = (site.store.folder(run) / mapping.MAP).exists()
         return cls(site, site.store.models[run.model], run.form | {"map": run.id * has_map})
 
@@ -91,7 +91,7 @@ class Form:
         folder = self.site.store.uploads(self.model) / key
         return folder if key.isalnum() and len(key) < 100 and folder.is_dir() else None
 
-    def _mapped_run(self) -> Run | None:
+    def _mapped_run(self) -> StoredRun | None:
         run = self.site.store.runs.get(self.values.get("map", ""))
         return (
             run if run and run.model == self.model.id and (self.site.store.folder(run) / mapping.MAP).exists() else None
@@ -141,7 +141,7 @@ class Form:
         except (ValueError, OverflowError):
             wanted = "a whole number" if field.kind == "integer" else "a finite number"
             raise UsageError(f"“{field.label}” is {text!r}. Give {wanted}, or leave it empty.") from None
-        Request(self.fields["to"].default, **given) if field.name == "max_error" else Settings(**given)
+        PrecisionRequest(self.fields["to"].default, **given) if field.name == "max_error" else Settings(**given)
         return given
 
     def _spec(self, side: str) -> str:
@@ -197,7 +197,7 @@ class Form:
             with self.beside("inputs"):
                 child.ask(child.device_inputs, files, path)
 
-    def make_run(self) -> Run | None:
+    def make_run(self) -> StoredRun | None:
         """None if there are `errors`. It is not saved yet."""
         (files, arguments), key = self._to_read(), new_id()
         job, folder = self.values["job"], self.site.store.run_folder(key)

@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from bisect_nn.report.text import count
-from bisect_nn.web.store import Outcome, Run, Tone
+from bisect_nn.web.store import RunSummary, StoredRun, Tone
 
 
 @dataclass(frozen=True)
-class Job:
+class JobKind:
     function: str  # of bisect_nn, and the command of that name
     title: str
     purpose: str
 
 
 JOBS = {
-    "find": Job("bisect", "Find", "Which op differs, on which side, with a tiny repro."),
-    "fix": Job("fix", "Fix", "Find the faults, and write a model that avoids them."),
-    "compare": Job("compare", "Compare", "Every tensor side by side: backends, a dump or a second model."),
-    "precision": Job("precision", "Precision", "Go to fewer bits, with the fewest nodes left in float32."),
+    "find": JobKind("bisect", "Find", "Which op differs, on which side, with a tiny repro."),
+    "fix": JobKind("fix", "Fix", "Find the faults, and write a model that avoids them."),
+    "compare": JobKind("compare", "Compare", "Every tensor side by side: backends, a dump or a second model."),
+    "precision": JobKind("precision", "Precision", "Go to fewer bits, with the fewest nodes left in float32."),
 }
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("agree", "not_needed", "fixed", "split"), "good"),
@@ -36,7 +36,7 @@ _LIMIT_LABELS: dict[bool | None, tuple[str, Tone]] = {
 _FIX_LABELS = {"not_needed": "no fix needed", "failed": "not fixed", "partial": "partly fixed"}
 
 
-def command_line(run: Run) -> str:
+def command_line(run: StoredRun) -> str:
     function = JOBS[run.job].function
     words = ["bisect-nn", *[function] * (function != "bisect"), run.arguments["model"]]
     for name, value in run.arguments.items():
@@ -49,7 +49,7 @@ def command_line(run: Run) -> str:
     return shlex.join(words)
 
 
-def outcome_in(results: Path, job: str) -> Outcome | None:
+def outcome_in(results: Path, job: str) -> RunSummary | None:
     """None without a report, as after a crash."""
     try:
         return _outcome(json.loads((results / "report.json").read_bytes()), job)
@@ -57,14 +57,14 @@ def outcome_in(results: Path, job: str) -> Outcome | None:
         return None
 
 
-def _outcome(report: dict[str, Any], job: str) -> Outcome:
+def _outcome(report: dict[str, Any], job: str) -> RunSummary:
     if job == "precision":
         models = (report["result"],) if report["result"] else ()
-        return Outcome(*_LIMIT_LABELS[report["met"]], (), models)
+        return RunSummary(*_LIMIT_LABELS[report["met"]], (), models)
     findings = report.get("findings", ())
     repros = tuple((finding["title"], finding["repro"]) for finding in findings if finding["repro"])
     if fix := report.get("fix"):
         status, parts = fix["status"], tuple(part["model"] for part in fix["parts"])
-        return Outcome(_FIX_LABELS.get(status, status), _TONES.get(status, "open"), repros, parts)
+        return RunSummary(_FIX_LABELS.get(status, status), _TONES.get(status, "open"), repros, parts)
     label = count(len(findings), "finding") if findings else report["verdict"]
-    return Outcome(label, _TONES.get(report["verdict"], "open"), repros, is_mapped=bool(report.get("mapping")))
+    return RunSummary(label, _TONES.get(report["verdict"], "open"), repros, is_mapped=bool(report.get("mapping")))

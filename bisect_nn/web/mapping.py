@@ -7,18 +7,18 @@ from pathlib import Path
 
 import msgspec
 
+from bisect_nn.commands.compare.corrections import MAPPING, write_mapping
+from bisect_nn.commands.compare.results import Link
 from bisect_nn.report.sheets import read_rows
 from bisect_nn.report.text import plain
-from bisect_nn.web.store import Run, Store
-from bisect_nn.workflows.compare.corrections import MAPPING, write_mapping
-from bisect_nn.workflows.compare.results import Link
+from bisect_nn.web.store import Store, StoredRun
 
 MAP = "map.csv"  # in a run's folder: the map that it was given
 _MAPPED_FIELDS = ("a", "b", "a.dump", "b.dump", "model_b")
 
 
 class Editor:
-    def __init__(self, run: Run, path: Path) -> None:
+    def __init__(self, run: StoredRun, path: Path) -> None:
         links = [
             msgspec.convert({"status": "unmatched"} | row, Link) for _, row in read_rows(path, ("tensor", "source"))
         ]
@@ -30,13 +30,13 @@ class Editor:
         self.open = sum(row.status != "matched" for row in self.rows)
 
     @classmethod
-    def of(cls, store: Store, run: Run) -> "Editor | None":
+    def of(cls, store: Store, run: StoredRun) -> "Editor | None":
         if run.is_active or (run.outcome and not run.outcome.is_mapped):
             return None
         paths = store.results(run) / MAPPING, store.folder(run) / MAP
         return next((cls(run, path) for path in paths if path.exists()), None)
 
-    def apply(self, form: Mapping[str, str], store: Store, run: Run) -> Run:
+    def apply(self, form: Mapping[str, str], store: Store, run: StoredRun) -> StoredRun:
         """`run` with the mapping in `form`, whose fields go by row number and hold names as the page spells them."""
         spelled, corrections, rows = {plain(source): source for source in self.sources}, dict(self.corrections), []
         for k, row in enumerate(self.rows):
@@ -49,14 +49,14 @@ class Editor:
         return _with_map(store, replace(run, corrections=corrections), [*rows, *self.unused])
 
 
-def _with_map(store: Store, run: Run, links: Iterable[Link]) -> Run:
+def _with_map(store: Store, run: StoredRun, links: Iterable[Link]) -> StoredRun:
     path = store.folder(run) / MAP
     path.parent.mkdir(exist_ok=True)
     write_mapping(path, links)
     return replace(run, arguments=run.arguments | {"map": str(path)})
 
 
-def carried_over(store: Store, earlier: Run, run: Run) -> Run:
+def carried_over(store: Store, earlier: StoredRun, run: StoredRun) -> StoredRun:
     """The whole mapping for the same arrays. For others only the user's own rows, so that new arrays are matched."""
     rows = [
         Link("a" if key[0] == "a" else "b", key[2:], source, "matched" if source else "unmatched", layout)

@@ -8,15 +8,15 @@ from pathlib import Path
 from flask import Blueprint, abort, redirect, render_template, request, send_file, send_from_directory, url_for
 from flask.typing import ResponseReturnValue
 
-from bisect_nn.errors import UsageError
-from bisect_nn.report.script import LOCAL_PATHS
+from bisect_nn.commands.compare.output import ALL_INPUTS
+from bisect_nn.core.errors import UsageError
+from bisect_nn.onnx_search.repro.script import LOCAL_PATHS
 from bisect_nn.report.text import plain
 from bisect_nn.web import child, mapping, uploads
 from bisect_nn.web.form import Form
 from bisect_nn.web.jobs import command_line
 from bisect_nn.web.site import scratch, site
-from bisect_nn.web.store import Model, Run
-from bisect_nn.workflows.compare.output import ALL_INPUTS
+from bisect_nn.web.store import Model, StoredRun
 
 models = Blueprint("models", __name__)
 runs = Blueprint("runs", __name__, url_prefix="/runs/<key>")
@@ -80,7 +80,7 @@ def submit(key: str) -> ResponseReturnValue:
     return _start(run) if run else (_form_page(form), REFUSED)
 
 
-def _start(run: Run) -> ResponseReturnValue:
+def _start(run: StoredRun) -> ResponseReturnValue:
     site().store.save(run)
     return redirect(url_for("runs.show_run", key=run.id), 303)
 
@@ -94,7 +94,7 @@ def delete_model(key: str) -> ResponseReturnValue:
     return redirect(url_for(".home"), 303)
 
 
-def _run(key: str) -> Run:
+def _run(key: str) -> StoredRun:
     return site().store.runs.get(key) or abort(404, "There is no such run. It may have been deleted.")
 
 
@@ -173,7 +173,7 @@ def inputs_zip(key: str) -> ResponseReturnValue:
     return _send_zip(run, uploads.files_in(site().store.results(run) / "inputs"), "inputs")
 
 
-def _send_zip(run: Run, files: Sequence[Path], what: str) -> ResponseReturnValue:
+def _send_zip(run: StoredRun, files: Sequence[Path], what: str) -> ResponseReturnValue:
     store, path = site().store, scratch() / "download.zip"
     with zipfile.ZipFile(path, "w") as archive:
         for each in files:

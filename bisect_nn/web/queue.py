@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from bisect_nn.errors import Stopped, UsageError
-from bisect_nn.progress import Progress
-from bisect_nn.scope import Scope, overtime, raise_if_stopped
+from bisect_nn.core.errors import Stopped, UsageError
+from bisect_nn.core.progress import Progress
+from bisect_nn.core.scope import Scope, overtime, raise_if_stopped
 from bisect_nn.web import child
 from bisect_nn.web.jobs import JOBS, outcome_in
-from bisect_nn.web.store import Run, State, Store
+from bisect_nn.web.store import State, Store, StoredRun
 from bisect_nn.workers.child import Child, Died, Failed
 
 _TICK = 0.1
@@ -41,11 +41,11 @@ class Queue:
                 if is_cut_short and (outcome := outcome_in(self._store.results(run), run.job)):
                     self._store.runs[run.id] = replace(run, outcome=outcome)
 
-    def active(self) -> list[Run]:
+    def active(self) -> list[StoredRun]:
         """The running one first."""
         return [run for run in reversed(self._store.newest_runs()) if run.is_active]
 
-    def cancel(self, run: Run, at_once: bool = False) -> None:
+    def cancel(self, run: StoredRun, at_once: bool = False) -> None:
         """A running job gets time to save what it has found, however often this is asked, unless `at_once`."""
         with self._lock:
             run = self._store.runs[run.id]
@@ -62,7 +62,7 @@ class Queue:
                 self._end(self._store.runs[run.id], state, message)
             time.sleep(_TICK)
 
-    def _run(self, run: Run, scope: Scope) -> tuple[State, str]:
+    def _run(self, run: StoredRun, scope: Scope) -> tuple[State, str]:
         def watch() -> None:
             if scope.stop_reason and not self.why_stopping:
                 self.why_stopping = _SERVER_STOPPED
@@ -96,7 +96,7 @@ class Queue:
         if self._listener:
             self._listener(progress)
 
-    def _end(self, run: Run, state: State, message: str) -> None:
+    def _end(self, run: StoredRun, state: State, message: str) -> None:
         with self._lock:
             if self.why_stopping:
                 state, message = "cancelled", self.why_stopping

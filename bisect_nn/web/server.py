@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_nn.errors import UsageError
-from bisect_nn.progress import Progress
-from bisect_nn.scope import Scope
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.progress import Progress
+from bisect_nn.core.scope import Scope
 
 DEFAULT_OUT = "bisect-nn-serve"
 DEFAULT_MAX_UPLOAD, DEFAULT_MAX_UNPACKED = 4096, 16384  # in MB
@@ -51,8 +51,8 @@ def serve(
         ) from None
     from bisect_nn.web.app import create_app
     from bisect_nn.web.queue import SHUTDOWN_SECONDS, Queue
-    from bisect_nn.web.sides import Sides
-    from bisect_nn.web.site import Site
+    from bisect_nn.web.sides import OfferedSides
+    from bisect_nn.web.site import SiteState
     from bisect_nn.web.store import Store
     from bisect_nn.web.uploads import Limits
 
@@ -63,12 +63,12 @@ def serve(
             raise UsageError(f"{flag} is {value}. Give 1 or more.")
     limits, token = Limits(max_upload, max_unpacked), secrets.token_hex(24)
     with Scope(grace=SHUTDOWN_SECONDS) as scope, scope.interruptible():
-        sides = Sides([side] if isinstance(side, str) else side, python, scope)
+        sides = OfferedSides([side] if isinstance(side, str) else side, python, scope)
         with Store(Path(out)) as store:
             queue = Queue(store, progress)
             try:
                 server = waitress.create_server(
-                    create_app(Site(store, queue, sides, limits, jobs), token),
+                    create_app(SiteState(store, queue, sides, limits, jobs), token),
                     host=LOOPBACK,
                     port=port,
                     threads=8,

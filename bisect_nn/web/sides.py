@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from bisect_nn import runtimes
+from bisect_nn.backends import registry
 from bisect_nn.backends.protocol import Option
-from bisect_nn.errors import UsageError
-from bisect_nn.runtimes.spec import (
+from bisect_nn.backends.spec import (
     EVERY_SIDE,
     Spec,
     find_backend,
@@ -17,8 +16,9 @@ from bisect_nn.runtimes.spec import (
     options_of,
     parse_spec,
 )
-from bisect_nn.scope import Scope
-from bisect_nn.settings import Settings
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.scope import Scope
+from bisect_nn.core.settings import Settings
 from bisect_nn.web import child
 
 
@@ -42,14 +42,14 @@ def _page_options(name: str) -> list[Option]:
     return [row for row in rows if row.key in keys and row.key != "frontend"]  # the page takes ONNX alone
 
 
-class Sides:
+class OfferedSides:
     """`backends` has the name of the backend for each side on offer, and `options` what the page may set for each."""
 
     def __init__(self, given: Sequence[str], python: str | None, scope: Scope) -> None:
         self._python, self._scope = python, scope
         self._versions: Future[dict[str, str | None]] | None = None
         self._given = {text: parse_spec(text) for text in given}
-        usable = [name for name in runtimes.names() if not _needs_a_flag(name)]
+        usable = [name for name in registry.names() if not _needs_a_flag(name)]
         self.backends = {key: spec.name for key, spec in self._given.items()} | {name: name for name in usable}
         self.options = {name: _page_options(name) for name in self.backends.values()}
         self.with_options(Settings.a, {})  # checks `python`

@@ -7,21 +7,21 @@ from pathlib import Path
 from flask import current_app, g
 
 from bisect_nn.web.queue import Queue
-from bisect_nn.web.sides import Sides
+from bisect_nn.web.sides import OfferedSides
 from bisect_nn.web.store import Store
 from bisect_nn.web.uploads import Limits
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteState:
     store: Store
     queue: Queue
-    sides: Sides
+    sides: OfferedSides
     limits: Limits
     jobs: int | None
 
 
-def site() -> Site:
+def site() -> SiteState:
     return current_app.extensions["site"]
 
 

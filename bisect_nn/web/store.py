@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from filelock import FileLock, Timeout
 
-from bisect_nn.errors import UsageError
+from bisect_nn.core.errors import UsageError
 from bisect_nn.report.files import write_json
 
 FORMAT_VERSION = 1
@@ -48,7 +48,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunSummary:
     """The few facts of a report that the pages show around it."""
 
     label: str
@@ -59,7 +59,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     id: str
     created: float
     model: str  # its id
@@ -72,7 +72,7 @@ class Run:
     started: float | None = None
     ended: float | None = None
     message: str = ""
-    outcome: Outcome | None = None
+    outcome: RunSummary | None = None
     number: int = 0  # for people
     schema_version: int = FORMAT_VERSION
 
@@ -81,7 +81,7 @@ class Run:
         return self.state in ("queued", "running")
 
 
-T = TypeVar("T", Model, Run)
+T = TypeVar("T", Model, StoredRun)
 MARK = ".bisect-nn-serve"
 
 
@@ -110,7 +110,9 @@ class Store:
         for name in "incoming", "models", "runs":
             (self.root / name).mkdir(exist_ok=True)
         self.models = self._load("models/*/model.json", Model)
-        self.runs = {key: run for key, run in self._load("runs/*/run.json", Run).items() if run.model in self.models}
+        self.runs = {
+            key: run for key, run in self._load("runs/*/run.json", StoredRun).items() if run.model in self.models
+        }
         self._numbers = itertools.count(max((run.number for run in self.runs.values()), default=0) + 1)
         for run in (run for run in reversed(self.newest_runs()) if not run.number):
             with suppress(OSError):
@@ -130,7 +132,7 @@ class Store:
                     found[record.id] = record
         return found
 
-    def folder(self, record: Model | Run) -> Path:
+    def folder(self, record: Model | StoredRun) -> Path:
         return self.root / "models" / record.id if isinstance(record, Model) else self.run_folder(record.id)
 
     def run_folder(self, key: str) -> Path:
@@ -138,8 +140,8 @@ class Store:
 
     def new_run(
         self, key: str, model: Model, job: str, sides: tuple[str, str], form: dict[str, str], arguments: dict[str, Any]
-    ) -> Run:
-        return Run(key, time.time(), model.id, job, sides, form, arguments, number=next(self._numbers))
+    ) -> StoredRun:
+        return StoredRun(key, time.time(), model.id, job, sides, form, arguments, number=next(self._numbers))
 
     def model_path(self, model: Model) -> Path:
         return self.folder(model) / "model" / model.file
@@ -147,13 +149,13 @@ class Store:
     def uploads(self, model: Model) -> Path:
         return self.folder(model) / "uploads"
 
-    def results(self, run: Run) -> Path:
+    def results(self, run: StoredRun) -> Path:
         return self.folder(run) / "out"
 
-    def log(self, run: Run) -> Path:
+    def log(self, run: StoredRun) -> Path:
         return self.folder(run) / "log.txt"
 
-    def save(self, record: Model | Run) -> None:
+    def save(self, record: Model | StoredRun) -> None:
         self.folder(record).mkdir(exist_ok=True)
         if isinstance(record, Model):
             write_json(self.folder(record) / "model.json", record)
@@ -162,11 +164,11 @@ class Store:
             write_json(self.folder(record) / "run.json", record)
             self.runs[record.id] = record
 
-    def newest_runs(self, model: Model | None = None) -> list[Run]:
+    def newest_runs(self, model: Model | None = None) -> list[StoredRun]:
         runs = [run for run in list(self.runs.values()) if model is None or run.model == model.id]
         return sorted(runs, key=lambda run: -run.created)
 
-    def delete_run(self, run: Run) -> None:
+    def delete_run(self, run: StoredRun) -> None:
         """With the uploads that no other run uses."""
         del self.runs[run.id]
         model = self.models[run.model]

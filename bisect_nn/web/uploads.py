@@ -12,9 +12,9 @@ from pathlib import Path
 
 from werkzeug.datastructures import FileStorage
 
-from bisect_nn.errors import UsageError, listing
-from bisect_nn.frontends.torch.request import is_pytorch
-from bisect_nn.tensors.files import npz_members
+from bisect_nn.core.errors import UsageError, listing
+from bisect_nn.core.files import npz_members
+from bisect_nn.pytorch.request import is_pytorch
 
 MOST_FILES = 50_000
 MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")

@@ -22,9 +22,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from bisect_nn.errors import CannotRun, Stopped, UsageError, full_disk_explained
-from bisect_nn.runtimes import child_environment
-from bisect_nn.scope import TICK, raise_if_stopped
+from bisect_nn.backends.registry import child_environment
+from bisect_nn.core.errors import CannotRun, Stopped, UsageError, full_disk_explained
+from bisect_nn.core.scope import TICK, raise_if_stopped
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_nn.runtimes import backend_class
+from bisect_nn.backends.rewritten import backend_class
 from bisect_nn.workers.child import answer_calls, named, receive, receive_with_fds, send
 
 _POLL_SECONDS = 0.1

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from bisect_nn.errors import CannotRun, full_disk_explained
+from bisect_nn.core.errors import CannotRun, full_disk_explained
 
 _MAP_FIXED = 0x10  # Python's mmap cannot choose an address
 _FILE_PREFIX = "bisect-nn-paged-"

@@ -12,8 +12,8 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bisect_nn.errors import Stopped, UsageError
-from bisect_nn.runtimes.spec import Spec
+from bisect_nn.backends.spec import Spec
+from bisect_nn.core.errors import Stopped, UsageError
 from bisect_nn.workers import forkserver
 from bisect_nn.workers.child import Child, receive, send
 from bisect_nn.workers.forkserver import Ending, Order

@@ -18,20 +18,20 @@ from weakref import WeakValueDictionary
 
 from bisect_nn.backends.abilities import Followable, HasPasses, ListsOps, View, Watch
 from bisect_nn.backends.protocol import Coverage
+from bisect_nn.backends.spec import BELIEVED_SIDE, Spec
+from bisect_nn.core import store
+from bisect_nn.core.errors import CannotRun, Stopped, UsageError
+from bisect_nn.core.results import Failure, Source
+from bisect_nn.core.scope import TICK, raise_if_stopped, result_of
 from bisect_nn.environments.active import active_python
-from bisect_nn.errors import CannotRun, Stopped, UsageError
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
-from bisect_nn.results import Failure, Source
-from bisect_nn.runtimes.spec import TRUSTED, Spec
-from bisect_nn.scope import TICK, raise_if_stopped, result_of
-from bisect_nn.tensors import store
 from bisect_nn.workers import worker as inside
 from bisect_nn.workers.child import Call, call_of, converse, name_of
 from bisect_nn.workers.forkserver import Ending
 from bisect_nn.workers.memory import return_freed_memory
 from bisect_nn.workers.pool import Pool, Worker
-from bisect_nn.workers.worker import Entries, Kept, OnDisk, Raised, Seen, Stage, Watching, task
+from bisect_nn.workers.worker import BackendError, Entries, Kept, OnDisk, Seen, StageBegun, Watching, task
 
 T = TypeVar("T")
 # A crash that may be another model's doing is forgiven only after this many good runs in new processes.
@@ -47,13 +47,13 @@ _OnSeen = Callable[[Entries | None], None]
 @dataclass(frozen=True)
 class Result:
     failure: Failure | None = None
-    runs: list[dict[str, store.Held]] = field(default_factory=list)  # one for each repeat
+    runs: list[dict[str, store.LazyValue]] = field(default_factory=list)  # one for each repeat
     notes: tuple[str, ...] = ()
     coverage: Coverage = field(default_factory=Coverage)
     seconds: tuple[float, ...] = ()  # of each repeat; reading and writing tensors counts only in a watched one
 
     @property
-    def outputs(self) -> dict[str, store.Held]:
+    def outputs(self) -> dict[str, store.LazyValue]:
         return self.runs[0]
 
 
@@ -215,7 +215,7 @@ class Runner:
         return self._once((spec, case.compile_key, "ops"), lambda: self.ask_about(spec, "optimised_ops", case))
 
     def follow_import(
-        self, spec: Spec, case: Case, recorded: Mapping[str, store.Held], static: Collection[str]
+        self, spec: Spec, case: Case, recorded: Mapping[str, store.LazyValue], static: Collection[str]
     ) -> Followed | None:
         """How the importer holds each tensor, and the error at each node that it refuses. None if it cannot tell."""
 
@@ -238,7 +238,9 @@ class Runner:
         """Run a script in a new process. Returns its exit status, None after `timeout`, and what it printed."""
         log = self._new_pack()
         Path(log.path).touch()
-        ending = self._exchange(TRUSTED, call_of(inside.run_script, str(path), Path(log.path)), timeout, True).ending
+        ending = self._exchange(
+            BELIEVED_SIDE, call_of(inside.run_script, str(path), Path(log.path)), timeout, True
+        ).ending
         return ending.status if ending else None, Path(log.path).read_text(errors="replace")
 
     def _new_pack(self) -> store.Pack:
@@ -295,8 +297,8 @@ class Runner:
             if time.monotonic() > began + _LEFT_TO_FINISH_SECONDS:
                 raise_if_stopped(is_starting=False)
 
-        def on_event(event: Stage | Seen | Kept | Coverage | str) -> None:
-            if isinstance(event, Stage):
+        def on_event(event: StageBegun | Seen | Kept | Coverage | str) -> None:
+            if isinstance(event, StageBegun):
                 reply.stage = event.name
                 with self._lock:
                     self.compiles[spec] += event.is_new_compile
@@ -324,9 +326,9 @@ class Runner:
             if isinstance(error, TimeoutError):
                 return replace(reply, failure=Failure("timeout", reply.stage, f"no answer in {timeout:g} s"))
             raise
-        worker.is_for_one_use |= isinstance(value, Raised) and value.spoils_worker
+        worker.is_for_one_use |= isinstance(value, BackendError) and value.spoils_worker
         self.pool.give_back(spec, worker)
-        if isinstance(value, Raised):
+        if isinstance(value, BackendError):
             return replace(reply, failure=replace(value.failure, stage=reply.stage), usage=value.usage)
         return replace(reply, value=value)
 

@@ -24,10 +24,10 @@ import onnx
 
 from bisect_nn.backends.abilities import Followable, Following, Unseen, View, WatchedJob, WatchedRun, Witness
 from bisect_nn.backends.protocol import Backend, Coverage, Job, Run
-from bisect_nn.errors import UsageError, without_local_paths
-from bisect_nn.results import Failure, Kind, Source
-from bisect_nn.runtimes import backend_class
-from bisect_nn.tensors import store
+from bisect_nn.backends.rewritten import backend_class
+from bisect_nn.core import store
+from bisect_nn.core.errors import UsageError, without_local_paths
+from bisect_nn.core.results import Failure, Kind, Source
 from bisect_nn.workers.child import Call, P, R, name_of, tell
 from bisect_nn.workers.memory import return_freed_memory
 
@@ -55,7 +55,7 @@ class Watching:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageBegun:
     name: str
     is_new_compile: bool = False
 
@@ -71,7 +71,7 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Raised:
+class BackendError:
     failure: Failure
     usage: str | None  # the message, if it was a UsageError
     spoils_worker: bool  # after an illegal address, every later CUDA call in that process fails
@@ -95,7 +95,7 @@ def task(function: Callable[Concatenate[Backend, P], R], /, *args: P.args, **kwa
     return Call(name_of(function), args, kwargs)
 
 
-def perform(target: str, options: dict[str, str], log: Path, task: Call[R]) -> R | Raised:
+def perform(target: str, options: dict[str, str], log: Path, task: Call[R]) -> R | BackendError:
     _print_to(log)
     backend = None
     try:
@@ -106,7 +106,7 @@ def perform(target: str, options: dict[str, str], log: Path, task: Call[R]) -> R
     except Exception as error:
         traceback.print_exc()
         usage = str(error) if isinstance(error, UsageError) else None
-        return Raised(_failure_from(error, backend), usage, backend is not None and backend.uses_device)
+        return BackendError(_failure_from(error, backend), usage, backend is not None and backend.uses_device)
     finally:
         sys.stdout.flush()
 
@@ -164,7 +164,7 @@ def _job(case: OnDisk, until: str = "run", say: Callable[[str | Coverage], None]
     def stage(name: str) -> None:
         if STAGES.index(name) > STAGES.index(until):
             raise _FarEnough
-        tell(Stage(name))
+        tell(StageBegun(name))
 
     feeds = store.read(case.feeds)
     shapes = {name: tuple(value.shape) for name, value in feeds.items() if isinstance(value, store.TENSOR)}
@@ -199,7 +199,7 @@ def run(
         tell(Kept(list(_compiled)))
     if until != "run":
         return []
-    tell(Stage("run"))
+    tell(StageBegun("run"))
     compiled, names, _ = _compiled[key]
     results = []
     for repeat in range(repeats):
@@ -231,7 +231,7 @@ def _compile(backend: Backend, case: OnDisk, key: str, until: str, watching: Wat
     # Only small models are worth their memory once the search has moved on.
     for old in [k for n, k in enumerate(reversed(_compiled)) if k.endswith("large") or n + 1 >= KEPT_COMPILES]:
         del _compiled[old]
-    tell(Stage("compile", is_new_compile=True))
+    tell(StageBegun("compile", is_new_compile=True))
     _compiled[key] = _Compiled(backend.compile(job), [entry.name for entry in job.skeleton.graph.output], said)
 
 
@@ -261,7 +261,7 @@ def _run_watched(run: Run, names: list[str], case: OnDisk, watching: Watching) -
     return None
 
 
-def _normalised(value: Any) -> store.Held:
+def _normalised(value: Any) -> store.LazyValue:
     if isinstance(value, dict):  # a map, from the classical ML ops
         value = [np.array(list(value)), np.array(list(value.values()))]
     if isinstance(value, list | tuple):

@@ -5,7 +5,7 @@ import signal
 from dataclasses import replace
 
 from bisect_nn.backends.abilities import WatchedRun
-from bisect_nn.runtimes.tvm import Tvm
+from bisect_nn.backends.tvm.backend import Tvm
 
 
 class IllWatched(Tvm):

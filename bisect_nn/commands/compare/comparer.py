@@ -1,0 +1,369 @@
+"""The steps of a comparison."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import onnx
+
+from bisect_nn.backends.spec import Spec
+from bisect_nn.commands.compare.corrections import Unmapped
+from bisect_nn.commands.compare.dumps import read_dump
+from bisect_nn.commands.compare.feeds import FITTING, GivenInputs, choose_samples, inputs_in
+from bisect_nn.commands.compare.mapping import best_fit, compared_tensors, fitted
+from bisect_nn.commands.compare.measuring import LocalErrors, entrances, halving_tensors, next_given, row_of, with_local
+from bisect_nn.commands.compare.plain_runs import PlainRun, PlainRuns, at_the_sizes_of
+from bisect_nn.commands.compare.reach import Reach, ranked
+from bisect_nn.commands.compare.results import EXIT_CODES, Comparison, Link, MatchedShare, Row, Span, Verdict
+from bisect_nn.commands.compare.second_model import HALF_FACTOR, SecondModel, past_the_names, tolerance_factor
+from bisect_nn.commands.compare.sides import Mapper, Tensors, fill_from_backend
+from bisect_nn.core.errors import CannotRun, Stopped, Stuck, UsageError, listing
+from bisect_nn.core.progress import Progress
+from bisect_nn.core.results import SIDES, BackendInfo, SideName
+from bisect_nn.core.scope import in_parallel, overtime, raise_if_stopped
+from bisect_nn.core.store import LazyValue
+from bisect_nn.core.tolerance import Tolerance, compare_all, error_of
+from bisect_nn.graph.index import Graph
+from bisect_nn.graph.inputs import Sample
+from bisect_nn.graph.load import load_graph
+from bisect_nn.onnx_search.probe.recording import Believed, Recording, expose
+from bisect_nn.report.text import dims_label, message_of
+from bisect_nn.run import Run
+
+MOST_RANKED = 10
+
+
+@dataclass(frozen=True)
+class CompareRequest:
+    model: Path | onnx.ModelProto
+    sides: Mapping[SideName, Spec | Path]  # a path is a dump
+    model_b: Path | onnx.ModelProto | None
+    corrections: Path | None
+    inputs: GivenInputs
+
+
+class Comparer:
+    """Each step leaves what it has learnt in the fields, so a comparison that is stopped still has a result."""
+
+    def __init__(self, request: CompareRequest, run: Run) -> None:
+        self.request, self.settings, self.out = request, run.settings, run.out
+        self.runner = runner = run.runner
+        self.specs = {side: spec for side, spec in request.sides.items() if isinstance(spec, Spec)}
+        self.believed = Believed.beside(list(self.specs.values()))
+        runner.pool.warm([self.believed.spec, *self.specs.values()])
+        if request.model_b and "b" not in self.specs:
+            raise UsageError("--model-b is run on side b, which is a dump. Give a backend as --b, or drop --model-b.")
+        graph = load_graph(request.model, runner.scratch)
+        self.copy = load_graph(request.model_b, runner.scratch) if request.model_b else None
+        self.graph, fixed = at_the_sizes_of(self.copy, graph) if self.copy else (graph, {})
+        self.dumps = {s: read_dump(p, runner.scratch / "dump") for s, p in request.sides.items() if isinstance(p, Path)}
+        self.mapped = [side for side in SIDES if side in self.dumps or (side == "b" and self.copy)]
+        if request.corrections and not self.mapped:
+            raise UsageError("--map is for a dump or --model-b. Two backends on one model share its names.")
+        self.sample = Sample({}, "not chosen yet", ())
+        self.names = compared_tensors(self.graph)
+        self.notes = [note for dump in self.dumps.values() for note in dump.notes]
+        self.notes += [f"The second model takes only {dims_label(fixed)}."] if fixed else []
+        self.plain_runs, self.attempts = PlainRuns(self.graph, self.copy, self.specs, runner), list[PlainRun]()
+        self.elsewhere: str | None = None  # how the sides differ, when the given inputs agree
+        self.dims: dict[str, int] | None = None
+        self.stage = "start backends"
+        self.versions: dict[SideName, str] = {}
+        self.sides = {side: Tensors() for side in SIDES}
+        self.rows: dict[str, Row] = {}
+        self.weights: list[Row] = []
+        self.span: Span | None = None
+        self.doubts: list[str] = []  # why even a whole table proves nothing
+        self.stop_reason: str | None = None  # set when the table is not whole
+        self._second: SecondModel | None = None
+
+    @property
+    def progress(self) -> Progress:
+        left = max(side.nodes_left for side in self.sides.values()) or len(self.graph.operators)
+        if self.stage == "measure":
+            left = max(1, len(self.names) - len(self.rows))
+        return Progress(self.stage, left, self.runner.compiles.copy().total())
+
+    def run(self) -> Comparison:
+        try:
+            self.versions = dict(zip(self.specs, in_parallel(self.runner.version, self.specs.values()), strict=True))
+            self.stage, dumps, specs = "choose inputs", list(self.dumps.values()), list(self.specs.values())
+            samples, for_branches, untested = choose_samples(self.graph, self.request.inputs, dumps, self.runner, specs)
+            self.notes += untested
+            self._tabulate(self._worst_of(samples))
+            if not self.dumps and not self._has_random_ops():
+                self._look_beyond(for_branches)
+        except Stopped as reason:
+            self.stop_reason = self.stop_reason or str(reason)
+        return self._conclude()
+
+    def _has_random_ops(self) -> bool:
+        return bool(self.graph.random or (self.copy and self.copy.random))
+
+    def _try(self, sample: Sample) -> PlainRun:
+        self.attempts.append(attempt := self.plain_runs.run(sample, self._tolerance()[0], self.sides["b"].links))
+        return attempt
+
+    def _worst_of(self, samples: Sequence[Sample]) -> Sample:
+        if not samples[1:]:
+            return samples[0]
+        self.notes.append(f"The outputs were compared on {len(samples)} samples, to choose the worst for the table.")
+        return max(map(self._try, samples), key=lambda attempt: (attempt.differs, attempt.error)).sample
+
+    def _look_beyond(self, for_branches: Sequence[Sample]) -> None:
+        """One sample that agrees is not the model. The table is made anew on the first other one that does not."""
+        if self._unresolved() or self._try(self.sample).failures or self._differs():
+            return
+        self.stage = "try other sizes"
+        try:
+            attempts = map(self._try, chain(for_branches, self.plain_runs.resized(self.sample)))
+            attempt = next((each for each in attempts if each.differs), None)
+        except Stopped as reason:
+            raise Stopped(f"the given inputs agree, but {reason} before other sizes were tried") from None
+        if attempt is None:
+            return
+        where = f"at {dims_label(attempt.sample.dims)}" if attempt.sample.dims else f"on inputs {attempt.sample.source}"
+        failures = [f"side {side} fails to {f.stage}: {message_of(f)}" for side, f in attempt.failures.items()]
+        if failures[1:] or any(failure.kind == "timeout" for failure in attempt.failures.values()):
+            self.doubts.append(f"the given inputs agree, but {where} {failures[0]}")
+            return
+        self.dims = attempt.sample.dims
+        self.elsewhere = f"The given inputs agree, but {where} {next(iter(failures), 'the outputs differ.')}"
+        if not failures:
+            self._tabulate(attempt.sample)
+
+    def _tabulate(self, sample: Sample) -> None:
+        self.stage, self.sample, self.sides = "run the model", sample, {side: Tensors() for side in SIDES}
+        self.rows, self.weights = {}, []
+        try:
+            recording = self.believed.record(self.graph, sample.feeds, self.runner)
+        except Stuck as reason:
+            if sample.clash:
+                raise UsageError(f"{sample.clash} Give inputs in which it has one size.") from None
+            raise CannotRun(f"{reason}. Check the model and its inputs.") from None
+        if sample.clash:
+            self.notes.append(f"{sample.clash} The model runs all the same. Check the inputs.")
+        self._collect(recording)
+        with overtime():
+            self._measure()
+            reach = self._find_divergent(recording)
+        self._rank(reach)
+
+    def _collect(self, recording: Recording) -> None:
+        self.stage, graph, spill = "run both sides", self.graph, self.runner.scratch / "fit"
+        mapper = Mapper(graph, recording.values, self.names, self.request.corrections, self.mapped)
+        for side, dump in self.dumps.items():
+            self.sides[side] = mapper.map(side, [e for e in dump.entries if e.tensor not in graph.inputs], spill)
+            held = inputs_in(graph, dump, self.sample.feeds)
+            if compare_all(held, self.sample.feeds, Tolerance(factor=HALF_FACTOR)):
+                self.sides[side].values |= held  # or the first op would be blamed for them
+                self.notes.append(f"The dump of side {side} holds other inputs than those that you gave.")
+        self._require_mapping()
+
+        def run_side(side: SideName) -> None:
+            try:
+                if side == "b" and self.copy:
+                    self.sides[side] = self._run_copy(self.copy, mapper, spill)
+                    return
+                pinned = {name: recording.values[name] for i in graph.random for name in graph.used_writes(i)}
+                fill_from_backend(self.sides[side], graph, self.sample.feeds, self.specs[side], self.runner, pinned)
+                self.sides[side].note_fusion(Tolerance())
+            except Stopped as reason:  # the other side keeps what it has, too
+                self.stop_reason = str(reason)
+
+        in_parallel(run_side, self.specs)
+        self._require_mapping()
+
+    def _require_mapping(self) -> None:
+        if problems := dict.fromkeys(problem for side in self.sides.values() for problem in side.problems):
+            raise Unmapped("\n".join(problems))
+
+    def _run_copy(self, copy: Graph, mapper: Mapper, spill: Path) -> Tensors:
+        graph, own = self.graph, Tensors()
+        fill_from_backend(own, copy, self.plain_runs.feeds_of_b(self.sample), self.specs["b"], self.runner, {})
+        own.note_fusion(Tolerance(factor=tolerance_factor(graph, copy)))
+        self._second = SecondModel(copy, own.values)
+        entries = self._second.entries()
+        add_renamed = partial(past_the_names, graph, mapper.expected, copy, entries, self._rerun)
+        found = mapper.map("b", entries, spill, add_renamed)
+        sources = {link.tensor: link.source for link in found.links if link.tensor in found.values}
+        for name, source in sources.items():
+            if source in own.plain_outputs and (fit := best_fit(own.plain_outputs[source], mapper.expected[name])):
+                found.plain_outputs[name] = fitted(own.plain_outputs[source], mapper.expected[name], fit.layout)
+        lost = [name for name in graph.computed_outputs if name not in sources]
+        if lost and not set(sources.values()).issuperset(copy.computed_outputs):
+            self.doubts.append(f"no output of the second model matches {listing(lost)}")
+        return replace(found, hides_fusion=own.hides_fusion, failure=own.failure, notes=own.notes, idle=own.idle)
+
+    def _rerun(self, nodes: Sequence[int], values: Mapping[str, LazyValue]) -> Mapping[str, LazyValue]:
+        nodes = [node for node in nodes if node not in self.graph.random]
+        with suppress(Stuck):
+            return expose(self.graph, nodes, values, self.runner, [self.believed.spec], split_on_error=False)[0]
+        return {}
+
+    def _measure(self) -> None:
+        self.stage, graph, tolerance = "measure", self.graph, self._tolerance()[0]
+        a, b = (self.sides[side].values for side in SIDES)
+        renamed = {link.tensor: link.source for link in self.links if link.source != link.tensor}
+        for name in (name for name in self.names if name in a and name in b):
+            raise_if_stopped()
+            row = row_of(name, graph.describe([graph.producer[name]])[0], a[name], b[name], tolerance)
+            self.rows[name] = replace(row, source=renamed.get(name, ""))
+        if not self.rows and not self.stop_reason:
+            raise Unmapped("The two sides have no tensor of the model in common, so there is nothing to compare.")
+        if self._second:
+            self._measure_copy(self._second, tolerance)
+
+    def _measure_copy(self, second: SecondModel, tolerance: Tolerance) -> None:
+        graph, sources = self.graph, {link.tensor: link.source for link in self.sides["b"].links}
+        for name in (name for name, source in sources.items() if second.is_rounded_later(source)):
+            for row in (self.rows[each] for each in next_given(graph, name, self.rows)):
+                self.rows[row.tensor] = replace(row, note=row.note or f"it includes the rounding of '{name}' to float8")
+        for name, ours, theirs in second.weight_pairs(graph, sources):
+            raise_if_stopped()
+            reader = graph.describe(graph.consumers.get(name, [])[:1])
+            self.weights.append(row_of(name, next(iter(reader), None), ours, theirs, tolerance))
+
+    def _find_divergent(self, recording: Recording) -> Reach:
+        """The rows change only at the end: a local error that nothing has checked names no op."""
+        self.stage, graph, tolerance = "run each node again", self.graph, self._tolerance()[0]
+        local = {
+            side: LocalErrors(graph, {**self.sample.feeds, **tensors.values}, self.runner, recording.runner, tolerance)
+            for side, tensors in self.sides.items()
+        }
+        for side in self.mapped:
+            local[side].drop_misnamed()
+        rows = {name: with_local(row, local) for name, row in self.rows.items()}
+        reach = Reach(graph, rows, local, recording.values, self.runner, self.believed.spec)
+        reach.excuse_harmless(tolerance)
+        self.rows = rows
+        if first := next((row for row in rows.values() if row.divergent), None):
+            side = first.worse_side
+            nodes = local[side].found[first.tensor].span
+            halving = halving_tensors(graph, nodes, local[side].misnamed) if side in self.dumps else ()
+            self.span = Span(graph.describe(nodes), entrances(graph, nodes), halving)
+        return reach
+
+    def _rank(self, reach: Reach) -> None:
+        self.stage = "rank"
+        with suppress(Stopped):  # the verdict does not depend on it
+            reach.trace_the_rest()
+        if reach.untraced:
+            self.notes.append(f"The effect on the outputs is not known for {reach.untraced} nodes' own errors.")
+
+    def _tolerance(self) -> tuple[Tolerance, str]:
+        tolerance = Tolerance(self.settings.rtol, self.settings.atol)
+        factor = tolerance_factor(self.graph, self.copy) if self.copy else 1
+        factor = max(factor, HALF_FACTOR if any(side.is_half for side in self.sides.values()) else 1)
+        if tolerance.is_users or factor == 1:
+            return tolerance, str(tolerance)
+        return tolerance.times(factor), f"a relative error of {factor * 1e-4:g}, since one side has fewer bits"
+
+    def _unresolved(self) -> str | None:
+        """Why agreement has not been shown, whatever the table says."""
+        for side, tensors in self.sides.items():
+            if failure := tensors.failure:
+                return f"side {side} fails to {failure.stage} the model as it is: {failure.message[:300]}"
+        idle = [tensors.idle for tensors in self.sides.values() if tensors.idle]
+        return self.stop_reason or next(iter(self.doubts + idle), None)
+
+    def _may_be_of_other_inputs(self) -> bool:
+        """Generated inputs are the dump's own only if the device was given them."""
+        if not self.dumps or self.sample.recipe is None:
+            return False
+        made = set(self.sample.recipe.names)
+        for index in self.graph.operators:
+            if not made.isdisjoint(self.graph.reads[index]):
+                made.update(name for name in self.graph.writes[index] if name not in self.graph.static)
+        rows = [row for row in self.rows.values() if row.tensor in made]
+        return bool(rows) and all(row.accumulated_error > FITTING for row in rows)
+
+    def _outputs(self) -> tuple[dict[str, LazyValue], dict[str, LazyValue]]:
+        """Those that both sides have."""
+        a, b = ({**self.sides[side].values, **self.sides[side].plain_outputs} for side in SIDES)
+        names = [name for name in self.graph.outputs if name in a and name in b]
+        return {name: a[name] for name in names}, {name: b[name] for name in names}
+
+    def _differs(self) -> bool:
+        (outputs, others), rows = self._outputs(), self.rows.values()
+        # Where no output or no local error speaks for a tensor, its own difference counts.
+        ends = [
+            row
+            for row in rows
+            if row.tensor in outputs
+            or not (self.stop_reason or row.harmless or row.misnamed or (outputs and row.local_error is not None))
+        ]
+        differs = any(row.divergent for row in rows) or any(row.share_over_tolerance for row in ends)
+        return differs or compare_all(outputs, others, self._tolerance()[0]) is not None
+
+    def _conclude(self) -> Comparison:
+        request, sides, rows = self.request, self.sides, self.rows.values()
+        (outputs, others), differs = self._outputs(), self._differs() or self.elsewhere is not None
+        if self._may_be_of_other_inputs():
+            differs, self.span = False, None
+            self.doubts.append(
+                "the inputs were generated, and nothing in the dump agrees with them. "
+                "Give the inputs that it was made from with --inputs"
+            )
+        verdict: Verdict = "diverges" if differs else "unresolved" if self._unresolved() else "agree"
+        if self._has_random_ops():
+            self.notes.append(
+                "The model has random ops, so only these inputs were compared. "
+                "Backends share one draw; a dump or a second model has its own."
+            )
+        return Comparison(
+            verdict=verdict,
+            exit_code=EXIT_CODES[verdict],
+            model=_name_of(request.model),
+            model_b=_name_of(request.model_b) if request.model_b else None,
+            backends={side: _info(request.sides[side], self.versions.get(side, "unknown")) for side in SIDES},
+            inputs=self.sample.source,
+            input_files={},
+            tolerance=self._tolerance()[1],
+            output_errors={name: error_of(value, others[name]) for name, value in outputs.items()},
+            first_divergent=next((row.tensor for row in rows if row.divergent and differs), None),
+            span=self.span,
+            ranking=tuple(row.tensor for row in ranked(rows)[:MOST_RANKED]),
+            unfinished=self._unresolved(),
+            hides_fusion=tuple(side for side in SIDES if sides[side].hides_fusion),
+            mapping={side: _coverage(sides[side].links) for side in self.mapped if sides[side].links},
+            skipped=tuple(problem for dump in self.dumps.values() for problem in dump.skipped),
+            notes=(
+                *self.sample.notes,
+                *dict.fromkeys(self.notes),
+                *(f"Side {s}: {note}" for s in SIDES for note in sides[s].notes),
+            ),
+            tensors=tuple(rows),
+            weights=tuple(self.weights),
+            out=self.out,
+            tried=self.plain_runs.tried(self.attempts),
+            dims=self.dims,
+            elsewhere=self.elsewhere,
+        )
+
+    @property
+    def links(self) -> list[Link]:
+        if self.mapped:
+            return [link for side in self.mapped for link in self.sides[side].links]
+        return [Link("b", name, name, "matched", note="by name") for name in self.names]
+
+
+def _name_of(model: Path | onnx.ModelProto) -> str:
+    return model.name if isinstance(model, Path) else "model"
+
+
+def _info(source: Spec | Path, version: str) -> BackendInfo:
+    if isinstance(source, Path):
+        return BackendInfo("dump", f"dump:path={source.resolve().name}", "")
+    return BackendInfo(source.name, source.public, version)
+
+
+def _coverage(links: Sequence[Link]) -> MatchedShare:
+    def having(status: str) -> tuple[str, ...]:
+        return tuple(link.tensor or link.source for link in links if link.status == status)
+
+    matched, total = len(having("matched")), sum(bool(link.tensor) for link in links)
+    return MatchedShare(matched, total, matched / total, having("unmatched"), having("ambiguous"), having("unused"))

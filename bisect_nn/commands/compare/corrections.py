@@ -1,0 +1,73 @@
+"""mapping.csv: written for the user to correct, and read back."""
+
+import unicodedata
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from bisect_nn.commands.compare.mapping import best_fit, describe
+from bisect_nn.commands.compare.results import Link
+from bisect_nn.core.errors import InSeveralLines
+from bisect_nn.core.results import SIDES, SideName
+from bisect_nn.core.store import LazyValue
+from bisect_nn.report.files import write_text
+from bisect_nn.report.sheets import csv_text, read_rows
+
+MAPPING = "mapping.csv"
+COLUMNS = ("side", "tensor", "source", "layout", "status", "note", "holds")
+
+
+class Unmapped(InSeveralLines):
+    """Nothing can be compared until the user has corrected the mapping."""
+
+
+def write_mapping(path: Path, links: Iterable[Link]) -> None:
+    write_text(path, csv_text(COLUMNS, ([getattr(link, column) for column in COLUMNS] for link in links)))
+
+
+def read_corrections(
+    path: Path,
+    side: SideName,
+    sides: Sequence[SideName],
+    tensors: Mapping[str, LazyValue],
+    arrays: Mapping[str, LazyValue],
+) -> tuple[dict[str, Link], list[str]]:
+    """The user's rows for one of the mapped `sides`, by tensor, and all that is wrong with them."""
+    links, problems = dict[str, Link](), []
+    for line, row in read_rows(path, ("tensor", "source")):
+        own = row.get("side", "").lower() or (sides[0] if len(sides) == 1 else "")
+        tensor, source = _as_spelled(row.get("tensor", ""), tensors), _as_spelled(row.get("source", ""), arrays)
+        if not tensor or (own in SIDES and own != side) or (tensor in links and not source):
+            continue
+        if own != side:
+            problem = f"The side is {own!r}. Write a or b."
+        elif tensor not in tensors:
+            problem = f"The model has no tensor {tensor!r} to compare."
+        elif tensor in links and links[tensor].source not in ("", source):
+            problem = f"{tensor!r} already has the source {links[tensor].source!r}. Keep one of the rows."
+        else:
+            asked = Link(side, tensor, source, "wrong", row.get("layout", "").upper())
+            links[tensor] = _checked(asked, tensors[tensor], arrays)
+            problem = links[tensor].note if links[tensor].status == "wrong" else ""
+        problems += [f"{path.name}, line {line}: {problem}"] * bool(problem)
+    return links, problems
+
+
+def _checked(link: Link, expected: LazyValue, arrays: Mapping[str, LazyValue]) -> Link:
+    if not link.source:
+        return Link(link.side, link.tensor, "", "unmatched", note="left out in the map")
+    if link.source not in arrays:
+        return replace(link, note=f"Side {link.side} has no array {link.source!r}.")
+    if link.layout not in ("", "NCHW", "NHWC"):
+        return replace(link, note=f"The layout is {link.layout!r}. Write NHWC or NCHW, or leave it empty.")
+    fit = best_fit(arrays[link.source], expected, {"": None, "NCHW": ""}.get(link.layout, link.layout))
+    if fit is None:
+        found = describe(arrays[link.source]) + f" in {link.layout}" * bool(link.layout)
+        return replace(link, note=f"{link.source!r} is {found}, and {link.tensor!r} is {describe(expected)}.")
+    return replace(link, status="matched", layout=fit.layout, note="from the map")
+
+
+def _as_spelled(name: str, known: Container[str]) -> str:
+    """macOS and some editors store an accent apart from its letter."""
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next((spelling for spelling in spellings if spelling in known), name)

@@ -1,0 +1,1 @@
+"""Other ways to write an op. `table.py` lists them."""

@@ -1,0 +1,78 @@
+"""The searches of `fix`, which stop sooner than the main command's."""
+
+import math
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from bisect_nn.core.errors import Stopped, Stuck
+from bisect_nn.core.results import Finding
+from bisect_nn.graph.case import Case
+from bisect_nn.graph.index import Graph
+from bisect_nn.graph.inputs import Sample
+from bisect_nn.graph.sizes import open_dims
+from bisect_nn.onnx_search.findings import make_findings
+from bisect_nn.onnx_search.locate.ledger import Ledger, Settled
+from bisect_nn.onnx_search.locate.method import next_step
+from bisect_nn.onnx_search.locate.scanner import Scanner
+from bisect_nn.onnx_search.locate.search import Guesser, Search
+from bisect_nn.onnx_search.method import search_samples
+from bisect_nn.onnx_search.probe.pair import Outcome, Pair
+from bisect_nn.onnx_search.probe.prober import LookAhead
+from bisect_nn.onnx_search.session import Session, Subject
+
+
+class _UntilAnError(Guesser):
+    """The cured model is run as a whole next, so a compile of the rest of this one would be wasted."""
+
+    def step_ends(self, search: Search, ledger: Ledger) -> None:
+        if not ledger.unopened and any(not cause.outcome.differs for cause in ledger.causes):
+            raise Stopped("the error was located")
+
+
+class FirstSearch(Guesser):
+    """Once there is something to cure, it leaves half of the budget for that.
+
+    It also ends at an error in the arithmetic on open sizes. All of that is redone at once, which ends the others.
+    """
+
+    def __init__(self, session: Session, guesser: Guesser) -> None:
+        self._guesser, self._halfway = guesser, session.run.started + (session.settings.budget or math.inf) / 2
+        self._has_open_dims = bool(open_dims(session.graph, session.sample))
+
+    def look_ahead(self) -> LookAhead:
+        return self._guesser.look_ahead()
+
+    def run_begins(self, search: Search, scanner: Scanner) -> None:
+        self._guesser.run_begins(search, scanner)
+
+    def run_ends(self, search: Search, outcome: Outcome) -> None:
+        self._guesser.run_ends(search, outcome)
+
+    def step_ends(self, search: Search, ledger: Ledger) -> None:
+        if ledger.causes and next_step(ledger) and time.monotonic() > self._halfway:
+            raise Stopped("the search has used its half of the budget")
+        if self._has_open_dims and not ledger.unopened and next_step(ledger) and any(map(_is_in_sizes, ledger.causes)):
+            raise Stopped("fix ended the search at an error in the shape arithmetic, all of which it rewrites")
+        self._guesser.step_ends(search, ledger)
+
+
+def _is_in_sizes(cause: Settled) -> bool:
+    sizes = cause.graph.static - cause.graph.constant
+    return not cause.outcome.differs and any(not sizes.isdisjoint(node.outputs) for node in cause.nodes)
+
+
+def search_again(session: Session, pair: Pair, case: Case) -> list[Finding]:
+    """On a changed model, with the session's workers, limits and remembered results. Raises Stuck for a doubt."""
+    settings, progress = replace(session.settings, shrink=False), replace(session.progress, steps=[])
+    subject = Subject(
+        session.name, Graph(case.model, case.folder), (Sample(dict(case.feeds), session.sample.source, ()),)
+    )
+    inner = Session(replace(session.run, settings=settings, progress=progress), subject)
+    inner.pair = pair
+    ledgers = search_samples(inner, _UntilAnError())
+    found = make_findings(inner, ledgers, Path(tempfile.mkdtemp(dir=session.runner.scratch)), ())
+    if not found and (doubts := [ledger.doubt.reason for ledger in ledgers if ledger.doubt]):
+        raise Stuck(doubts[0])
+    return [each.finding for each in found]

@@ -1,0 +1,68 @@
+"""The search: take the step that the ledger calls for, until nothing in it is open."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from bisect_nn.core.errors import Stuck
+from bisect_nn.graph import ops
+from bisect_nn.onnx_search.locate import agreement, bodies, by_bisection, by_scan, causes, consequences, failures
+from bisect_nn.onnx_search.locate.ledger import Doubt, Fault, Ledger, State
+from bisect_nn.onnx_search.locate.search import Search
+
+Step = Callable[[Search, Ledger], None]
+MOST_VISITS = 3  # to one state of the ledger. More mean that the steps go round in a circle.
+
+
+def locate_faults(search: Search, ledger: Ledger) -> None:
+    """Pinning one fault can uncover another, so the steps loop. One that is stuck costs only its own nodes."""
+    visits: Counter[int] = Counter()
+    while step := next_step(ledger):
+        visits[state := hash((ledger.state, search.pair))] += 1
+        if visits[state] > MOST_VISITS:
+            ledger.give_up(ledger.left_open, search.doubt("the fault comes back although its nodes were left out"))
+            break
+        try:
+            step(search, ledger)
+        except Stuck as reason:
+            ledger.give_up(ledger.region, search.doubt(reason))
+            ledger.unsettled, ledger.unexplained = [], None
+        if search.pair.is_symbolic and ledger.failing and not ledger.unsettled and (ledger.region or ledger.deferred):
+            # Recorded values have fixed sizes, so below a pinned node the model is no longer the symbolic one.
+            ledger.mark(ledger.failing, State.PINNED)
+            if untested := ledger.left_open:
+                ledger.give_up(untested, Doubt("with symbolic dims, they cannot be tested until that error is gone"))
+        search.guesser.step_ends(search, ledger)
+    consequences.merge(search, ledger)
+
+
+def next_step(ledger: Ledger) -> Step | None:
+    if ledger.unsettled:
+        return causes.settle
+    if region := ledger.region:
+        if (rest := ledger.rest) is None:
+            return Search.probe_rest
+        if rest.agrees:
+            return agreement.accept
+        if not rest.differs:
+            return failures.locate
+        if not ledger.graph.random.isdisjoint(region):
+            return pin
+        return by_bisection.locate if ledger.scanned.issuperset(region) else by_scan.locate
+    if ledger.unexplained:
+        return causes.require_explanation
+    if ledger.deferred:
+        return lambda _, ledger: ledger.resume_deferred()
+    return partial(bodies.search_next, locate_faults) if ledger.unopened else None
+
+
+def pin(search: Search, ledger: Ledger) -> None:
+    graph = search.graph
+    for node in sorted(graph.random.intersection(ledger.region)):
+        ledger.mark([node], State.PINNED)
+        if graph.has_body(node):
+            ledger.unopened.append((node, None))
+        elif graph.nodes[node].op_type in ops.RANDOM:  # its values are chance, but its shape and dtype are not
+            mismatch = search.prober.probe([node]).mismatch
+            if mismatch and mismatch.kind in ("shape", "dtype"):
+                ledger.add_fault(Fault(((node,),)))

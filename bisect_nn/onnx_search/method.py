@@ -1,0 +1,133 @@
+"""The method."""
+
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from bisect_nn.core.errors import Stopped, Stuck
+from bisect_nn.core.results import Report
+from bisect_nn.core.scope import Scope, overtime
+from bisect_nn.onnx_search import rounds
+from bisect_nn.onnx_search.conclusion import write_report
+from bisect_nn.onnx_search.findings import make_findings
+from bisect_nn.onnx_search.locate import causes
+from bisect_nn.onnx_search.locate.agreement import hidden_faults
+from bisect_nn.onnx_search.locate.ledger import Doubt, Ledger, verdict_of
+from bisect_nn.onnx_search.locate.method import locate_faults
+from bisect_nn.onnx_search.locate.search import Guesser, Search
+from bisect_nn.onnx_search.prefetch import prefetch
+from bisect_nn.onnx_search.probe.noise import look_closer
+from bisect_nn.onnx_search.probe.steadiness import require_no_chance_failure
+from bisect_nn.onnx_search.probe.telling_inputs import into_other_branches
+from bisect_nn.onnx_search.rounds import Round
+from bisect_nn.onnx_search.session import Session
+
+
+def find_faults(session: Session, known: Collection[str] = ()) -> Report:
+    """Writes the report and the repros. Bugs with a `known` fingerprint are not shrunk."""
+    with prefetch(session, known) as guesser:
+        ledgers = search_samples(session, guesser, beyond=True)
+    found = make_findings(session, ledgers, session.run.staging, known)  # diagnose, shrink, verify
+    return write_report(session, ledgers, found)  # the verdict follows from the ledgers alone
+
+
+def search_samples(session: Session, guesser: Guesser, beyond: bool = False) -> list[Ledger]:
+    """A ledger for each of `session.rounds`. With `beyond`, samples that agree are not taken for the whole model."""
+    ledgers: list[Ledger] = []
+    search, pending = None, _rounds_to_search(session, ledgers, beyond)
+    try:
+        session.start_backends()
+        for each in pending:
+            session.rounds.append(each)
+            ledgers.append(Ledger(each.graph, each.is_extra))  # all open, which means unresolved
+            search = Search(each.graph, each.sample.feeds, each.pair, session.settings.strategy, session.progress)
+            search.guesser, search.looks_inside = guesser, each.looks_inside
+            search.confirm(ledgers[-1], None if each.is_extra else partial(session.confirm, each.sample))
+            locate_faults(search, ledgers[-1])
+            session.note_tried(each, ledgers[-1].symptom)
+            search = None
+        if _agree(ledgers):
+            require_no_chance_failure(session.pair)
+    except (Stopped, Stuck) as reason:
+        pending.close()
+        if not ledgers:
+            session.rounds.append(Round(session.graph, session.sample, session.pair))
+            ledgers.append(Ledger(session.graph))
+        ledgers[-1].add_doubt(search.doubt(reason) if search else Doubt(str(reason)))
+        with suppress(Stopped, Stuck), overtime():  # what was located is still worth a finding
+            if search:
+                causes.settle(search, ledgers[-1])
+    return ledgers
+
+
+def _agree(ledgers: Sequence[Ledger]) -> bool:
+    return verdict_of(ledgers) in ("agree", "noise")
+
+
+def _rounds_to_search(session: Session, ledgers: Sequence[Ledger], beyond: bool) -> Generator[Round, None, None]:
+    """`ledgers` grows by one for each round."""
+    for k, sample in enumerate(session.samples):
+        yield Round(session.graph, sample, session.pair, looks_inside=beyond and not k and sample.is_generated)
+        if ledgers[-1].causes and not session.has_other_branches:
+            return
+    if not _agree(ledgers):
+        return
+    session.require_tested()
+    first, outcome = session.rounds[0], ledgers[0].symptom
+    if not beyond or outcome is None:
+        return
+    if outcome.agrees:
+        yield from _differing(
+            session, ledgers, [[*rounds.second_runs(first, outcome), *rounds.more_draws(first, outcome)]]
+        )
+    if _agree(ledgers) and first.looks_inside:
+        yield from _for_hidden_faults(session, ledgers, first)
+    if _agree(ledgers):
+        session.progress.update("try other sizes")
+        try:
+            yield from _differing(session, ledgers, rounds.at_other_sizes(first, verdict_of(ledgers) == "noise"))
+        except Stopped as reason:
+            raise Stopped(f"the given inputs agree, but {reason} before other sizes were tried") from None
+    if _agree(ledgers) and session.untested:
+        session.progress.update("try other branches")
+        sides = [first.pair.a, first.pair.b]
+        others, session.untested = into_other_branches(first.graph, session.compared, session.runner, sides)
+        yield from _differing(
+            session, ledgers, [[Round(first.graph, each, first.pair, is_extra=True) for each in others]]
+        )
+
+
+def _for_hidden_faults(session: Session, ledgers: Sequence[Ledger], first: Round) -> Iterator[Round]:
+    """Generated values are not the user's, so a wrong op counts even where a later one hides it on them."""
+    if first.sample.instead_of and not hidden_faults(ledgers[0]):
+        yield replace(first, sample=first.sample.instead_of, is_extra=True)
+    looked = [ledger for each, ledger in zip(session.rounds, ledgers, strict=True) if each.looks_inside]
+    if hidden := [(ledger, fault) for ledger in looked for fault in hidden_faults(ledger)]:
+        yield from _differing(session, ledgers, [[*rounds.with_other_values(first)]])
+        if _agree(ledgers):
+            ledger, fault = hidden[0]
+            reason = (
+                f"{fault.nodes[-1].op_type} gives different values on identical inputs, and a later op hides that on "
+                "all the generated ones. Give --inputs to see whether it matters on real ones"
+            )
+            ledger.add_doubt(Doubt(reason, (fault.nodes, fault.outcome.case)))
+
+
+def _differing(session: Session, ledgers: Sequence[Ledger], groups: Sequence[Sequence[Round]]) -> Iterator[Round]:
+    """Those that need a search, until one ends in a fault or a doubt. The groups run side by side."""
+    with Scope() as scope:
+        for group in groups if session.runner.pool.jobs > 1 and len(groups) > 1 else ():
+            scope.start(_until_one_differs, group)
+        for each in (each for group in groups for each in group):
+            outcome = each.judge()
+            if outcome.agrees and not look_closer(outcome, each.pair):
+                session.note_tried(each, outcome)
+            elif outcome.testable:
+                yield each
+                if not _agree(ledgers):
+                    return
+
+
+def _until_one_differs(group: Sequence[Round]) -> None:
+    all(each.judge().agrees for each in group)

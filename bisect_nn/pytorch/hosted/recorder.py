@@ -1,0 +1,189 @@
+"""Records an eager run: each operator, its line, and its results."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bisect_nn.core.results import PyTorchLine
+from bisect_nn.pytorch.flow import Dataflow, Operation
+from bisect_nn.pytorch.hosted.arrays import tensors_of
+from bisect_nn.pytorch.hosted.lines import line_of_stack
+
+# Where a tensor lives is no part of what an operator computes.
+_PLACEMENT = ("device", "pin_memory", "layout", "generator")
+_AS_WRITTEN = {"aten.is_nonzero.default": "if {}: pass"}
+_TESTS = tuple(
+    getattr(torch.ops.aten, name).default for name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose")
+)
+
+
+class Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, module: torch.nn.Module, keep: Callable[[str, torch.Tensor], None], objects: list[Any]) -> None:
+        """`keep` is given each tensor under its name, before anything can write into it."""
+        super().__init__()
+        self._keep, self._objects = keep, objects
+        self._modules = {id(each): name for name, each in module.named_modules()}
+        self._state = {id(each): name for name, each in (*module.named_parameters(), *module.named_buffers())}
+        self._operations: list[Operation] = []
+        self._weights: dict[str, str] = {}
+        self._count = 0
+        self._names = WeakIdKeyDictionary()  # a tensor's name, and the last write into its memory at that time
+        self._last_write: dict[int, Operation] = {}
+
+    def record(self, inputs: Sequence[torch.Tensor], run: Callable[[], Any]) -> Dataflow:
+        names = tuple(self._name(tensor, "x") for tensor in inputs)
+        with self._active():
+            result = run()
+        outputs = tuple(map(self._read, tensors_of(result)))
+        return Dataflow(tuple(self._operations), names, outputs, self._weights)
+
+    @contextmanager
+    def _active(self) -> Iterator[None]:
+        # Autograd's layer would take operators such as `linear` apart, which exporters get whole.
+        with torch._C._AutoDispatchBelowAutograd(), self:
+            yield
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.ops.aten.lift_fresh.default, torch.ops.aten.detach_.default):
+            return function(*args, **kwargs)
+        read = list(tensors_of((args, kwargs)))
+        reads = tuple(dict.fromkeys(map(self._read, read)))
+        shown = [
+            *map(self._literal, args),
+            *(f"{k}={self._literal(v)}" for k, v in kwargs.items() if k not in _PLACEMENT),
+        ]
+        changed = _written_into(function, args, kwargs)
+        changes = tuple(map(self._read, changed))
+        may_draw = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
+        state = torch.get_rng_state() if may_draw else None
+        result = function(*args, **kwargs)
+        made = list(tensors_of(result))
+        if not changed and any(result is tensor for tensor in read):
+            return result
+        op = str(function)
+        is_alias = any(_memory(a) == _memory(b) for a in made for b in read)
+        writes = tuple(self._name(tensor, "t") for tensor in made)
+        names = iter(writes)
+        targets = [next(names) if isinstance(each, torch.Tensor) else "_" for each in _listed(result)]
+        comma = "," * (len(targets) == 1 and isinstance(result, list | tuple))
+        call = _AS_WRITTEN.get(op, f"torch.ops.{op}({{}})").format(", ".join(shown))
+        operation = Operation(
+            reads,
+            writes,
+            line_of_stack(sys._getframe(), op, self._modules),
+            f"{', '.join(targets)}{comma} = {call}" if made else call,
+            state is not None and not torch.equal(state, torch.get_rng_state()),
+            is_alias,
+            changes,
+        )
+        self._operations.append(operation)
+        self._last_write |= {_memory(tensor): operation for tensor in changed}
+        for tensor, name in zip(made, writes, strict=True):
+            self._names[tensor] = name, self._last_write.get(_memory(tensor))
+        return result
+
+    def _name(self, tensor: torch.Tensor, prefix: str) -> str:
+        name, self._count = f"{prefix}{self._count}", self._count + 1
+        self._names[tensor] = name, self._last_write.get(_memory(tensor))
+        self._keep(name, tensor)
+        return name
+
+    def _read(self, tensor: torch.Tensor) -> str:
+        if tensor not in self._names:
+            self._weights[self._name(tensor, "w")] = self._state.get(id(tensor), "")
+        name, seen = self._names[tensor]
+        write = self._last_write.get(_memory(tensor))
+        if write is None or write is seen:
+            return name
+        # It was written into through another view, and so holds a new value.
+        new = self._name(tensor, "t")
+        self._operations.append(Operation((name, *write.writes), (new,), write.line, f"{new} = {name}", is_alias=True))
+        return new
+
+    def _literal(self, value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return self._read(value)
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(self._literal, value))}]"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f'float("{value}")'
+        if isinstance(value, torch.ScriptObject):  # such as packed weights, which have no source
+            self._objects.append(value)
+            return f"objects[{len(self._objects) - 1}]"
+        return '"cpu"' if isinstance(value, torch.device) else repr(value)
+
+
+def _listed(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, list | tuple) else [result]
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def _written_into(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    formals = function._schema.arguments if isinstance(function, torch._ops.OpOverload) else []
+    given = dict(zip((formal.name for formal in formals), args, strict=False)) | dict(kwargs)
+    return list(tensors_of([given.get(f.name) for f in formals if f.alias_info and f.alias_info.is_write]))
+
+
+class Rounder(Recorder):
+    """Moves each result by as much as another order of summing would, to show what the module makes of rounding."""
+
+    def __init__(self, module: torch.nn.Module, keep: Callable[[str, torch.Tensor], None], seed: int) -> None:
+        super().__init__(module, keep, [])
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(function, types, args, kwargs)
+        read = list(tensors_of((args, kwargs)))
+        for tensor in tensors_of(result):
+            is_new = all(_memory(tensor) != _memory(each) for each in read)
+            if is_new and tensor.is_floating_point() and tensor.layout == torch.strided:
+                sway = torch.rand(tensor.shape, generator=self._generator).mul_(4).sub_(2).to(tensor.device)
+                # Whole numbers, such as those of masks and counts, come out exact in any order.
+                sway.mul_(torch.finfo(tensor.dtype).eps).masked_fill_(tensor == tensor.round(), 0)
+                tensor.add_(tensor.nan_to_num().mul_(sway))
+        return result
+
+
+class WeightWrites(TorchDispatchMode):
+    """Copies each weight that an operator is about to write into. Through `.data` that leaves no other mark."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._unwritten = list(weights)
+        self.before: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if written := set(map(_memory, _written_into(function, args, kwargs or {}))):
+            self.before += [(each, each.detach().clone()) for each in self._unwritten if _memory(each) in written]
+            self._unwritten = [each for each in self._unwritten if _memory(each) not in written]
+        return function(*args, **(kwargs or {}))
+
+
+class Decisions(TorchDispatchMode):
+    """Notes each truth value that Python takes from a tensor, as an `if` does."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.taken: list[tuple[PyTorchLine, bool]] = []
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, bool) and function in _TESTS:
+            self.taken.append((line_of_stack(sys._getframe(), None, {}), result))
+        return result

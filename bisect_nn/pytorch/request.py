@@ -1,0 +1,63 @@
+"""What a user asks about a PyTorch module. Imports nothing heavy, since every command first asks if it has one."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.settings import BELIEVED, Settings
+
+FUNCTION = re.compile(r"(?s)(.+\.py)(?::(\w*))?")
+DEFAULT_SIDE = BELIEVED.partition(":")[0]
+
+
+def is_pytorch(model: object) -> bool:
+    if isinstance(model, str | os.PathLike):
+        match = FUNCTION.fullmatch(os.fspath(model))
+        return match is not None and not (match[2] and os.path.lexists(model))  # a file so named is no function
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+@dataclass(frozen=True)
+class Request:
+    """`model` is FILE.py:FUNCTION, or a module whose example is then `inputs`. Any other model is ONNX."""
+
+    model: Any
+    inputs: Any = None
+    shapes: Any = None
+    onnx: str | os.PathLike[str] | None = None
+    b_inputs: Any = None
+    export_options: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        own = {"--onnx": self.onnx, "--b-inputs": self.b_inputs, "export_options": self.export_options}
+        if not self.is_pytorch:
+            for flag in (flag for flag, value in own.items() if value is not None):
+                raise UsageError(f"{flag} goes with a PyTorch module. Give FILE.py:FUNCTION in place of the model.")
+        elif self.is_function and self.export_options is not None:
+            raise UsageError("export_options goes with a module. Let the function return (module, args, options).")
+        elif not self.is_function and self.inputs is None:
+            raise UsageError("A module needs its example: bisect(module, inputs=args).")
+
+    @property
+    def is_pytorch(self) -> bool:
+        return is_pytorch(self.model)
+
+    @property
+    def is_function(self) -> bool:
+        return isinstance(self.model, str | os.PathLike)
+
+    @property
+    def files(self) -> Any:
+        return self.inputs if self.is_function else None
+
+    def sides(self, a: str | None, b: str | None) -> tuple[str, str]:
+        """With their defaults. A module is side a itself, so there the first one is never run."""
+        if not self.is_pytorch:
+            return a or Settings.a, b or Settings.b
+        if a is not None:
+            raise UsageError("Side a is the PyTorch module itself. Leave out --a, and name the runtime with --b.")
+        return Settings.a, b or DEFAULT_SIDE

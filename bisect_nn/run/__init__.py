@@ -1,1 +1,0 @@
-"""One run of a command, from its options to its published folder."""

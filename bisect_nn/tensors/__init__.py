@@ -1,1 +1,0 @@
-"""Reads, makes, stores and compares arrays."""

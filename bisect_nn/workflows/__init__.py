@@ -1,1 +1,0 @@
-"""The commands beside the main one."""
