@@ -1,6 +1,4 @@
-"""Writes JSON so that a kill never leaves half a file, and reads it back. It may have been edited since, or come from a
-stranger.
-"""
+"""Writes files so that a kill never leaves half of one, and reads back JSON that a stranger may have edited."""
 
 import dataclasses
 import json
@@ -21,7 +19,7 @@ FileName = Annotated[str, msgspec.Meta(pattern=r"\A[^\0]+\Z")]
 
 
 def as_json(value: Any) -> Any:
-    """Dataclasses become objects. JSON has no NaN or infinity, so those become null."""
+    """Turns dataclasses into objects, and NaN and infinity, which JSON lacks, into null."""
     if dataclasses.is_dataclass(value):
         fields = [f.name for f in dataclasses.fields(value) if f.metadata.get("json", True)]
         return {name: as_json(getattr(value, name)) for name in sorted(fields, key=lambda n: n != "schema_version")}
@@ -52,7 +50,7 @@ class _Versioned:
 
 
 def read_stored(path: Path, schema: type[T], newest_version: int, fix: str) -> T:
-    """The file as the dataclass `schema`. Fields that a later release added are passed over."""
+    """Reads the file as the dataclass `schema`. Fields that a later release added are passed over."""
     if not path.is_file():  # reading a pipe would never end
         raise UsageError(f"{path} is not a file. {fix}")
     try:

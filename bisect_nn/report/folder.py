@@ -29,7 +29,7 @@ class _Manifest:
 
 
 class OutFolder:
-    """A manifest lists what was written, with a hash of each file, so that a user's edit is noticed."""
+    """Holds a run's files, and a manifest with a hash of each, so that a user's edit is noticed."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class OutFolder:
         adopted: Path | None = None,
         on_kept: Callable[[Path], None] | None = None,
     ) -> None:
-        """`names` are the files that the run is sure to write. Without a `path`, it is a new temporary folder.
+        """Takes `path`, or a new temporary folder, for a run that is sure to write the files `names`.
 
         `adopted` is a file that the user may have edited in place and passed back. It stays as it is.
         With `on_kept`, the last run is moved aside and not replaced, and the function is told where to.
@@ -98,7 +98,7 @@ class OutFolder:
         return {name: digest for name, digest in self._listed().items() if os.path.isfile(self.path / name)}
 
     def is_whole(self) -> bool:
-        """False when a file has gone, as after a kill in the middle of `publish`. Entering refuses an edited one."""
+        """Tells whether all listed files are there, which a kill during `publish` can prevent."""
         return bool(self._listed()) and self._listed() == self._written()
 
     def _refuse_to_overwrite(self, names: Iterable[str]) -> None:
@@ -118,7 +118,7 @@ class OutFolder:
 
     @cached_property
     def aside(self) -> Path:
-        """Where this run keeps the last one."""
+        """The folder in which this run keeps the last one."""
         if not self._holds(EARLIER):
             raise UsageError(f"{self.path / EARLIER} is a link. Move it away, or give another --out.")
         return next(path for n in itertools.count(1) if not os.path.lexists(path := self.path / EARLIER / str(n)))
@@ -158,9 +158,8 @@ class OutFolder:
             for name in self._written():
                 self._remove(name)
             self._list(new)
-            for name in sorted(
-                new, key=lambda name: (name.endswith(".json"), "/" not in name)
-            ):  # the report comes last
+            # The report comes last.
+            for name in sorted(new, key=lambda name: (name.endswith(".json"), "/" not in name)):
                 target = self.path / name
                 target.parent.mkdir(parents=True, exist_ok=True)
                 partial = target.with_name(f".{target.name}.partial")

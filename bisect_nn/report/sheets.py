@@ -21,7 +21,9 @@ _UNSAFE = re.compile(
 
 
 def _guarded(cell: object) -> object:
-    return "'" + cell + "'" * cell[-1].isspace() if isinstance(cell, str) and _UNSAFE.match(cell) else cell
+    if not (isinstance(cell, str) and _UNSAFE.match(cell)):
+        return cell
+    return f"'{cell}'" if cell[-1].isspace() else f"'{cell}"
 
 
 def _unguarded(cell: str) -> str:
@@ -39,7 +41,7 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def read_rows(path: Path, required: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
-    """The rows under the header that has the `required` columns, each with its line number."""
+    """Reads the rows under the header that has the `required` columns, each with its line number."""
     require_content(path, "table")
     text = decoded(path)
     for delimiter in ",;\t|":
@@ -60,7 +62,7 @@ def read_rows(path: Path, required: Sequence[str]) -> list[tuple[int, dict[str, 
 
 
 def decoded(path: Path) -> str:
-    """The text of a file as Windows and spreadsheets save it."""
+    """Reads a file's text, in any encoding that Windows and spreadsheets save."""
     content = path.read_bytes()
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError(f"{path} is a workbook. Save it as plain text, such as CSV.")

@@ -20,10 +20,10 @@ PLAIN_LINE_SECONDS = 5
 
 
 class ProgressLine:
-    """A live line on a terminal. Elsewhere, a plain line for each stage and every few seconds."""
+    """Shows a live line on a terminal. Elsewhere it prints a plain line for each stage and every few seconds."""
 
     def __init__(self, is_stage_alone: bool = False) -> None:
-        """`is_stage_alone` is for commands whose every stage is a sentence worth keeping."""
+        """Prints each stage as a line of its own with `is_stage_alone`, for stages that are worth keeping."""
         self._is_stage_alone = is_stage_alone
         self._console = Console(stderr=True)
         self._spinner = Spinner("dots")

@@ -37,14 +37,19 @@ RESULT_OF = "the result of "  # how a tensor of PyTorch is called, since it has 
 Backends = Mapping[SideName, BackendInfo]
 
 
+def printable(text: str) -> str:
+    """Spells out control and direction characters."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def plain(text: object, most: int = 2000) -> str:
-    """Text from a model or a backend, with control and direction characters spelled out."""
-    shown = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text)[:most])
-    return shown + "…" * (len(str(text)) > most)
+    """Makes text from a model or a backend printable, and cuts it short."""
+    whole = str(text)
+    return printable(whole) if len(whole) <= most else f"{printable(whole[:most])}…"
 
 
 def markdown(text: object) -> str:
-    """Plain text that Markdown, and GitHub's mentions and references, leave alone."""
+    """Escapes text so that Markdown, and GitHub's mentions and references, leave it alone."""
     return re.sub(
         r"[\\`*<>|&~$@#]|\](?=[(\[:])|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.",
         lambda match: f"&#{ord(match[0])};",
@@ -62,7 +67,7 @@ def number(value: float | None) -> str:
 
 
 def count(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
+    return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
 
 
 def node_label(node: Node) -> str:
@@ -71,7 +76,7 @@ def node_label(node: Node) -> str:
 
 
 def nodes_label(nodes: Sequence[Node], most: int = 10) -> str:
-    """The last is always named, since in a chain it is the one that raises."""
+    """Names up to `most` nodes, and always the last, since in a chain it is the one that raises."""
     if len(nodes) <= most:
         return ", ".join(map(node_label, nodes))
     return ", ".join([*map(node_label, nodes[: most - 1]), f"{len(nodes) - most} more", node_label(nodes[-1])])
@@ -88,8 +93,8 @@ def difference_sentence(difference: Difference, a: str, b: str) -> str:
 
 
 def message_of(failure: Failure) -> str:
-    """Whole, since the reason may stand anywhere: runtimes put a C++ signature before it, or a dump after it."""
-    return plain(failure.message, len(failure.message))
+    """Gives the whole message, since runtimes put a C++ signature before the reason, or a dump after it."""
+    return printable(failure.message)
 
 
 def _fails(failure: Failure, backend: BackendInfo) -> str:
@@ -107,7 +112,7 @@ def mismatch_sentence(mismatch: Mismatch, backends: Backends) -> str:
 
 
 def symptom_sentence(report: Report) -> str:
-    """An error that a finding shows is not printed twice."""
+    """Says how the whole model mismatches, without repeating an error that a finding shows."""
     symptom = report.symptom
     if symptom is None:
         return ""
@@ -129,8 +134,8 @@ def headline(report: Report) -> str:
 
 
 def model_sentence(report: Report) -> str:
-    """A module has no nodes until it is exported to ONNX."""
-    nodes = f", {count(report.nodes, 'node')}" * bool(report.nodes or not report.stages)
+    is_only_a_module = report.stages and not report.nodes  # it has no nodes until it is exported to ONNX
+    nodes = "" if is_only_a_module else f", {count(report.nodes, 'node')}"
     return f"{plain(report.model)}{nodes}; inputs: {plain(report.inputs)}"
 
 
@@ -161,7 +166,7 @@ def largest_error_sentence(report: Report) -> str:
 def dims_sentence(finding: Finding) -> str:
     if finding.dims is None:
         return ""
-    when = "when the model is " * (finding.dims == "symbolic") or "at "
+    when = "when the model is " if finding.dims == "symbolic" else "at "
     return f"It shows {when}{dims_label(finding.dims)}."
 
 
@@ -170,34 +175,33 @@ def stages_sentence(report: Report) -> str:
 
 
 def user_lines(finding: Finding) -> list[str]:
-    """Where the user's own code makes the nodes."""
+    """Lists where the user's own code makes the nodes."""
     lines = list(finding.exported_from)
     if where := finding.pytorch:
-        line = f"{where.file}:{where.line}" + f": {where.code}" * bool(where.code) if where.line else ""
+        code = f": {where.code}" if where.code else ""
+        line = f"{where.file}:{where.line}{code}" if where.line else ""
         inside = ", ".join(filter(None, [where.module and f"module {where.module}", where.op]))
         lines = [line, inside, *(lines if is_before_runtime(finding) else ())]
     return [plain(line) for line in lines if line]
 
 
 def is_before_runtime(finding: Finding) -> bool:
-    """Then its stage says who is at fault, and no runtime is."""
+    """Tells whether a stage of the export is at fault, and so no runtime."""
     return finding.stage not in (None, "runtime")
 
 
 def repro_sentence(finding: Finding) -> str:
-    return "verified" + f", {count(finding.repro_elements, 'element')}" * bool(finding.repro_elements)
+    return f"verified, {count(finding.repro_elements, 'element')}" if finding.repro_elements else "verified"
 
 
 def blame_sentence(finding: Finding, backends: Backends) -> str:
     if finding.is_models_fault:
         return "Neither side: the model's own annotations are wrong."
     if finding.blame == "undecided":
-        return "Undecided: " + (
-            "the votes conflict." if any(v.wrong != "undecided" for v in finding.votes) else "no voter could tell."
-        )
-    return "The evidence points to " + (
-        "both sides." if finding.blame == "both" else f"{backends[finding.blame].spec}."
-    )
+        has_votes = any(vote.wrong != "undecided" for vote in finding.votes)
+        return "Undecided: the votes conflict." if has_votes else "Undecided: no voter could tell."
+    blamed = "both sides" if finding.blame == "both" else backends[finding.blame].spec
+    return f"The evidence points to {blamed}."
 
 
 def vote_sentences(finding: Finding, backends: Backends) -> list[str]:
@@ -208,7 +212,8 @@ def vote_sentences(finding: Finding, backends: Backends) -> list[str]:
 
 def origin_sentence(finding: Finding) -> str:
     if finding.origin in ("optimiser", "rewriter"):
-        return f"It lies in the {finding.origin}{': ' * bool(finding.passes)}{', '.join(finding.passes)}."
+        passes = f": {', '.join(finding.passes)}" if finding.passes else ""
+        return f"It lies in the {finding.origin}{passes}."
     failure = finding.mismatch.failure
     if failure and failure.stage == "import" and finding.blame == finding.mismatch.side:
         return "It lies in the importer."
@@ -219,7 +224,7 @@ def size_sentence(finding: Finding, backends: Backends) -> str:
     if loss := finding.precision_loss:
         a, b = backends["a"].spec, backends["b"].spec
         return f"Precision loss: against float64, the relative error is {loss.a:.2g} on {a} and {loss.b:.2g} on {b}."
-    return "It is rounding-sized, but over the tolerance that you set." * finding.rounding_sized
+    return "It is rounding-sized, but over the tolerance that you set." if finding.rounding_sized else ""
 
 
 def root_sentence(finding: Finding) -> str:
@@ -228,20 +233,21 @@ def root_sentence(finding: Finding) -> str:
 
 
 def source_label(source: Source | None) -> str:
-    return plain(f"{source.file}:{source.line}" + f", in {source.symbol}" * bool(source.symbol)) if source else ""
+    symbol = f", in {source.symbol}" if source and source.symbol else ""
+    return plain(f"{source.file}:{source.line}{symbol}") if source else ""
 
 
 def filing_sentences(finding: Finding, backends: Backends) -> str:
-    """What to know before filing it with the blamed project."""
+    """Says what to know before filing it with the blamed project."""
     if finding.blame not in SIDES or is_before_runtime(finding) or finding.origin == "rewriter":
         return ""
     form = find_backend(backends[finding.blame].name)[1].issue_form
     request = "The backend says that it does not support this, so issue.md is a feature request."
-    return " ".join(filter(None, [request * form.is_feature_request(finding), form.contested(finding)]))
+    return " ".join(filter(None, [request if form.is_feature_request(finding) else "", form.contested(finding)]))
 
 
 def next_steps(report: Report) -> list[tuple[str, str]]:
-    """Other commands that suit the result, each with what it does."""
+    """Lists other commands that suit the result, each with what it does."""
     steps = []
     is_direct = "optimiser" not in (report.stages or ["optimiser"])  # from PyTorch to a compiler, without ONNX
     mendable = (each.repro and not each.is_models_fault and each.stage != "capture" for each in report.findings)
@@ -254,16 +260,18 @@ def next_steps(report: Report) -> list[tuple[str, str]]:
     return steps
 
 
-def _names(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(plain(name, 60) for name in names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+def names_label(names: Sequence[str], most: int = 8, longest: int = 60) -> str:
+    listed = ", ".join(plain(name, longest) for name in names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
 
 
 def retained_sentence(finding: Finding) -> str:
     kept = finding.retained
     kinds = {"weights": kept.weights, "inputs": kept.inputs, "files": kept.files}
-    parts = [f"{what} ({_names(names)})" for what, names in kinds.items() if names]
-    parts += ["names"] * kept.names
-    settings = f" It keeps the operators' settings ({_names(kept.settings, 5)})." * bool(kept.settings)
+    parts = [f"{what} ({names_label(names)})" for what, names in kinds.items() if names]
+    if kept.names:
+        parts.append("names")
+    settings = f" It keeps the operators' settings ({names_label(kept.settings, 5)})." if kept.settings else ""
     if parts:
         return f"It still holds your {' and '.join(parts)}: look before you attach it.{settings}"
     return f"It holds none of your weights, inputs or names.{settings}"
@@ -273,17 +281,15 @@ def noise_sentence(noise: Noise) -> str:
     start = f"The sides first part at {node_label(noise.first)}"
     if noise.amplifier is None:
         return f"{start}, and the difference builds up slowly."
-    return (
-        f"{start}, on a rounding tie."
-        if noise.amplifier == noise.first
-        else f"{start}, and {node_label(noise.amplifier)} amplifies it."
-    )
+    if noise.amplifier == noise.first:
+        return f"{start}, on a rounding tie."
+    return f"{start}, and {node_label(noise.amplifier)} amplifies it."
 
 
 def rest_sentence(report: Report) -> str:
     if report.unresolved:
         what = "The other nodes were not shown to agree" if report.findings else "No cause was found"
         return f"{what}: {plain(report.unresolved.reason).rstrip('.')}."
-    return "Given the right results of these nodes, all other nodes agree." * (
-        bool(report.findings) and not report.stages
-    )
+    if report.findings and not report.stages:
+        return "Given the right results of these nodes, all other nodes agree."
+    return ""
