@@ -8,8 +8,9 @@ from bisect_nn.cli.arguments import add_model, add_sides, add_tolerance
 from bisect_nn.commands.check import SKIP_COMMIT, Check, check
 from bisect_nn.core.errors import CannotRun
 from bisect_nn.report import text
+from bisect_nn.report.document import Document, Phrase
 from bisect_nn.report.files import json_text
-from bisect_nn.report.terminal import ProgressLine, say
+from bisect_nn.report.terminal import ProgressLine, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json_text(result), end="")
     else:
-        _print_check(result)
+        show(describe(result))
     if result.exit_code == SKIP_COMMIT:
         return _skip_commit("The repro fails in another way, which hides the answer.")
     return result.exit_code
@@ -44,17 +45,16 @@ def _skip_commit(reason: str) -> int:
     return SKIP_COMMIT
 
 
-def _print_check(result: Check) -> None:
-    a, b = (text.plain(f"{backend.spec} {backend.version}") for backend in result.backends.values())
+def describe(result: Check) -> Document:
+    both = " and ".join(f"{backend.spec} {backend.version}" for backend in result.backends.values())
+    headline, lines = Phrase(f"{both} agree", "good"), []
     if result.mismatch:
-        say(f"{a} and {b} mismatch: {text.mismatch_sentence(result.mismatch, result.backends)}", "red")
-    else:
-        say(f"{a} and {b} agree", "green")
+        headline = Phrase(f"{both} mismatch: {text.mismatch_sentence(result.mismatch, result.backends)}", "bad")
     if result.dims is not None:
-        say(f"The given inputs agree. It shows here: {text.dims_label(result.dims)}.")
+        lines.append(f"The given inputs agree. It shows here: {text.dims_label(result.dims)}.")
     elif not result.mismatch and (sizes := text.tried_sentence(result.tried)):
-        say(f"Sizes tried: {sizes}")
+        lines.append(f"Sizes tried: {sizes}")
     if result.same_fault is False:
-        say("That is not the fault that the repro recorded.")
-    for note in (f"Inputs: {result.inputs}", *result.notes):
-        say(text.plain(note), "dim")
+        lines.append("That is not the fault that the repro recorded.")
+    notes = [Phrase(text.plain(note), "soft") for note in (f"Inputs: {result.inputs}", *result.notes)]
+    return Document(headline, [*lines, *notes])

@@ -15,16 +15,6 @@ from bisect_nn.core.settings import DEFAULT_TRIAGE_BUDGET, Settings
 from bisect_nn.pytorch.request import is_pytorch
 from bisect_nn.workers.pool import Pool
 
-# By name, so that `--help` imports none of them.
-_PRINTERS = {
-    "bisect": "bisect_nn.report.terminal:print_report",
-    "fix": "bisect_nn.commands.fix.output:print_fix",
-    "releases": "bisect_nn.commands.releases.output:print_history",
-    "precision": "bisect_nn.commands.precision.output:print_result",
-    "compare": "bisect_nn.commands.compare.output:print_comparison",
-    "triage": "bisect_nn.commands.triage.output:print_triage",
-}
-
 
 def call(command: str, arguments: argparse.Namespace) -> int:
     flags = {name: value for name, value in vars(arguments).items() if value is not None and name != "json"}
@@ -48,11 +38,14 @@ def call(command: str, arguments: argparse.Namespace) -> int:
 
 def _show(command: str, result: Any, as_json: bool) -> None:
     from bisect_nn.report.files import json_text
+    from bisect_nn.report.terminal import show
 
     if as_json:
         print(json_text(result), end="")
     else:
-        resolve_name(_PRINTERS[command])(result)
+        # By name, so that `--help` imports none of them.
+        module = "report.summary" if command == "bisect" else f"commands.{command}.output"
+        show(resolve_name(f"bisect_nn.{module}:describe")(result))
 
 
 def _bisect(parser: argparse.ArgumentParser) -> None:

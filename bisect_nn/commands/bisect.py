@@ -10,8 +10,9 @@ from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.onnx_search.method import find_faults
 from bisect_nn.onnx_search.session import ModelArgument, Session
 from bisect_nn.pytorch.request import Request
-from bisect_nn.report import text
 from bisect_nn.report.folder import BISECT_NAMES
+from bisect_nn.report.summary import describe
+from bisect_nn.report.terminal import as_text
 from bisect_nn.run import Listener, PathArgument, open_run
 
 
@@ -56,17 +57,11 @@ def bisect(
 
 
 def assert_agree(model: ModelArgument | Any, *arguments: Any, **flags: Any) -> Report:
-    """For test suites. It takes the arguments of `bisect`, and raises AssertionError unless the sides agree, or
-    differ only by rounding. A tolerance of your own is held to in either case.
+    """Raises AssertionError unless the sides agree, or differ only by rounding. It is for test suites, and takes the
+    arguments of `bisect`. A tolerance of your own is held to in either case.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     report = bisect(model, *arguments, **flags)
     if report.exit_code == 0:
         return report
-    lines = [text.headline(report)]
-    for finding in report.findings:
-        where = "; ".join(filter(None, [text.nodes_label(finding.nodes), *text.user_lines(finding)]))
-        lines += [f"- {text.plain(finding.title)}", f"  at {where}. {text.dims_sentence(finding)}".rstrip()]
-        lines += [f"  repro: {text.plain(report.out / finding.repro / 'repro.py')}"] if finding.repro else []
-    lines += [text.rest_sentence(report) if report.unresolved else "", text.plain(report.out / "report.html")]
-    raise AssertionError("\n".join(filter(None, lines)))
+    raise AssertionError(as_text(describe(report)).rstrip())

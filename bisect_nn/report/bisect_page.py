@@ -1,23 +1,22 @@
-"""Writes `report.html`: one file that needs no network."""
+"""Writes `report.html`, and draws its pictures."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 
-from bisect_nn.core.results import Report
+from bisect_nn.core.results import Finding, Report
 from bisect_nn.core.store import LazyValue, fetch
 from bisect_nn.core.tolerance import errors_between
 from bisect_nn.graph.index import Graph, Nodes
-from bisect_nn.report import text
+from bisect_nn.report.document import Picture
 from bisect_nn.report.files import write_text
-from bisect_nn.report.templating import render
+from bisect_nn.report.summary import describe
+from bisect_nn.report.templating import as_page
 from bisect_nn.report.text import plain
 
-MOST_ROWS = 200
 BOX_WIDTH, BOX_HEIGHT, GAP_X, GAP_Y = 132, 38, 14, 22
 MOST_DRAWN, MOST_NEIGHBOURS = 24, 3
 CHART_WIDTH, CHART_HEIGHT, CHART_COLUMNS = 860, 180, 430
@@ -49,23 +48,21 @@ def write_page(
     scans: Sequence[ErrorSeries] = (),
     evidence: Sequence[FindingPicture] = (),
 ) -> None:
-    """Without a `graph` there are no pictures."""
+    """Writes the page of a report. Without a `graph` it has no pictures."""
     charts, pictures = {}, []
     if graph:
         marked = [node for each in evidence for node in each.nodes]
         charts = {s.side: error_chart(graph, {"accumulated": s.accumulated, "local": s.local}, marked) for s in scans}
-        pictures = [
-            (neighbourhood(graph, each.nodes), each.differing and _tensor_picture(*each.differing)) for each in evidence
-        ]
-    findings = list(zip_longest(report.findings, pictures, fillvalue=(None, None)))
-    write_text(
-        path, render("report.html", report=report, findings=findings, charts=charts, text=text, most_rows=MOST_ROWS)
-    )
+        pictures = [_draw(*pair, report, graph) for pair in zip(report.findings, evidence, strict=False)]
+    write_text(path, as_page(describe(report, pictures, charts)))
 
 
-def _tensor_picture(held_a: LazyValue, held_b: LazyValue) -> dict[str, object] | None:
-    a, b = fetch(held_a), fetch(held_b)
-    return tensor_picture(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else None
+def _draw(finding: Finding, evidence: FindingPicture, report: Report, graph: Graph) -> Picture:
+    a, b = map(fetch, evidence.differing) if evidence.differing else (None, None)
+    tensor = tensor_picture(a, b) if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) else None
+    columns = ["one run", "another"] if finding.mismatch.side else [each.spec for each in report.backends.values()]
+    around = neighbourhood(graph, evidence.nodes)
+    return Picture("finding.html", {"around": around, "tensor": tensor, "columns": columns})
 
 
 @dataclass(frozen=True)
@@ -78,7 +75,7 @@ class Box:
 
 
 def neighbourhood(graph: Graph, culprit: Sequence[int]) -> dict[str, object]:
-    """The culprit in rows by depth, between the nodes that feed it and those that read it."""
+    """Lays the culprit out in rows by depth, between the nodes that feed it and those that read it."""
     inside = sorted(culprit)[:MOST_DRAWN]
     before = list(dict.fromkeys(p for i in inside for p in graph.parents(i) if p not in culprit))[:MOST_NEIGHBOURS]
     after = [c for c in dict.fromkeys(c for i in inside for c in graph.children(i)) if c not in (*culprit, *before)]
@@ -110,7 +107,7 @@ def _edge(start: Box, end: Box, skips_rows: bool) -> str:
 
 
 def error_chart(graph: Graph, series: Mapping[str, Mapping[int, float]], marked: Sequence[int]) -> dict[str, object]:
-    """Errors along the graph on a log scale. A column shows the worst of its nodes, so size does not matter."""
+    """Plots errors along the graph on a log scale. A column shows the worst of its nodes, so size does not matter."""
 
     def x(node: int) -> float:
         return round((node + 0.5) / len(graph.nodes) * CHART_WIDTH, 1)
@@ -134,7 +131,7 @@ def error_chart(graph: Graph, series: Mapping[str, Mapping[int, float]], marked:
 
 
 def tensor_picture(a: np.ndarray, b: np.ndarray, most_rows: int = 8) -> dict[str, object]:
-    """Where two tensors of one shape differ, over their last two longer axes, and their worst elements."""
+    """Maps where two tensors of one shape differ, over their last two longer axes, and lists the worst elements."""
     errors = errors_between(a, b)
     size = np.array(errors.absolute, np.float64)
     if errors.nonfinite is not None:

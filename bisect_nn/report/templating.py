@@ -1,10 +1,11 @@
-"""Renders the templates. Pages escape everything by default."""
+"""Renders the templates, and with them a document as a page. Pages escape everything by default."""
 
 from functools import cache
 
 import jinja2
 
 from bisect_nn.report import text
+from bisect_nn.report.document import Document, shown
 
 
 @cache
@@ -18,15 +19,22 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {name: getattr(text, name) for name in text.FILTERS}
+    filters = text.plain, text.printable, text.number, text.node_label, text.markdown
+    environment.filters |= {each.__name__: each for each in filters} | {"count_of": text.count}
+    environment.globals |= {"shown": shown, "render": render}
     return environment
 
 
 def precompile_for_findings() -> None:
     """Compiles the templates that a bisect run with findings renders, so that it can be done during a wait."""
-    for template in "repro.py.jinja", "issue.md.jinja", "base.html", "report.html":
+    for template in "repro.py.jinja", "issue.md.jinja", "page.html", "blocks.html", "finding.html", "search.html":
         _environment().get_template(template)
 
 
 def render(template: str, /, **values: object) -> str:
     return _environment().get_template(template).render(**values)
+
+
+def as_page(document: Document) -> str:
+    """Renders a document as one HTML file that needs no network."""
+    return render("page.html", document=document)

@@ -1,21 +1,21 @@
-"""Progress and summaries for the terminal. Everything goes through `Text`, so a name is never markup."""
+"""Shows progress, and renders a document for the terminal. Everything goes through `Text`, so nothing is markup."""
 
+import io
 import time
-from collections.abc import Iterable
-from pathlib import Path
 
+import rich.table
 from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
-from rich.table import Table
 from rich.text import Text
 
 from bisect_nn.core.progress import Progress
-from bisect_nn.core.results import Finding, Report
 from bisect_nn.report import text
+from bisect_nn.report.document import Block, Code, Document, Fact, FileLinks, Phrase, Section, Table, shown
 
-COLOURS = {"agree": "green", "noise": "yellow", "diverges": "red", "unresolved": "magenta"}
-MOST_PLACES, MOST_HARMLESS = 3, 5
+STYLES = {"good": "green", "warn": "yellow", "bad": "red", "open": "magenta", "soft": "dim", "strong": "bold"}
+STYLES["alert"] = "bold yellow"
+INDENT = 13  # of the text beside a label
 PLAIN_LINE_SECONDS = 5
 
 
@@ -56,93 +56,57 @@ def say(line: str = "", style: str = "") -> None:
     Console().print(Text(line, style), soft_wrap=True)
 
 
-def rows(entries: Iterable[tuple[str, str]]) -> None:
-    """Labelled lines. They wrap only on a terminal, so that a log can be searched."""
-    console, shown = Console(), [(label, value) for label, value in entries if value]
-    if not console.is_terminal:
-        for label, value in shown:
-            say(f"  {label:<11}{value}")
-        return
-    table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
-    table.add_column(style="dim", width=9)
-    table.add_column(overflow="fold")
-    for label, value in shown:
-        table.add_row(Text(label), Text(value))
-    console.print(table)
+def show(document: Document, console: Console | None = None) -> None:
+    console = console or Console()
+    if document.opening:
+        _print(console, document.opening)
+        console.print()
+    console.print(_text(document.headline), style="bold", soft_wrap=True)
+    _print(console, [document.rows, document.sections, Section("", Phrase(document.closing, "soft"))])
 
 
-def print_report(report: Report) -> None:
-    for warning in report.warnings:
-        say(text.plain(warning), "bold yellow")
-    say(text.headline(report), f"bold {COLOURS[report.verdict]}")
-    rows(
-        [
-            ("model", text.model_sentence(report)),
-            ("builds", text.builds_sentence(report.backends)),
-            ("stages", text.stages_sentence(report)),
-            ("sizes", text.tried_sentence(report.tried)),
-            ("error", text.largest_error_sentence(report)),
-            ("symptom", text.symptom_sentence(report)),
-            ("tolerance", report.tolerance if report.verdict in ("agree", "noise") else ""),
-            *(("note", text.plain(note)) for note in report.notes),
-        ]
-    )
-    for number, finding in enumerate(report.findings, 1):
-        say()
-        say(f"{number}. {text.plain(finding.title)}", "bold")
-        rows(_finding_rows(finding, report))
-    say()
-    if report.noise:
-        say(f"{text.noise_sentence(report.noise)} {text.plain(report.noise.summary)}")
-    for harmless in report.harmless[:MOST_HARMLESS]:
-        effect = text.plain(harmless.effect.summary)
-        say(f"Not a cause: {text.nodes_label(harmless.nodes)} differs on identical inputs. {effect}")
-    if len(report.harmless) > MOST_HARMLESS:
-        say(f"The report lists {len(report.harmless) - MOST_HARMLESS} more that are no cause.")
-    if rest := text.rest_sentence(report):
-        say(rest)
-    if report.unresolved and report.unresolved.slice:
-        size = text.count(len(report.unresolved.nodes), "node")
-        say(f"The smallest failing slice so far has {size}: {text.plain(report.out / report.unresolved.slice)}")
-    for command, does in text.next_steps(report):
-        say(f"Next: `{command}` {does}.")
-    compiles = text.compiles_sentence(report)
-    say(f"{text.plain(report.out / 'report.html')} ({report.seconds:.1f} s; compiles: {compiles})", "dim")
+def as_text(document: Document) -> str:
+    """Renders a document as it is printed to a log."""
+    log = io.StringIO()
+    show(document, Console(file=log, force_terminal=False, force_jupyter=False))
+    return log.getvalue()
 
 
-def _finding_rows(finding: Finding, report: Report) -> list[tuple[str, str]]:
-    others = [place for place in finding.places if place != finding.nodes]
-    also = "; ".join(text.nodes_label(place[-1:]) for place in others[:MOST_PLACES]) + "; …" * (
-        len(others) > MOST_PLACES
-    )
-    return [
-        ("stage", finding.stage or ""),
-        ("where", text.nodes_label(finding.nodes)),
-        ("also", f"{len(others):,} more with this bug: {also}" if others else ""),
-        ("root", text.root_sentence(finding)),
-        *(("" if k else "your code", line) for k, line in enumerate(text.user_lines(finding))),
-        ("sizes", text.dims_sentence(finding)),
-        ("what", text.mismatch_sentence(finding.mismatch, report.backends)),
-        ("", text.size_sentence(finding, report.backends)),
-        *(("", text.plain(note)) for note in finding.notes),
-        ("effect", text.plain(finding.effect.summary)),
-        *(() if text.is_before_runtime(finding) else _blame_rows(finding, report.backends)),
-        ("avoid it", text.plain(finding.workaround or "")),
-        *(_repro_rows(finding, report.out / finding.repro, report.backends) if finding.repro else ()),
-    ]
+def _print(console: Console, blocks: Block) -> None:
+    for block in shown(blocks, "terminal"):
+        match block:
+            case Section():
+                console.print()
+                _print(console, [Phrase(block.title, "strong"), block.content])
+            case Fact():  # it wraps only on a terminal, so that a log can be searched
+                label, value = f"  {text.printable(block.label)} ".ljust(INDENT), _text(block.value)
+                lines = value.wrap(console, max(console.width - INDENT, 1)) if console.is_terminal else value.split()
+                console.print(Text.assemble((label, "dim"), Text("\n" + " " * INDENT).join(lines)), soft_wrap=True)
+            case Table():
+                console.print(_table(block))
+            case _:
+                console.print(_text(block), soft_wrap=True)
 
 
-def _blame_rows(finding: Finding, backends: text.Backends) -> list[tuple[str, str]]:
-    return [
-        ("blame", text.plain(f"{text.blame_sentence(finding, backends)} {text.origin_sentence(finding)}".strip())),
-        *(("", f"- {vote}") for vote in text.vote_sentences(finding, backends)),
-        ("source", text.source_label(finding.source)),
-    ]
+def _text(blocks: Block) -> Text:
+    lines = []
+    for block in shown(blocks, "terminal"):
+        match block:
+            case Phrase():
+                lines.append(Text(text.printable(block.text), STYLES.get(block.style, "")))
+            case FileLinks():
+                lines.append(Text(text.printable(f"{block.before}{block.path}{block.after}")))
+            case Code():
+                lines += [Text(text.printable(line)) for line in block.text.split("\n")]
+    return Text("\n").join(lines)
 
 
-def _repro_rows(finding: Finding, folder: Path, backends: text.Backends) -> list[tuple[str, str]]:
-    return [
-        ("repro", f"{text.plain(folder / 'repro.py')} ({text.repro_sentence(finding)})"),
-        ("", text.retained_sentence(finding)),
-        ("", text.filing_sentences(finding, backends)),
-    ]
+def _table(table: Table) -> rich.table.Table:
+    """Only the first column wraps."""
+    drawn = rich.table.Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    for k, name in enumerate(table.columns):
+        is_number = k >= len(table.columns) - table.numbers
+        drawn.add_column(_text(name), justify="right" if is_number else "left", overflow="fold", no_wrap=k > 0)
+    for row in table.rows:
+        drawn.add_row(*map(_text, row))
+    return drawn

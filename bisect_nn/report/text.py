@@ -1,4 +1,4 @@
-"""The sentences that the terminal, the page and the issue share."""
+"""Makes text safe to show, and words the sentences that the descriptions and the issue share."""
 
 import math
 import re
@@ -19,17 +19,6 @@ from bisect_nn.core.results import (
     SideName,
     Source,
     Tried,
-)
-
-FILTERS = (
-    "plain",
-    "number",
-    "node_label",
-    "markdown",
-    "fenced",
-    "blame_sentence",
-    "origin_sentence",
-    "retained_sentence",
 )
 
 RESULT_OF = "the result of "  # how a tensor of PyTorch is called, since it has no name
@@ -139,13 +128,13 @@ def model_sentence(report: Report) -> str:
     return f"{plain(report.model)}{nodes}; inputs: {plain(report.inputs)}"
 
 
-def builds_sentence(backends: Backends) -> str:
-    return plain("; ".join(dict.fromkeys(f"{backend.name} {backend.version}" for backend in backends.values())))
+def compiles_sentence(report: Report, sides: Sequence[SideName] = SIDES) -> str:
+    return ", ".join(f"{report.compiles[side]} on {report.backends[side].spec}" for side in sides)
 
 
-def compiles_sentence(report: Report) -> str:
-    sides = ["b"] if report.stages else SIDES  # a module is not compiled
-    return plain(", ".join(f"{report.compiles[s]} on {b.spec}" for s, b in report.backends.items() if s in sides))
+def footer(report: Report, cost: str) -> str:
+    machine = f"bisect-nn {report.environment['bisect-nn']} on {report.environment['cpu']}"
+    return f"Tolerance: {report.tolerance}. {cost}. {machine}."
 
 
 def dims_label(dims: Dims) -> str:
@@ -156,22 +145,6 @@ def dims_label(dims: Dims) -> str:
 
 def tried_sentence(tried: Sequence[Tried]) -> str:
     return "; ".join(dict.fromkeys(filter(None, (dims_label(each.dims) for each in tried))))
-
-
-def largest_error_sentence(report: Report) -> str:
-    errors = [each.error for each in report.tried if each.error is not None]
-    return f"at most {max(errors):.2g}, relative to each output's size" if errors and not report.findings else ""
-
-
-def dims_sentence(finding: Finding) -> str:
-    if finding.dims is None:
-        return ""
-    when = "when the model is " if finding.dims == "symbolic" else "at "
-    return f"It shows {when}{dims_label(finding.dims)}."
-
-
-def stages_sentence(report: Report) -> str:
-    return ", ".join(f"{stage} {answer}" for stage, answer in report.stages.items())
 
 
 def user_lines(finding: Finding) -> list[str]:
@@ -188,10 +161,6 @@ def user_lines(finding: Finding) -> list[str]:
 def is_before_runtime(finding: Finding) -> bool:
     """Tells whether a stage of the export is at fault, and so no runtime."""
     return finding.stage not in (None, "runtime")
-
-
-def repro_sentence(finding: Finding) -> str:
-    return f"verified, {count(finding.repro_elements, 'element')}" if finding.repro_elements else "verified"
 
 
 def blame_sentence(finding: Finding, backends: Backends) -> str:
@@ -225,11 +194,6 @@ def size_sentence(finding: Finding, backends: Backends) -> str:
         a, b = backends["a"].spec, backends["b"].spec
         return f"Precision loss: against float64, the relative error is {loss.a:.2g} on {a} and {loss.b:.2g} on {b}."
     return "It is rounding-sized, but over the tolerance that you set." if finding.rounding_sized else ""
-
-
-def root_sentence(finding: Finding) -> str:
-    """Nothing when the root is the finding's only node."""
-    return node_label(finding.root) if finding.root and finding.nodes != (finding.root,) else ""
 
 
 def source_label(source: Source | None) -> str:

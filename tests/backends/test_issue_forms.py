@@ -12,7 +12,8 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.onnx_search.repro import literals
 from bisect_nn.report import text
 from bisect_nn.report.bisect_page import FindingPicture, write_page
-from bisect_nn.report.terminal import print_report
+from bisect_nn.report.summary import describe
+from bisect_nn.report.terminal import show
 from tests.models import fault, text_model
 
 # What TVM's frontend suite gives a test. Unlike repro.py, it imports without shapes, and with weights as parameters.
@@ -52,7 +53,7 @@ def test_the_test_for_tvms_suite_shows_the_fault(bisect, runner, tmp_path):
 
 def test_nan_handling_is_said_to_be_contested(bisect, capsys):
     report = bisect(*fault("relu_nan"))
-    print_report(report)
+    show(describe(report))
     assert "maintainers contest" in capsys.readouterr().out and "maintainers contest" in issue_of(report)
 
 
@@ -64,7 +65,7 @@ def test_a_limit_that_tvm_admits_is_a_feature_request_in_the_importer(bisect, ca
     assert "It lies in the importer. " in issue.replace("\n", " ") and finding.origin == "importer or kernel"
     assert 'File "tvm/relax/frontend/onnx/onnx_frontend.py", line' in issue and "site-packages" not in issue
     assert f"{finding.source.file}:{finding.source.line}" in issue
-    print_report(report)
+    show(describe(report))
     assert "issue.md is a feature request" in capsys.readouterr().out
     two_nodes = replace(finding, nodes=finding.nodes * 2)
     assert not parse_spec("tvm").backend.issue_form.is_feature_request(two_nodes)
@@ -88,7 +89,7 @@ def test_the_summary_and_the_page_show_origin_warnings_and_next_steps(bisect, ca
         mismatch=Mismatch("error", "b", failure=Failure("error", "run", reason)),
     )
     report = replace(report, findings=(finding,), warnings=("Read this first.",))
-    print_report(report)
+    show(describe(report))
     write_page(tmp_path / "page.html", report, Graph(model, tmp_path), [], [FindingPicture((1,), None)])
     for shown in capsys.readouterr().out, open_page(tmp_path / "page.html").inner_text("body"):
         assert shown.startswith("Read this first.") and "bisect-nn precision" not in shown

@@ -7,7 +7,8 @@ from markdown_it import MarkdownIt
 
 from bisect_nn.core.errors import without_local_paths
 from bisect_nn.core.results import Retained
-from bisect_nn.report.terminal import print_report
+from bisect_nn.report.summary import describe
+from bisect_nn.report.terminal import show
 from tests.conftest import named, run_script
 from tests.models import Builder, chain, fault, text_model
 
@@ -90,7 +91,7 @@ def test_hostile_names_stay_plain_text_everywhere(bisect, open_page, capsys, shr
     model = b.model(b.op("Neg", b.op("Sin", b.input((2, 3), HOSTILE + "in"), name=HOSTILE), name=HOSTILE + "2"))
     report = bisect(model, b.feeds, b="slowplanted:faults=Sin.values", shrink=shrink)
     assert named(report) == [[HOSTILE]]
-    print_report(report)
+    show(describe(report))
     printed = capsys.readouterr().out
     assert "[red]\\x1b[2J" in printed and "\x1b" not in printed and "\u202e" not in printed
     page = open_page(report.out / "report.html")

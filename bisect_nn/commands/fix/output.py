@@ -12,19 +12,21 @@ from bisect_nn.commands.fix.results import Change, Cost, Fix, FixReport, Part
 from bisect_nn.core.results import SideName
 from bisect_nn.graph import weights
 from bisect_nn.onnx_search.probe.pair import Pair
-from bisect_nn.report import terminal, text
+from bisect_nn.report import document, text
+from bisect_nn.report.document import Block, ByMedium, Document, Fact, FileLinks, Phrase, Section
 from bisect_nn.report.files import write_json, write_text
-from bisect_nn.report.templating import render
+from bisect_nn.report.templating import as_page, render
 
 PAGE = "fix.html"
-COLOURS = {0: "green", 1: "red", 3: "magenta"}
+STYLES: dict[int, document.Style] = {0: "good", 1: "bad", 3: "open"}
 MOST_CHANGES = 12
 # Timing a slice cannot tell less than this from nothing.
 LEAST_SECONDS = 2e-4
+TIME_NOTE = "A change's run time is that of its nodes alone, after less before, on each side that ran them before."
 
 
 def write_parts(folder: Path, pieces: Sequence[Piece], source: Path, keeps_weights_apart: bool) -> tuple[Part, ...]:
-    """`source` holds the weights."""
+    """Saves each piece as a model, with its weights from the folder `source`."""
     parts = []
     for number, piece in enumerate(pieces, 1):
         name = "model.onnx" if len(pieces) == 1 else f"part-{number}.onnx"
@@ -35,7 +37,7 @@ def write_parts(folder: Path, pieces: Sequence[Piece], source: Path, keeps_weigh
 
 
 def write_runner(folder: Path, pieces: Sequence[Piece], outputs: Sequence[str], pair: Pair) -> str:
-    """Parts that either side can run go to the side that needed the split."""
+    """Writes the script that runs a split. Parts that either side can run go to the side that needed the split."""
     rest: SideName = "b" if any(piece.home == "a" for piece in pieces) else "a"
     specs = [pair.spec(rest if piece.home == "both" else piece.home) for piece in pieces]
     scripts = [spec.backend.script(piece.model) for spec, piece in zip(specs, pieces, strict=True)]
@@ -80,43 +82,57 @@ def _path_literal(path: str) -> str:
 
 def write_report(folder: Path, report: FixReport) -> None:
     write_json(folder / "report.json", report)
-    changes = [(change, added_time(change, report.backends)) for change in report.fix.changes]
-    parts = [(part, part_label(part, report)) for part in report.fix.parts]
-    values = {"headline": headline(report), "rows": summary_rows(report), "changes": changes, "parts": parts}
-    write_text(folder / PAGE, render("fix.html", report=report, text=text, **values))
+    write_text(folder / PAGE, as_page(describe(report)))
 
 
-def summary_rows(report: FixReport) -> list[tuple[str, str]]:
-    fix = report.fix
-    rows = [
-        ("sizes", pinned_sentence(fix)),
-        *(("obstacle", text.plain(reason)) for reason in fix.uncured),
-        ("proof", proof_sentence(fix, report.backends)),
-        ("timing", time_sentence(fix, report.backends)),
-        *(("option", text.plain(option)) for option in fix.options),
-        *(("note", text.plain(note)) for note in fix.notes),
-        ("run them", f"python {text.plain(report.out / fix.script)} INPUTS.npz OUTPUTS.npz" if fix.script else ""),
-    ]
-    return [(label, sentence) for label, sentence in rows if sentence]
-
-
-def print_fix(report: FixReport) -> None:
+def describe(report: FixReport) -> Document:
     fix, backends = report.fix, report.backends
-    terminal.say(text.headline(report), "bold")
-    terminal.rows((f"{k}.", text.plain(finding.title)) for k, finding in enumerate(report.findings, 1))
-    terminal.rows(("note", text.plain(note)) for note in report.notes)
-    terminal.say()
-    terminal.say(headline(report), f"bold {COLOURS[report.exit_code]}")
-    for change in fix.changes[:MOST_CHANGES]:
-        terminal.rows([("change", change_sentence(change)), ("", cost_sentence(change, backends))])
-    if len(fix.changes) > MOST_CHANGES:
-        terminal.rows([("", f"The page lists {len(fix.changes) - MOST_CHANGES} more changes.")])
-    terminal.rows(summary_rows(report))
-    label = "model" if len(fix.parts) == 1 else "part"
-    terminal.rows((label, f"{text.plain(report.out / part.model)} ({part_label(part, report)})") for part in fix.parts)
-    terminal.say()
-    compiles = ", ".join(f"{report.compiles[side]} on {backend.spec}" for side, backend in backends.items())
-    terminal.say(f"{text.plain(report.out / PAGE)} ({report.seconds:.1f} s; compiles: {text.plain(compiles)})", "dim")
+    findings = [Fact(f"{k}.", text.plain(finding.title)) for k, finding in enumerate(report.findings, 1)]
+    notes = [Fact("note", text.plain(note)) for note in report.notes]
+    changes = [_change_row(change, report) for change in fix.changes]
+    brief = document.at_most(MOST_CHANGES, changes, lambda n: Fact("", f"The page lists {n} more changes."))
+    search = Phrase(text.headline(report), link="report.html")
+    rows: Block = [
+        ByMedium(terminal=brief, page=[Fact("original", text.model_sentence(report)), Fact("search", search)]),
+        Fact("sizes", Phrase(pinned_sentence(fix), "warn")),
+        *(Fact("obstacle", Phrase(text.plain(reason), "bad")) for reason in fix.uncured),
+        Fact("proof", proof_sentence(fix, backends)),
+        Fact("timing", time_sentence(fix, backends)),
+        *(Fact("option", text.plain(option)) for option in fix.options),
+        *(Fact("note", text.plain(note)) for note in fix.notes),
+        Fact("run them", fix.script and f"python {report.out / fix.script} INPUTS.npz OUTPUTS.npz"),
+        *(_part_row(part, report) for part in fix.parts),
+    ]
+    builds = "; ".join(f"{side}: {backend.spec} {backend.version}" for side, backend in backends.items())
+    compiles = text.compiles_sentence(report)
+    return Document(
+        Phrase(headline(report), STYLES[report.exit_code], id="status"),
+        rows,
+        ByMedium(page=Section("Changes", changes and [*changes, Phrase(TIME_NOTE, "soft")], id="changes")),
+        title=f"{report.model}: {fix.status.replace('_', ' ')}",
+        footer=text.footer(report, f"{builds}. Compiles: {compiles}. {report.seconds} s"),
+        opening=ByMedium(terminal=[Phrase(search.text, "strong"), *findings, *notes]),
+        closing=f"{report.out / PAGE} ({report.seconds:.1f} s; compiles: {compiles})",
+    )
+
+
+def _part_row(part: Part, report: FixReport) -> Fact:
+    is_split = len(report.fix.parts) > 1
+    side = "either side" if part.side == "both" else report.backends[part.side].spec
+    about = text.count(part.nodes, "node") + (f", on {side}" if is_split else "")
+    link = FileLinks(report.out / part.model, "", [part.model], after=f" ({about})")
+    return Fact("part" if is_split else "model", link)
+
+
+def _change_row(change: Change, report: FixReport) -> Fact:
+    def what(most_nodes: int) -> str:
+        return ": ".join(filter(None, [text.nodes_label(change.nodes, most_nodes), text.plain(change.summary)]))
+
+    cures = Phrase(text.plain(change.cures), link=f"report.html#finding-{change.finding}")
+    pins = f" It fixes the size of {', '.join(change.pinned)}." if change.pinned and change.nodes else ""
+    keeps = Phrase(f"It keeps the result of {report.backends[change.kept].spec}.{pins}", "soft")
+    more = [cures if change.finding else "The fault showed after other changes.", keeps]
+    return Fact("change", [ByMedium(what(4), what(24)), cost_sentence(change, report.backends), ByMedium(page=more)])
 
 
 def headline(report: FixReport) -> str:
@@ -135,32 +151,25 @@ def headline(report: FixReport) -> str:
     }[report.fix.status]
 
 
-def change_sentence(change: Change) -> str:
-    summary = text.plain(change.summary)
-    return f"{text.nodes_label(change.nodes, 4)}: {summary}" if change.nodes else summary
-
-
-def purpose(change: Change) -> str:
-    return f"finding {change.finding}" if change.finding else f"a further fault ({text.plain(change.cures)})"
-
-
 def _milliseconds(seconds: float, sign: str = "") -> str:
     return f"{1000 * seconds:{sign},.{2 if abs(seconds) < 0.001 else 1 if abs(seconds) < 0.1 else 0}f} ms"
 
 
 def added_time(change: Change, backends: text.Backends) -> str:
-    measured = {text.plain(backends[side].spec): seconds for side, seconds in change.cost.seconds.items()}
+    measured = {backends[side].spec: seconds for side, seconds in change.cost.seconds.items()}
     if measured and all(abs(seconds) < LEAST_SECONDS for seconds in measured.values()):
         return f"within {_milliseconds(LEAST_SECONDS)}"
     return ", ".join(f"{_milliseconds(seconds, '+')} on {name}" for name, seconds in measured.items())
 
 
 def cost_sentence(change: Change, backends: text.Backends) -> str:
-    cost, time = change.cost, added_time(change, backends)
-    nodes = f"{cost.nodes:+,} node{'s' * (abs(cost.nodes) != 1)}"
+    purpose = f"finding {change.finding}" if change.finding else f"a further fault ({text.plain(change.cures)})"
+    cost, added = change.cost, added_time(change, backends)
     if not change.nodes and cost == Cost():  # another way to export
-        return f"For {purpose(change)}."
-    return f"For {purpose(change)}. {nodes}, {cost.bytes:+,} bytes{f'; run time {time}' * bool(time)}."
+        return f"For {purpose}."
+    nodes = f"{cost.nodes:+,} {'node' if abs(cost.nodes) == 1 else 'nodes'}"
+    time = f"; run time {added}" if added else ""
+    return f"For {purpose}. {nodes}, {cost.bytes:+,} bytes{time}."
 
 
 def pinned_sentence(fix: Fix) -> str:
@@ -172,16 +181,16 @@ def pinned_sentence(fix: Fix) -> str:
 def proof_sentence(fix: Fix, backends: text.Backends) -> str:
     if (proof := fix.proof) is None:
         return "None: each change was tested on its own slice only." if fix.changes else ""
-    new = f" and {text.count(proof.new_inputs, 'new one')}" * bool(proof.new_inputs)
-    sizes = f", at {text.count(len(proof.sizes), 'other size')} of {text.plain(', '.join(proof.other_sizes))}"
-    forced = f", and down {text.count(proof.forced_branches, 'If arm')} that no input takes"
-    once = " and ".join(text.plain(backends[side].spec) for side in proof.compiled_once)
-    return (
-        f"Run as a whole on both sides, on {text.count(proof.guiding_inputs, 'known input')}{new}"
-        f"{sizes * bool(proof.sizes)}{forced * bool(proof.forced_branches)}. "
-        + f"One compile on {once} serves all sizes. " * bool(once)
-        + f"Its largest relative error is {proof.error:.2g}, against the original on {text.plain(proof.against)}."
-    )
+    run = f"Run as a whole on both sides, on {text.count(proof.guiding_inputs, 'known input')}"
+    if proof.new_inputs:
+        run += f" and {text.count(proof.new_inputs, 'new one')}"
+    if proof.sizes:
+        run += f", at {text.count(len(proof.sizes), 'other size')} of {text.plain(', '.join(proof.other_sizes))}"
+    if proof.forced_branches:
+        run += f", and down {text.count(proof.forced_branches, 'If arm')} that no input takes"
+    if proof.compiled_once:
+        run += f". One compile on {' and '.join(backends[side].spec for side in proof.compiled_once)} serves all sizes"
+    return f"{run}. Its largest relative error is {proof.error:.2g}, against the original on {proof.against}."
 
 
 def time_sentence(fix: Fix, backends: text.Backends) -> str:
@@ -190,14 +199,5 @@ def time_sentence(fix: Fix, backends: text.Backends) -> str:
         return "it failed before" if seconds is None else f"{_milliseconds(seconds)} before"
 
     after = fix.proof.seconds.items() if fix.proof else ()
-    times = [
-        f"{_milliseconds(seconds)} on {text.plain(backends[side].spec)} ({before(side)})" for side, seconds in after
-    ]
+    times = [f"{_milliseconds(seconds)} on {backends[side].spec} ({before(side)})" for side, seconds in after]
     return f"One inference takes {' and '.join(times)}." if times else ""
-
-
-def part_label(part: Part, report: FixReport) -> str:
-    nodes = text.count(part.nodes, "node")
-    if len(report.fix.parts) == 1:
-        return nodes
-    return f"{nodes}, on {'either side' if part.side == 'both' else text.plain(report.backends[part.side].spec)}"

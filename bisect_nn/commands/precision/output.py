@@ -1,4 +1,4 @@
-"""A mixed model's report as files and on the terminal."""
+"""Describes a mixed model, and writes its report."""
 
 import math
 from collections import Counter
@@ -11,35 +11,58 @@ from bisect_nn.backends.spec import BELIEVED_SIDE
 from bisect_nn.commands.precision.conversion import TOOLS
 from bisect_nn.commands.precision.halves import HALVES
 from bisect_nn.commands.precision.request import TITLES
-from bisect_nn.commands.precision.results import BeforeAndAfter, KeptNode, MixedModel
-from bisect_nn.report import terminal, text
+from bisect_nn.commands.precision.results import BeforeAndAfter, MixedModel, OutputQuality
+from bisect_nn.report import document, terminal, text
+from bisect_nn.report.document import Block, ByMedium, Code, Document, Fact, FileLinks, Phrase, Picture, Section, Table
 from bisect_nn.report.files import write_json, write_text
-from bisect_nn.report.templating import render
+from bisect_nn.report.templating import as_page
 
 MIXED, NAMED = "mixed.onnx", "float32.onnx"
 NAMES = ("report.json", "report.html", MIXED)
 MOST_EXPLAINED, MOST_OUTPUTS = 12, 6
 CHART_WIDTH, CHART_HEIGHT = 860, 240
+STYLES: dict[bool | None, document.Style] = {True: "good", False: "bad", None: "warn"}
+KEPT_NOTE = (
+    '"Alone" is with this node converted and all others in float32, on one sample. "Without it" is the result with '
+    "this node converted too. A node is also kept when dropping it leaves too little margin below the limit."
+)
+# How the result differs from what the runtime's own function makes of the keep list.
+CAVEATS = {
+    "fp16": "still casts to float16 between two blocked nodes, so an overflow can survive it. {} has no such casts",
+    "int8": "leaves no room above the samples' own ranges. {} does",
+}
 
 
 def write_files(folder: Path, result: MixedModel) -> None:
-    page = render(
-        "precision.html",
-        result=result,
-        headline=headline(result),
-        facts=list(_facts(result, len(result.outputs))),
-        kept=_worst_first(result),
-        code=code(result),
-        function=_function(result),
-        runtime=BELIEVED_SIDE.title,
-        chart=_chart(result) if result.trials else None,
-    )
-    write_text(folder / "report.html", page)
+    write_text(folder / "report.html", as_page(describe(result)))
     write_json(folder / "report.json", result)
 
 
+def print_result(result: MixedModel) -> None:
+    terminal.show(describe(result))
+
+
+def describe(result: MixedModel) -> Document:
+    files = [name for name in (result.result, "report.html") if name]
+    compiles = f"{text.count(result.compiles['b'], 'compile')} on {result.backends['b'].spec}"
+    error = f"what {result.metric} returns" if result.metric else "max|a-b| / max|a|, of the worst part of an output"
+    builds = " ".join(f"Side {side}: {backend.spec} {backend.version}." for side, backend in result.backends.items())
+    download = result.result and FileLinks(result.out / result.result, "", [result.result])
+    chart = Section("Error against kept nodes", _chart(result) if result.trials else None)
+    tried = [(each.recipe, str(each.kept), text.number(each.error)) for each in result.recipes]
+    recipes = Section("Recipes tried", Table(("Recipe", "Kept", "Error"), tried, numbers=2, id="recipes"))
+    return Document(
+        Phrase(headline(result), STYLES[result.met]),
+        [ByMedium(page=Fact("result", download)), *_facts(result)],
+        [chart, Section("Kept in float32", _kept(result)), _keep_list(result), ByMedium(page=recipes)],
+        title=f"{result.model}: {result.to}",
+        footer=f"An error is {error}, on the worst sample. {builds}",
+        closing=f"{', '.join(str(result.out / name) for name in files)} ({result.elapsed:.1f} s; {compiles})",
+    )
+
+
 def headline(result: MixedModel) -> str:
-    what = "weight-only " * result.weights_only + TITLES[result.to]
+    what = f"weight-only {TITLES[result.to]}" if result.weights_only else TITLES[result.to]
     subject, limit = f"{what} on {text.plain(result.backends['b'].spec)}", f"the limit of {result.max_error:g}"
     kept = f"with {text.count(len(result.keep), 'node')} kept in float32"
     if result.result is None:
@@ -52,7 +75,8 @@ def headline(result: MixedModel) -> str:
     if not result.met:
         return f"{subject} misses {limit}"
     is_useless = result.seconds.before and result.seconds.after and not (result.bytes.is_gain or result.seconds.is_gain)
-    return f"{subject} meets {limit}, {kept}" + ", but is neither smaller nor faster" * bool(is_useless)
+    caveat = ", but is neither smaller nor faster" if is_useless else ""
+    return f"{subject} meets {limit}, {kept}{caveat}"
 
 
 def _error(value: float | None) -> str:
@@ -65,97 +89,83 @@ def _change(cost: BeforeAndAfter, shown: Callable[[float], str]) -> str:
     return f"{shown(cost.before)} in float32, {shown(cost.after)} converted ({cost.after / cost.before:.0%})"
 
 
-def _facts(result: MixedModel, most_outputs: int) -> Iterator[tuple[str, str]]:
-    yield "model", f"{text.plain(result.model)}, {text.count(result.nodes, 'node')}"
-    if result.reason:
-        yield "reason", text.plain(result.reason)
+def _facts(result: MixedModel) -> Iterator[Block]:
+    yield Fact("model", f"{result.model}, {text.count(result.nodes, 'node')}")
+    yield Fact("reason", text.plain(result.reason or ""))
     if not (samples := result.samples):
         return
-    how = f"by {text.plain(result.metric)} " if result.metric else ""
-    against = f"{how}against float32 on {text.plain(result.backends['a'].spec)}"
-    yield "error", f"{_error(result.error)} {against}; {_error(result.plain_error)} before the search"
+    how = f"by {result.metric} " if result.metric else ""
+    against = f"{how}against float32 on {result.backends['a'].spec}"
+    yield Fact("error", f"{_error(result.error)} {against}; {_error(result.plain_error)} before the search")
     if samples.held_out:
         searched = f"{_error(samples.searched_error)} on the {samples.searched:,} that guided the search"
-        yield "unseen", f"{_error(result.unseen_error)} on {text.count(samples.held_out, 'sample')}; {searched}"
-    for quality in sorted(result.outputs, key=lambda quality: -quality.error)[:most_outputs]:
-        cosine, top1 = quality.cosine_similarity, quality.top1_agreement
-        parts = [f"relative error {text.number(quality.error)}"]
-        parts += [] if cosine is None or math.isnan(cosine) else [f"cosine similarity {cosine:.6f}"]
-        parts += [] if top1 is None else [f"top-1 agreement {top1:.1%}"]
-        yield "output", f"'{text.plain(quality.name, 120)}': {', '.join(parts)}"
-    if len(result.outputs) > most_outputs:
-        yield "", f"and {len(result.outputs) - most_outputs} more, with smaller errors"
-    if result.recipe:
-        yield "recipe", result.recipe
+        yield Fact("unseen", f"{_error(result.unseen_error)} on {text.count(samples.held_out, 'sample')}; {searched}")
+    outputs = [Fact("output", _quality(each)) for each in sorted(result.outputs, key=lambda each: -each.error)]
+    brief = document.at_most(MOST_OUTPUTS, outputs, lambda n: Fact("", f"and {n} more, with smaller errors"))
+    yield ByMedium(terminal=brief, page=outputs)
+    yield Fact("recipe", result.recipe)
     if result.keep:
         types = Counter(text.plain(entry.node.op_type) for entry in result.kept).most_common()
         which = f"{len(result.keep):,} of {result.candidates:,}: {', '.join(f'{n} {op}' for op, n in types)}"
-        proof = "None can be spared." if result.minimal else "Fewer may do." * bool(result.met)
-        yield "kept", f"{which}. {proof}".strip()
+        proof = "None can be spared." if result.minimal else "Fewer may do." if result.met else ""
+        yield Fact("kept", f"{which}. {proof}".strip())
     shares = ("weights", result.narrow_weights), ("arithmetic", result.narrow_arithmetic)
-    yield (
-        "converted",
-        " and ".join(
-            f"{math.floor(1000 * share) / 10:g}% of the {what}" for what, share in shares if share is not None
-        ),
-    )
-    yield "size", _change(result.bytes, lambda size: decimal(int(size)))
-    yield "run time", _change(result.seconds, lambda seconds: f"{1000 * seconds:,.{2 if seconds < 0.1 else 0}f} ms")
+    converted = [f"{math.floor(1000 * share) / 10:g}% of the {what}" for what, share in shares if share is not None]
+    yield Fact("converted", " and ".join(converted))
+    yield Fact("size", _change(result.bytes, lambda size: decimal(int(size))))
+    yield Fact("run time", _change(result.seconds, lambda time: f"{1000 * time:,.{2 if time < 0.1 else 0}f} ms"))
     if result.stopped and result.met is not False:
-        yield "stopped", f"This is the best model so far, since {result.stopped}."
-    yield from (("warning", text.plain(warning)) for warning in result.warnings)
-    yield from (("note", text.plain(note)) for note in result.notes)
+        yield Fact("stopped", f"This is the best model so far, since {result.stopped}.")
+    yield [Fact("warning", Phrase(text.plain(warning), "warn")) for warning in result.warnings]
+    yield [Fact("note", text.plain(note)) for note in result.notes]
 
 
-def _worst_first(result: MixedModel) -> list[KeptNode]:
-    return sorted(result.kept, key=lambda entry: (-(entry.error_if_dropped or 0), -(entry.error_alone or 0)))
+def _quality(quality: OutputQuality) -> str:
+    cosine, top1 = quality.cosine_similarity, quality.top1_agreement
+    similarity = "" if cosine is None or math.isnan(cosine) else f", cosine similarity {cosine:.6f}"
+    agreement = "" if top1 is None else f", top-1 agreement {top1:.1%}"
+    return f"'{text.plain(quality.name, 120)}': relative error {text.number(quality.error)}{similarity}{agreement}"
 
 
-def _function(result: MixedModel) -> str | None:
-    """The one that takes `code` as its arguments."""
-    return None if result.weights_only else TOOLS.FUNCTIONS.get(result.to)
+def _kept(result: MixedModel) -> Block:
+    lines: list[Block] = []
+    rows = []
+    for entry in sorted(result.kept, key=lambda entry: (-(entry.error_if_dropped or 0), -(entry.error_alone or 0))):
+        node, why, dropped = text.node_label(entry.node), text.plain(entry.why), text.number(entry.error_if_dropped)
+        reason = f"{entry.cause}: {why}."
+        if entry.error_if_dropped:
+            close = ", too close to the limit" if entry.error_if_dropped <= result.max_error else ""
+            reason += f" Without it the error is {dropped}{close}."
+        lines.append([f"  {node}", Phrase(f"    {reason}", "soft")])
+        rows.append([node, entry.cause, why, text.number(entry.error_alone), dropped])
+    brief = document.at_most(MOST_EXPLAINED, lines, lambda n: f"  The page explains {n} more.")
+    columns = "Node", "Cause", "Why", "Error alone", "Error without it"
+    return ByMedium(terminal=brief, page=Table(columns, rows, numbers=2, id="kept", note=KEPT_NOTE))
+
+
+def _keep_list(result: MixedModel) -> Section:
+    pasted = Code(code(result), id="code")
+    function = None if result.weights_only else TOOLS.FUNCTIONS.get(result.to)  # it takes the code as its arguments
+    caveat = ""
+    if function and pasted.text and result.to in CAVEATS:
+        caveat = f"That function {CAVEATS[result.to].format(result.result)}, and is the model that was measured."
+    title = f"For {BELIEVED_SIDE.title}'s {function}" if function else "The keep list"
+    return Section(title, [pasted, ByMedium(page=Phrase(caveat, "soft"))])
 
 
 def code(result: MixedModel) -> str:
-    """Python to paste. `ascii` leaves nothing of a name that a terminal could act on."""
+    """Writes the keep list as Python to paste. `ascii` leaves nothing of a name that a terminal could act on."""
     if result.to in HALVES:
-        return f"node_block_list={list(result.keep)!a}" * bool(result.keep)
+        return f"node_block_list={list(result.keep)!a}" if result.keep else ""
     arguments = result.quantize_static or result.quantize_dynamic or {}
     lines = [f"nodes_to_exclude={list(result.keep)!a},"]
     for name, value in arguments.items():
         lines.append(f"{name}=CalibrationMethod.{value}," if name == "calibrate_method" else f"{name}={value!a},")
-    return "\n".join(lines) * bool(result.keep or arguments)
+    return "\n".join(lines) if result.keep or arguments else ""
 
 
-def print_result(result: MixedModel) -> None:
-    terminal.say(headline(result), {True: "bold green", False: "bold red", None: "bold yellow"}[result.met])
-    terminal.rows(_facts(result, MOST_OUTPUTS))
-    if result.kept:
-        terminal.say()
-        terminal.say("Kept in float32", "bold")
-    for entry in _worst_first(result)[:MOST_EXPLAINED]:
-        dropped = ""
-        if entry.error_if_dropped:
-            close = ", too close to the limit" * (entry.error_if_dropped <= result.max_error)
-            dropped = f" Without it the error is {text.number(entry.error_if_dropped)}{close}."
-        terminal.say(f"  {text.node_label(entry.node)}")
-        terminal.say(f"    {entry.cause}: {text.plain(entry.why)}.{dropped}", "dim")
-    if len(result.kept) > MOST_EXPLAINED:
-        terminal.say(f"  The page explains {len(result.kept) - MOST_EXPLAINED} more.")
-    if pasted := code(result):
-        terminal.say()
-        terminal.say(
-            f"For {BELIEVED_SIDE.title}'s {_function(result)}" if _function(result) else "The keep list", "bold"
-        )
-        terminal.say(pasted)
-    terminal.say()
-    paths = ", ".join(text.plain(result.out / name) for name in filter(None, (result.result, "report.html")))
-    compiles = f"{text.count(result.compiles['b'], 'compile')} on {text.plain(result.backends['b'].spec)}"
-    terminal.say(f"{paths} ({result.elapsed:.1f} s; {compiles})", "dim")
-
-
-def _chart(result: MixedModel) -> dict[str, object]:
-    """Error on a log scale, against kept nodes on a square-root scale, which spreads the small sets."""
+def _chart(result: MixedModel) -> Picture:
+    """Plots error on a log scale, against kept nodes on a square-root scale, which spreads the small sets."""
     errors = [e for e in (result.max_error, *(point.error for point in result.trials)) if 0 < e < math.inf] or [1.0]
     high = math.floor(math.log10(max(errors))) + 1
     low = max(math.ceil(math.log10(min(errors))) - 1, high - 12)
@@ -171,7 +181,7 @@ def _chart(result: MixedModel) -> dict[str, object]:
 
     steps = (1, 2, 5) if high - low < 4 else (1,)
     levels = [step * 10.0**power for power in range(low, high) for step in steps] + [10.0**high]
-    return {
+    chart = {
         "width": CHART_WIDTH,
         "height": CHART_HEIGHT,
         "rows": [(y(level), f"{level:g}") for level in levels] + [(y(math.inf), "∞")],
@@ -180,3 +190,4 @@ def _chart(result: MixedModel) -> dict[str, object]:
         "points": [(x(point.kept), y(point.error), point) for point in result.trials],
         "result": (x(len(result.keep)), y(result.error or 0)),
     }
+    return Picture("trials.html", chart)

@@ -14,6 +14,7 @@ from bisect_nn.commands.compare import output, sides
 from bisect_nn.commands.compare.measuring import halving_tensors, span_of
 from bisect_nn.core.scope import Scope
 from bisect_nn.graph.index import Graph
+from bisect_nn.report.terminal import show
 from tests.commands.compare.test_compare import tensors_of, with_scaled_weight
 from tests.models import cnn, text_model
 
@@ -42,7 +43,7 @@ def compare(warm, tmp_path, monkeypatch, capsys):
         if dump is not None:
             arguments["b"] = f"dump:path={dump if isinstance(dump, str) else 'dump.npz'}"
         comparison = bisect_nn.compare(model, a, inputs=inputs, out="out", **arguments)
-        output.print_comparison(comparison)
+        show(output.describe(comparison))
         return comparison, capsys.readouterr().out
 
     return run

@@ -17,6 +17,7 @@ from bisect_nn.commands.fix import output, remedies, repair, workflow
 from bisect_nn.commands.fix.site import always, rewrite
 from bisect_nn.core.settings import Settings
 from bisect_nn.graph import walk
+from bisect_nn.report.terminal import show
 from bisect_nn.run import reusing
 from tests import models
 from tests.commands.fix.test_fix_rewrites import run as run_unoptimised
@@ -146,7 +147,7 @@ def test_a_cure_for_one_size_is_partial_until_shapes_accepts_it(planted, capsys)
     assert (report.fix.status, report.exit_code, report.fix.pinned) == ("partial", 1, {"seq": 5})
     assert (report.fix.parts[0].model, declared(written(report)[0])) == ("one-size/model.onnx", ["batch", 5])
     assert_same(model, written(report)[0], {"x": normal(7, 5)})
-    output.print_fix(report)
+    show(output.describe(report))
     assert "--shapes x:2x5" in " ".join(capsys.readouterr().out.split())
     accepted = planted(model, "CumSum.values", feeds, shapes=report.fix.accept_with.split()[1])
     assert (accepted.fix.status, accepted.exit_code, declared(written(accepted)[0])) == ("fixed", 0, [2, 5])
@@ -456,7 +457,7 @@ def test_names_stay_plain_text(planted, open_page, capsys):
     name = "<script>alert(1)</script>[red]\x1b[2J'\"\n"
     b = models.Builder()
     report = planted(b.model(b.op("Neg", b.op("Sin", b.input((4,), name), name=name), name=name + "2")), "Sin.values")
-    output.print_fix(report)
+    show(output.describe(report))
     assert "[red]\\x1b" in capsys.readouterr().out
     assert "<script>" in open_page(report.out / "fix.html").inner_text("#changes")
     compile((report.out / report.fix.script).read_text(), "run.py", "exec")
