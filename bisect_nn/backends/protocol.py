@@ -115,8 +115,8 @@ class Option:
     @property
     def hint(self) -> str:
         """The help for the harmless values alone."""
-        choices = ", ".join(choice + " (the default)" * (choice == self.default) for choice in self.choices)
-        return choices or self.help + f" (default: {self.default})" * bool(self.default)
+        choices = ", ".join(f"{each} (the default)" if each == self.default else each for each in self.choices)
+        return choices or (f"{self.help} (default: {self.default})" if self.default else self.help)
 
     @property
     def description(self) -> str:

@@ -190,7 +190,7 @@ def behind(name: str, kind: type[Backend]) -> type[Backend]:
     facts |= {
         "options_help": getattr(kind, "options_help", {}),
         "title": f"{kind.title or kind.name} after {name}",
-        "install": f"pip install {tool.distribution.name}" + f"; {kind.install}" * bool(kind.install),
+        "install": f"pip install {tool.distribution.name}" + (f"; {kind.install}" if kind.install else ""),
         "distribution": _BesideRuntime(**vars(tool.distribution), runtime=kind.distribution),
         "issue_form": _EitherForm(tool.issue_form, kind.issue_form),
         "traits": replace(kind.traits, shares_process=False),

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -78,7 +78,7 @@ class Spec:
     def with_options(self, options: Options) -> "Spec":
         implied = "python" if "version" in options else None
         tool = options.get(rewritten.REWRITE)
-        target = self.target.partition("+")[0] + f"+{tool}" * bool(tool)
+        target = self.target.partition("+")[0] + (f"+{tool}" if tool else "")
         return Spec(self.name, target, tuple(sorted(item for item in options.items() if item[0] != implied)))
 
     @property
@@ -179,7 +179,12 @@ class Spec:
         return self.backend.title or self.name
 
     def __str__(self) -> str:
-        return self.name + ":" * bool(self.items) + ",".join(f"{key}={value}" for key, value in self.items)
+        return spec_text(self.name, self.items)
+
+
+def spec_text(name: str, options: Iterable[tuple[str, str]]) -> str:
+    listed = ",".join(f"{key}={value}" for key, value in options)
+    return f"{name}:{listed}" if listed else name
 
 
 class _Untyped(Option):

@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         if backend["problem"]:
             say(f"  {plain(backend['problem'])}", "yellow")
         for key, meaning in backend["options"].items():
-            say(f"  {key + 'KEY' * key.endswith('.'):<19} {meaning}")
+            say(f"  {key + 'KEY' if key.endswith('.') else key:<19} {meaning}")
     say("every backend", "bold")
     for option in EVERY_SIDE:
         say(f"  {option.key:<19} {option.description}")

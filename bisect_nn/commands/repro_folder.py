@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from packaging.version import VERSION_PATTERN
 
 from bisect_nn.backends import registry
-from bisect_nn.backends.spec import find_backend, is_harmless
+from bisect_nn.backends.spec import find_backend, is_harmless, spec_text
 from bisect_nn.core.errors import UsageError
 from bisect_nn.core.results import SIDES, Kind, Mismatch, SideName, other
 from bisect_nn.core.settings import Settings
@@ -97,9 +97,9 @@ class ReproFolder:
         if not is_vetted or needs_interpreter:
             raise UsageError(
                 f"Side {side} of this repro was {stored[:200]}. A folder may not choose such options, which could run "
-                f"or load anything. Give --{side}{', or --python, or activate that environment' * bool(is_vetted)}."
+                f"or load anything. Give --{side}{', or --python, or activate that environment' if is_vetted else ''}."
             )
-        return name + ":" * bool(options) + ",".join(map("".join, options))
+        return spec_text(name, ((key, value) for key, _, value in options))
 
     def as_recorded(self, side: SideName, settings: Settings) -> SideName:
         """The user may give the sides in the reverse of the folder's order. This maps either order to the other."""
@@ -176,7 +176,8 @@ class ModelOrRepro:
         words = ["bisect-nn", command, str(self.model)]
         for name, value in (*(("inputs", x) for x in inputs), *(("shapes", x) for x in shapes), *flags.items()):
             if name in SIDES or (value is not None and value != getattr(Settings, name, False)):
-                words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+                flag = "--" + name.replace("_", "-")
+                words += [flag] if value is True else [flag, str(value)]
         return words
 
     def load(self, run: Run) -> Session:

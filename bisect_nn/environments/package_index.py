@@ -110,7 +110,7 @@ class PackageIndex:
 
     def _ask(self, command: str, *arguments: str, given: str = "", on_line: Announce | None = None) -> str:
         pip, flags = self._pip, ["--only-binary", ":all:", "--resolution", "highest"]
-        flags += ["--no-index"] * bool(pip and pip.no_index)
+        flags += ["--no-index"] if pip and pip.no_index else []
         try:
             return _uv(["pip", command, *flags, *arguments], self._folder, pip.for_uv if pip else {}, given, on_line)
         except Refused as error:
@@ -156,7 +156,7 @@ def _uv(
         stdin, result, printed = (Path(scratch, name) for name in ("in", "out", "printed"))
         stdin.write_text(given)
         result.touch()
-        output = ["--output-file", str(result)] * ("compile" in arguments)  # or its settings might name one
+        output = ["--output-file", str(result)] if "compile" in arguments else []  # or its settings might name one
         with stdin.open() as i, printed.open("w") as o, printed.open(errors="replace") as said:
             process = subprocess.Popen(
                 [uv.find_uv_bin(), *flags, *arguments, *output],

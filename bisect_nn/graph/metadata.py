@@ -28,7 +28,7 @@ def exported_from(node: onnx.NodeProto) -> tuple[str, ...]:
         frames or [(*f, "") for f in re.findall(r"(?m)^(.+\.py)\((\d+)\): (\S+)", node.doc_string)[:MOST_FRAMES]][::-1]
     )
     lines = [
-        f"{path.rpartition('site-packages/')[2]}:{line} in {function}{': ' * bool(code)}{code.strip()}"
+        f"{path.rpartition('site-packages/')[2]}:{line} in {function}{': ' if code else ''}{code.strip()}"
         for path, line, function, code in frames
     ]
     return (*(f"module {module}" for module in modules[-1:] if module), *lines)
@@ -46,7 +46,9 @@ def without_metadata(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str,
                 message.ClearField(field.name)
             elif field.message_type is not None:
                 part = getattr(message, field.name)
-                for each in [part] * message.HasField(field.name) if isinstance(part, Message) else part:
+                if isinstance(part, Message):
+                    part = [part] if message.HasField(field.name) else []
+                for each in part:
                     strip(each)
 
     model.ClearField("domain")

@@ -66,7 +66,7 @@ class Refusal:
 
     def usual(self) -> Iterator[Recipe]:
         is_image = [len(self.recipe.shapes[group[0][0]]) > 3 for group in self.groups]
-        yield from self._resized([USUAL_SIDES * image + USUAL_LENGTHS for image in is_image])
+        yield from self._resized([USUAL_SIDES + USUAL_LENGTHS if image else USUAL_LENGTHS for image in is_image])
 
     def with_ones(self) -> Iterator[Recipe]:
         """The last resort, since a dim of 1 broadcasts, and so passes where it tests little."""

@@ -180,7 +180,7 @@ def device_inputs(files: Files, path: Path) -> None:
         dumps = [read_dump(dump, run.runner.scratch / "dump") for dump in files.dumps.values()]
         samples = choose_samples(graph, files.given, dumps, run.runner, sides)[0]
         for k, sample in enumerate(samples, 1):
-            folder, inside = run.staging / str(k), f"sample-{k}/" * bool(samples[1:])
+            folder, inside = run.staging / str(k), f"sample-{k}/" if len(samples) > 1 else ""
             for name in write_inputs(folder, sample.feeds, files.layout).values():
                 archive.write(folder / name, inside + name)
             archive.write(folder / ALL_INPUTS, f"{inside}inputs.npz")

@@ -116,13 +116,13 @@ def _option(prefix: str, option: Option, when: Condition) -> Field:
         return Field(name, option.key, "text", option.hint, "none", when={**when, prefix + REWRITE: rewriter_names()})
     if option.harmless:
         return Field(name, option.key, "text", option.hint, when=when)
-    default = "default" + f" ({option.default})" * bool(option.default)
+    default = f"default ({option.default})" if option.default else "default"
     return Field(name, option.key, "choice", option.help, choices={"": default} | values, when=when)
 
 
 def _inputs(model: Model) -> Iterator[Field]:
     hint = "Optional. An .npz or Polygraphy's JSON for each sample, or a zip of test_data_set_N folders. "
-    hint += "An .npy or raw .bin will do too" + ", if it has its input's name" * bool(model.inputs[1:]) + "."
+    hint += "An .npy or raw .bin will do too" + (", if it has its input's name." if model.inputs[1:] else ".")
     yield Field("inputs", _INPUTS, "files", hint)
     for k, tensor in enumerate(model.inputs):
         name = plain(tensor.name, 80)

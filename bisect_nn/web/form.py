@@ -37,7 +37,7 @@ class Form:
     @classmethod
     def of(cls, site: SiteState, run: StoredRun) -> "Form":
         has_map = (site.store.folder(run) / mapping.MAP).exists()
-        return cls(site, site.store.models[run.model], run.form | {"map": run.id * has_map})
+        return cls(site, site.store.models[run.model], run.form | {"map": run.id if has_map else ""})
 
     def applies(self, field: Field) -> bool:
         return all(self.values.get(name) in allowed for name, allowed in field.when.items())
@@ -111,7 +111,7 @@ class Form:
             if field.kind in ("file", "files", "kept") and not self.kept(name):
                 self.errors.setdefault(name, _GONE)
             elif field.kind == "choice" and value not in field.choices:
-                advice = " Start it with --side, or choose another." * (name.partition(".")[0] in SIDES)
+                advice = " Start it with --side, or choose another." if name.partition(".")[0] in SIDES else ""
                 self.errors[name] = f"This server does not offer {value!r} here.{advice}"
 
     def _shapes(self) -> dict[str, str]:

@@ -38,7 +38,7 @@ _FIX_LABELS = {"not_needed": "no fix needed", "failed": "not fixed", "partial": 
 
 def command_line(run: StoredRun) -> str:
     function = JOBS[run.job].function
-    words = ["bisect-nn", *[function] * (function != "bisect"), run.arguments["model"]]
+    words = ["bisect-nn", *([] if function == "bisect" else [function]), run.arguments["model"]]
     for name, value in run.arguments.items():
         flag = "--" + name.replace("_", "-")
         if isinstance(value, bool):

@@ -26,7 +26,9 @@ class Editor:
         self.sources = sorted({link.source for link in links if link.source and link.status != "wrong"})
         self.unused = [link for link in links if link.status == "unused"]
         # An empty layout would be chosen again by the values, which may undo the user's choice.
-        self.rows = [replace(k, layout=k.layout or "NCHW" * (k.status == "matched")) for k in links if k.tensor]
+        self.rows = [
+            replace(k, layout=k.layout or ("NCHW" if k.status == "matched" else "")) for k in links if k.tensor
+        ]
         self.open = sum(row.status != "matched" for row in self.rows)
 
     @classmethod

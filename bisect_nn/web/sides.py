@@ -15,6 +15,7 @@ from bisect_nn.backends.spec import (
     is_harmless,
     options_of,
     parse_spec,
+    spec_text,
 )
 from bisect_nn.core.errors import UsageError
 from bisect_nn.core.scope import Scope
@@ -85,5 +86,4 @@ class OfferedSides:
                     f"For a program, a library or a file, start the server with --side {name}:KEY=VALUE."
                 )
         merged = {**(self._given[key].options if key in self._given else {}), **options}
-        text = name + ":" * bool(merged) + ",".join(f"{option}={value}" for option, value in merged.items())
-        return parse_spec(self._under_python(text))
+        return parse_spec(self._under_python(spec_text(name, merged.items())))

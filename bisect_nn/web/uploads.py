@@ -124,7 +124,7 @@ def innermost(folder: Path) -> Path:
 def described(folder: Path) -> str:
     """An upload never changes, and a dump may have thousands of files."""
     names = [file.name for file in files_in(folder)]
-    return ", ".join(names[:2]) + f" and {len(names) - 2:,} more" * (len(names) > 2)
+    return ", ".join(names[:2]) + (f" and {len(names) - 2:,} more" if len(names) > 2 else "")
 
 
 def dump_in(folder: Path) -> Path:

@@ -98,7 +98,7 @@ class Runner:
         cause = printed[-1] if failure.kind == "crash" and printed else failure.message
         fix = f" Install it with: {spec.backend.install}" if spec.backend.install else ""
         if "python" in spec.options:  # the stock wheel would replace the user's own build
-            fix = " That interpreter needs numpy, onnx and the backend." * (not spec.release)
+            fix = "" if spec.release else " That interpreter needs numpy, onnx and the backend."
             if spec.options["python"] == active_python(spec.backend.package):
                 fix += f" It is your active one. To test bisect-nn's own copy instead, give --python {sys.executable}"
         return f"The backend {spec} cannot be loaded ({cause}).{fix}"
@@ -176,7 +176,7 @@ class Runner:
         size = case.model.ByteSize() + (weights.external_bytes(case.model, case.folder) if files else 0)
         # A pool outlives a run, and weight files can be written again under the same name.
         stamps = [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, files)]
-        key = f"{spec} {case.compile_key} {stamps}{' large' * (size > _LARGE_BYTES)}"
+        key = f"{spec} {case.compile_key} {stamps}{' large' if size > _LARGE_BYTES else ''}"
         watching = Watching(watch.groups, inner.path, self.pool.jobs) if watch else None
 
         def on_seen(entries: Entries | None) -> None:

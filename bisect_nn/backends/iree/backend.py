@@ -81,7 +81,7 @@ class Iree(Backend):
             f"--iree-hal-local-target-device-backends={self.values['backend']}",
             f"--iree-llvmcpu-target-cpu={self.values['cpu']}",
             f"--iree-opt-level={self.values['opt']}",
-            *[_KEEP_FLOAT64] * (self.values["float64"] == "keep"),
+            *([_KEEP_FLOAT64] if self.values["float64"] == "keep" else []),
             *(flag for stage in self.disabled for flag in STAGES[stage]),
         ]
         self.flags = list({flag.partition("=")[0]: flag for flag in flags}.values())

@@ -155,7 +155,7 @@ class OpenVino(Backend):
     def script(self, model: onnx.ModelProto) -> Script:
         config = f", known(core, {self.device!r}, {self.config})" if self.config else ""
         lines = [
-            source_of(infer, "openvino as ov") + source_of(known) * bool(self.config),
+            source_of(infer, "openvino as ov") + (source_of(known) if self.config else ""),
             "core = ov.Core()",
             "network = core.read_model(model.SerializeToString())",
             f"compiled = core.compile_model(network, {self.device!r}{config})",

@@ -123,7 +123,8 @@ class OnnxRuntime(Backend):
                 raise UsageError(f"ONNX Runtime refuses these options: {str(error)[:300]}") from None
         package = getattr(ort, "package_name", None) or self.package
         commit = re.search(r"git-commit-id=(\w+)", ort.get_build_info()) if hasattr(ort, "get_build_info") else None
-        build = [package] * (package != self.package) + ([f"commit {commit[1]}"] if commit else [])
+        build = [] if package == self.package else [package]
+        build += [f"commit {commit[1]}"] if commit else []
         build += [f"custom ops {content_id(self.library)}"] if self.library else []
         return ", ".join([ort.__version__, *build])
 
@@ -269,9 +270,12 @@ class OnnxRuntime(Backend):
             lines.append(f"options.intra_op_num_threads = {self.threads}")
         if self.library:
             lines.append("options.register_custom_ops_library(custom_ops)")
-        arguments = ["model.SerializeToString()", *["options"] * bool(lines), f"providers={self.providers}"]
-        arguments += [f"disabled_optimizers={self.disabled}"] * bool(self.disabled)
-        lines = ["options = ort.SessionOptions()"] * bool(lines) + lines
+        arguments = ["model.SerializeToString()", f"providers={self.providers}"]
+        if lines:
+            lines.insert(0, "options = ort.SessionOptions()")
+            arguments.insert(1, "options")
+        if self.disabled:
+            arguments.append(f"disabled_optimizers={self.disabled}")
         if self.needs_cuda:
             lines += [source_of(load_cuda_libraries, _MODULE), "load_cuda_libraries()"]
         lines.append(f"session = ort.InferenceSession({', '.join(arguments)})")
@@ -279,7 +283,7 @@ class OnnxRuntime(Backend):
             lines.append(f'assert {self.provider!r} in session.get_providers(), "the provider is missing"')
         types = {entry.type.tensor_type.elem_type for entry in (*model.graph.input, *model.graph.output)}
         is_foreign = any(helper.tensor_dtype_to_np_dtype(t).isbuiltin == 2 for t in types if t)
-        lines += [source_of(run_on_bytes, _MODULE)] * is_foreign
+        lines += [source_of(run_on_bytes, _MODULE)] if is_foreign else []
         run = "return run_on_bytes(session, feeds)" if is_foreign else "return session.run(None, feeds)"
         return Script(
             imports=f"import {_MODULE}",

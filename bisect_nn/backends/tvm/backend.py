@@ -261,13 +261,13 @@ class Tvm(Backend):
                 pass
         # The last comes first: earlier ones often only prepare the ground.
         fuses = bool(self.tuning) or self.pipeline == "fused" or not self.on_cpu
-        stock = TUNING_PASSES * bool(self.tuning) + FUSING_PASSES * fuses
+        stock = (TUNING_PASSES if self.tuning else ()) + (FUSING_PASSES if fuses else ())
         return [name for name in dict.fromkeys([*stock, *reversed(started)]) if name != "sequential"]
 
     def without(self, passes: Sequence[str]) -> tuple[Options, str]:
         how = f"tvm.transform.PassContext(disabled_pass={list(passes)})"
         options = {**self.options, "disable": "+".join([*self.disabled, *passes])}
-        return options, how + " for a pass in a Sequential; else remove its call" * bool(self.file)
+        return options, f"{how} for a pass in a Sequential; else remove its call" if self.file else how
 
     def without_records(self, lines: Collection[int], folder: Path) -> Options:
         tuning.copy_without(Path(self.options["tuning"]), lines, folder)

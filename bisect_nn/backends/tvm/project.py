@@ -43,7 +43,7 @@ class TvmIssueForm(IssueForm):
 
 
 def _closing_sections(draft: Draft) -> dict[str, str]:
-    labels = ["needs-triage", *["frontend:onnx"] * (draft.finding.origin != "optimiser")]
+    labels = ["needs-triage"] if draft.finding.origin == "optimiser" else ["needs-triage", "frontend:onnx"]
     return {"Test": _test_section(draft), "Triage": "\n".join(f"* {label}" for label in labels)}
 
 
@@ -63,14 +63,16 @@ def frontend_test(test: TestCase) -> str:
     others = {domain: version for domain, version in test.opsets.items() if domain not in ("", "ai.onnx")}
     imports = ", ".join(f"helper.make_opsetid({d!r}, {v})" for d, v in {"": opset, **others}.items())
     arguments = ["model", "inputs", f"ir_version={test.ir_version}", f"opset={opset}"]
-    arguments += ["check_dtypes=True"] * (test.mismatch.kind == "dtype")
+    arguments += ["check_dtypes=True"] if test.mismatch.kind == "dtype" else []
     difference = test.mismatch.difference
     if difference and difference.max_abs and difference.error and test.mismatch.kind == "values":
         # Well under the fault, and over the rounding that will be left once it is mended.
         arguments.append(f"atol={difference.max_abs * min(0.25, 0.004 / difference.error):.1g}")
     lines = [
         f"graph = {test.graph}",
-        f"model = helper.make_model(graph{f', opset_imports=[{imports}]' * bool(others)})",
+        f"model = helper.make_model(graph, opset_imports=[{imports}])"
+        if others
+        else "model = helper.make_model(graph)",
         f"inputs = {test.feeds}",
         f"check_correctness({', '.join(arguments)})",
     ]

@@ -21,10 +21,10 @@ _source = partial(source_of, imported="tvm")
 
 
 def write_script(side: Tvm, model: onnx.ModelProto) -> Script:
-    imports = "import onnx.inliner\n" * bool(model.functions) + "import tvm\n"
+    imports = "import onnx.inliner\nimport tvm\n" if model.functions else "import tvm\n"
     lines = ["model = onnx.inliner.inline_local_functions(model)"] if model.functions else []
     all_tensors = all(entry.type.HasField("tensor_type") for entry in model.graph.input)
-    shapes = "name: list(x.shape) for name, x in feeds.items()" + ' if hasattr(x, "shape")' * (not all_tensors)
+    shapes = "name: list(x.shape) for name, x in feeds.items()" + ("" if all_tensors else ' if hasattr(x, "shape")')
     if not side.is_symbolic:
         lines.append(f"module = from_onnx(model, shape_dict={{{shapes}}})")
     elif has_unnamed_dims(model):

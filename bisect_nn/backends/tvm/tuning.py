@@ -94,8 +94,8 @@ class Database:
     def build(self, module: Any, target: Any, job: Job) -> Any:
         fused, records = fuse_as_tuned(module, target, self.opened)
         tuned = {name: self._lines_of(record) for name, record in sorted(records.items()) if record is not None}
-        names = ", ".join(list(tuned)[:MOST_NAMED_KERNELS]) + ", ..." * (len(tuned) > MOST_NAMED_KERNELS)
-        job.note(f"{len(tuned)} of {len(records)} kernels were tuned{': ' * bool(tuned)}{names}.")
+        names = ", ".join(list(tuned)[:MOST_NAMED_KERNELS]) + (", ..." if len(tuned) > MOST_NAMED_KERNELS else "")
+        job.note(f"{len(tuned)} of {len(records)} kernels were tuned{': ' if tuned else ''}{names}.")
         if foreign := {r.target.kind.name for r in records.values() if r is not None and r.target} - {target.kind.name}:
             job.note(f"The records were tuned for {', '.join(sorted(foreign))}, and the target is {target.kind.name}.")
         job.cover(Coverage("" if tuned else self._why_unused(len(records)), tuned))

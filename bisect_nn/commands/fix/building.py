@@ -164,7 +164,7 @@ class Builder:
             return self.take(self.tensor(length.tensor), np.array(length.position), 0)
         if not isinstance(length, Formula):
             return self.op("Div", self._count(length.top), self._count(length.bottom))
-        terms = ([*factors, *[n] * (n != 1 or not factors)] for factors, n in length.terms)
+        terms = (factors if factors and n == 1 else (*factors, n) for factors, n in length.terms)
         return self.chain("Add", [self.chain("Mul", [*map(self._count, term)]) for term in terms])
 
     def chain(self, op_type: str, operands: Sequence[Tensor]) -> Tensor:

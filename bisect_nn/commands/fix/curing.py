@@ -54,7 +54,7 @@ def sides_to_keep(finding: Finding, pair: Pair, keep: SideName | None) -> list[S
         # The reference evaluator has mistakes too, and may have outvoted the believed side alone.
         is_in_a_kernel = finding.origin not in ("optimiser", "rewriter")
         is_doubtful = believed == [finding.blame] and is_in_a_kernel and keep != other(finding.blame)
-        return [other(finding.blame), *[finding.blame] * is_doubtful]
+        return [other(finding.blame), finding.blame] if is_doubtful else [other(finding.blame)]
     if keep or finding.blame == "both":
         return [keep] if keep else []
     return sorted(SIDES, key=lambda side: (side not in believed, pair.spec(side) != pair.believed.spec))
@@ -250,7 +250,8 @@ def other_opsets(node: onnx.NodeProto, opset: int) -> list[int]:
     own = max((version for version in versions if version <= opset), default=0)
     later = sorted(version for version in versions if version > opset)
     common = [COMMON_OPSET] if later and later[0] < COMMON_OPSET else []
-    return list(dict.fromkeys([*later[:2], *common, *[own - 1] * (own > max(min(versions, default=0), 7))]))
+    earlier = [own - 1] if own > max(min(versions, default=0), 7) else []
+    return list(dict.fromkeys([*later[:2], *common, *earlier]))
 
 
 def _changed_in_opset_13(node: onnx.NodeProto) -> bool:

@@ -78,7 +78,9 @@ Length: TypeAlias = int | Formula
 
 
 def _terms(length: Length) -> tuple[Term, ...]:
-    return length.terms if isinstance(length, Formula) else (((), int(length)),) * bool(length)
+    if isinstance(length, Formula):
+        return length.terms
+    return (((), int(length)),) if length else ()
 
 
 def _sum(terms: Iterable[Term]) -> Length:

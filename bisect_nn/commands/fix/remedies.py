@@ -95,7 +95,8 @@ class Cures:
                 log.write(f"bisect-nn: the rewrite {rewrite.name} could not be built:\n{traceback.format_exc()}")
             return None
         finally:
-            self._met_open_size.update([(rewrite, nodes)] * any(site.met_open_size for site in sites))
+            if any(site.met_open_size for site in sites):
+                self._met_open_size.add((rewrite, nodes))
         allowed = max(LEAST_ALLOWED_BYTES, sum(map(weights.length, graph.initializers.values())) // 4)
         if sum(patch.bytes for patch in patches) > allowed:
             return None

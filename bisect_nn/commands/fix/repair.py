@@ -289,7 +289,7 @@ class Repair:
 
     def _sentence(self, setback: Setback) -> str:
         backends, difference = self._session.backends, setback.mismatch.difference
-        when = "after the changes" + ", with the open dims left symbolic" * (setback.pair != self.pair)
+        when = "after the changes" + ("" if setback.pair == self.pair else ", with the open dims left symbolic")
         if difference is None:
             return f"{when}, {text.mismatch_sentence(setback.mismatch, backends)}"
         return f"{when}, {text.difference_sentence(difference, 'the original', backends[setback.side].spec)}"

@@ -142,19 +142,18 @@ def _why_missed(result: MixedModel, search: KeepSearch, trial: KeepTrial, float3
     if trial.failure:
         return f"{b} cannot run any converted model that was tried. It says: {trial.failure[-300:]}"
     inexact = [q.name for q in result.outputs if q.error == 1 and q.cosine_similarity is None and not result.metric]
-    whole = f" {listing(inexact, most=3)} must match exactly, since it holds no floats." * bool(inexact)
+    whole = f" {listing(inexact, most=3)} must match exactly, since it holds no floats." if inexact else ""
     return (
         f"Every model tried misses the limit unless all of it is float32, and the best errs by {number(result.error)}."
-        f"{whole} Raise --max-error{' or measure your task with --metric' * (not result.metric)}{_others(result)}."
+        f"{whole} Raise --max-error{'' if result.metric else ' or measure your task with --metric'}{_others(result)}."
     )
 
 
 def _others(result: MixedModel) -> str:
     flags = {"int8": ["--to int8-dynamic"], "int8-dynamic": ["--to int8 --weights-only"]}.get(result.to, [])
-    flags += ["--weights-only"] * (
-        result.to != "int8-dynamic" and not result.weights_only and result.narrow_weights is not None
-    )
-    return f", or try {' or '.join(flags)}" * bool(flags)
+    if result.to != "int8-dynamic" and not result.weights_only and result.narrow_weights is not None:
+        flags.append("--weights-only")
+    return f", or try {' or '.join(flags)}" if flags else ""
 
 
 def warnings(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterator[str]:
@@ -188,7 +187,7 @@ def warnings(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterat
 def notes(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterator[str]:
     spec, yardstick, examples = search.real.spec, search.real.yardstick, search.split.examples
     for name, mask in list(yardstick.padded.items())[:1]:
-        others = f" and {len(yardstick.padded) - 1} more" * (len(yardstick.padded) > 1)
+        others = f" and {len(yardstick.padded) - 1} more" if len(yardstick.padded) > 1 else ""
         yield f"Padding, where '{mask}' is 0, is left out of the figures for '{name}'{others}."
     for (name, axis, _), scales in list(yardstick.parts.items())[: 0 if yardstick.metric else 3]:
         least = number(scales.min())

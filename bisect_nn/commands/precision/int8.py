@@ -68,13 +68,13 @@ class Int8Recipe:
         yield {"per_channel": not self.per_channel}
 
     def __str__(self) -> str:
-        parts = [f"per-{'channel' if self.per_channel else 'tensor'}{' 7-bit' * self.reduce_range} weights"]
+        parts = [f"per-{'channel' if self.per_channel else 'tensor'}{' 7-bit' if self.reduce_range else ''} weights"]
         if self.weights_only:
             return f"{parts[0]} only"
         if self.dynamic:
             return f"{parts[0]}, ranges found at run time"
         parts.append("all op types" if self.all_op_types else "ops with weights and MatMuls")
-        parts += ["float outputs of MatMul and Gemm"] * self.float_outputs
+        parts += ["float outputs of MatMul and Gemm"] if self.float_outputs else []
         return ", ".join([*parts, f"{self.percentile}th-percentile ranges" if self.percentile else "min-max ranges"])
 
 

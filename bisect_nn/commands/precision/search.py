@@ -164,7 +164,8 @@ class KeepSearch:
                 return math.inf
             trial = judge.measure(conversion, keep.intersection(conversion.candidates), self.searched)
             tried = RecipeTried(str(recipe), len(trial.keep), trial.error(self.searched))
-            self.recipes += [tried] * (tried not in self.recipes)
+            if tried not in self.recipes:
+                self.recipes.append(tried)
             return trial.likely_error(self.searched)
 
         best = choose_recipe(current.recipe, error, None if keep else self.limit)

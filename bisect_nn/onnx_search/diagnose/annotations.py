@@ -35,7 +35,7 @@ class Stale:
     @property
     def sentence(self) -> str:
         named = "; ".join(f"{name!r} {fault}" for name, fault in list(self.wrong.items())[:MOST_NAMED])
-        more = f"; and {len(self.wrong) - MOST_NAMED} more" * (len(self.wrong) > MOST_NAMED)
+        more = f"; and {len(self.wrong) - MOST_NAMED} more" if len(self.wrong) > MOST_NAMED else ""
         return f"The model's own value_info is at fault, and neither backend: {named}{more}."
 
     def diagnosis(self, graph: Graph, pair: Pair) -> Diagnosis:

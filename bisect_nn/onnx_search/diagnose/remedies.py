@@ -83,7 +83,7 @@ class Remedies:
         sides = dict.fromkeys(side for side, _ in self._bad)
         for side in sides:
             lines = {line for owner, own in self._bad if owner == side for line in own}
-            name = PRUNED + f"-{side}" * (len(sides) > 1)
+            name = f"{PRUNED}-{side}" if len(sides) > 1 else PRUNED
             yield (
                 f"{name}, in the output folder, is side {side}'s database less {len(lines)} of its records. "
                 f"{self._result_with(self._without(side, lines, out / name))}"
@@ -128,4 +128,4 @@ def _removal(lines: Sequence[int]) -> str:
     if len(lines) > MOST_TRIED_RECORDS:
         return f"Its next fastest are bad too. Removing all its {len(lines)} records ends the fault."
     later = ", ".join(map(str, lines[1:]))
-    return f"Removing that{f', and the next fastest (line {later}),' * bool(later)} ends the fault."
+    return f"Removing that{f', and the next fastest (line {later}),' if later else ''} ends the fault."

@@ -34,7 +34,7 @@ def title_of(diagnosis: Diagnosis) -> str:
     where = str(pair.spec(side).rewriter) if side and evidence.origin.where == "rewriter" else where
     titles = [
         f"{subject} {predicate} on {where}{because}"
-        for because in (f" after {', '.join(passes)}" * bool(passes), "")
+        for because in (f" after {', '.join(passes)}" if passes else "", "")
         for subject in _subjects(diagnosis)
     ]
     return next((title for title in titles if len(title) <= MOST_CHARACTERS), titles[-1][: MOST_CHARACTERS - 3] + "...")

@@ -184,4 +184,5 @@ def vector_as_matrix(site: Site) -> Built:
     rank, is_row, is_column = max(site.rank(a), site.rank(b), 2), site.rank(a) == 1, site.rank(b) == 1
     a = site.op("Unsqueeze", a, axes=[0]) if is_row else a
     b = site.op("Unsqueeze", b, axes=[1]) if is_column else b
-    return site.op("Squeeze", site.op("MatMul", a, b), axes=[rank - 2] * is_row + [rank - 1] * is_column)
+    added = ([rank - 2] if is_row else []) + ([rank - 1] if is_column else [])
+    return site.op("Squeeze", site.op("MatMul", a, b), axes=added)

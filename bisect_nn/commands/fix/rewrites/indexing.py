@@ -102,7 +102,8 @@ def cumsum_by_doubling(site: Site) -> Built:
     size = site.size(y, axis)
 
     def shifted(x: Tensor, by: int) -> Tensor:
-        padded = site.op("Pad", x, pads=[by * (k == axis + rank * is_backward) for k in range(2 * rank)])
+        edge = axis + rank if is_backward else axis
+        padded = site.op("Pad", x, pads=[by if k == edge else 0 for k in range(2 * rank)])
         start, end = (by, TO_THE_END) if is_backward else (0, size)
         return site.op("Slice", padded, starts=[start], ends=[end], axes=[axis])
 
