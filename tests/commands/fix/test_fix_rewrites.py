@@ -1,6 +1,5 @@
 """Each rewrite keeps its op's meaning: on random nodes and data, and at every size that it did not pin."""
 
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -119,11 +118,10 @@ def test_a_rewrite_keeps_the_meaning(rewrite, capsys):
         rng, op_type = np.random.default_rng(seed), op_types[seed % len(op_types)]
         model, feeds = fix_nodes.draw(op_type, rng)
         new, free = rewritten(rewrite, model, feeds, may_pin=rng.random() < 0.3)
-        if new is not None:
+        if new is not None:  # so the original has its kernels, and a missing one is the rewrite's fault
             onnx.checker.check_model(new)
-            with suppress(ort.capi.onnxruntime_pybind11_state.NotImplemented):  # no kernel for this dtype
-                assert_keeps_the_meaning(model, new, trials(op_type, feeds, free, rng))
-                applied += 1
+            assert_keeps_the_meaning(model, new, trials(op_type, feeds, free, rng))
+            applied += 1
     assert applied and not capsys.readouterr().out  # graphsurgeon prints its warnings there
 
 
