@@ -158,8 +158,10 @@ class Backend:
         for option in self.option_table:
             if option.is_required and option.key not in options:
                 raise UsageError(f"{self.name} needs {option.help}. Write {self.name}:{option.key}=VALUE.")
-            if option.choices and not option.names and option.key in options:
-                self.choice(option.key, option.choices, option.default)
+            value = options.get(option.key)
+            if option.choices and not option.names and value not in (None, *option.choices):
+                valid = listing(option.choices)
+                raise UsageError(f"{self.name} has no {option.key}={value}. The valid values are {valid}.")
 
     @classmethod
     def load(cls) -> None:
@@ -182,12 +184,6 @@ class Backend:
     def is_unsupported(self, error: BaseException) -> bool:
         """Whether the error says that an op is not implemented."""
         return isinstance(error, NotImplementedError)
-
-    def choice(self, key: str, valid: Sequence[str], default: str) -> str:
-        value = self.options.get(key, default)
-        if value not in valid:
-            raise UsageError(f"{self.name} has no {key}={value}. The valid values are {listing(valid)}.")
-        return value
 
 
 def require_a_relu(backend: Backend, advice: str) -> None:

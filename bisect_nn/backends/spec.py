@@ -90,7 +90,7 @@ class Spec:
         return self.with_options(rewritten.without_tool(self.options))
 
     def option(self, key: str) -> Option | None:
-        return next((row for row in (*options_of(backend_class(self.target)), *EVERY_SIDE) if row.takes(key)), None)
+        return next((row for row in _all_options(backend_class(self.target)) if row.takes(key)), None)
 
     def part(self, module: str) -> Any:
         """A further module of this runtime's folder."""
@@ -205,10 +205,14 @@ def options_of(kind: type[Backend]) -> tuple[Option, ...]:
     return tuple({row.key: row for row in (*untyped, *kind.option_table)}.values())
 
 
-def harmless_options(name: str) -> dict[str, str]:
-    """The options that a received repro or the page may set, each with a hint."""
-    rows = (*options_of(find_backend(name)[1]), *EVERY_SIDE)
-    return {row.key: row.hint for row in rows if row.can_be_harmless and not row.key.endswith(".")}
+def _all_options(kind: type[Backend]) -> tuple[Option, ...]:
+    return (*options_of(kind), *EVERY_SIDE)
+
+
+def harmless_options(name: str) -> dict[str, Option]:
+    """The options that a received repro or the page may set, by key."""
+    rows = _all_options(find_backend(name)[1])
+    return {row.key: row for row in rows if row.can_be_harmless and not row.key.endswith(".")}
 
 
 def is_harmless(name: str, key: str, value: str) -> bool:
@@ -236,7 +240,7 @@ def parse_spec(text: str, is_users: bool = True) -> Spec:
     """A user's side that names no environment runs in the active one, if that has its runtime."""
     name, _, rest = text.strip().partition(":")
     target, found = find_backend(name)
-    table = (*options_of(found), *EVERY_SIDE)
+    table = _all_options(found)
     options: dict[str, str] = {}
     for item in filter(None, rest.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))

@@ -35,14 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(json_text({"schema_version": 1, "backends": described, "cache": cache}), end="")
         return 0
     for backend in described:
-        say(
-            plain(
-                f"{backend['name']}  {backend['version'] or 'available'}"
-                if backend["available"]
-                else f"{backend['name']}  missing"
-            ),
-            "bold",
-        )
+        state = (backend["version"] or "available") if backend["available"] else "missing"
+        say(plain(f"{backend['name']}  {state}"), "bold")
         if backend["python"]:
             say(f"  from the active environment: {plain(backend['python'])}")
         if backend["problem"]:
@@ -65,9 +59,8 @@ def _clear_cache(as_json: bool) -> int:
     if as_json:
         print(json_text({"schema_version": 1, "removed": removed}), end="")
     else:
-        say(
-            f"Removed {count(len(removed.releases), 'release')}, {decimal(removed.bytes)}, from {plain(removed.folder)}"
-        )
+        releases = count(len(removed.releases), "release")
+        say(f"Removed {releases}, {decimal(removed.bytes)}, from {plain(removed.folder)}")
     return 0
 
 
@@ -76,10 +69,8 @@ def _describe(name: str, runner: Runner) -> dict:
     described["python"] = None  # the active environment's, where the runtime is taken from there
     try:
         found = find_backend(name)[1]
-        described |= {
-            "install": found.install or None,
-            "options": {row.key: row.description for row in options_of(found)},
-        }
+        described["install"] = found.install or None
+        described["options"] = {row.key: row.description for row in options_of(found)}
         spec = parse_spec(name)
         described |= {"version": runner.version(spec), "python": spec.options.get("python")}
     except CannotRun as error:

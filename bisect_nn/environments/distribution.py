@@ -33,9 +33,7 @@ class Distribution:
             parsed = Version(version)
         except InvalidVersion:
             raise UsageError(f"version={version} is not a release's number. Write one such as 1.20.1.") from None
-        fitting = [
-            needs for releases, needs in self.companions.items() if SpecifierSet(releases).contains(parsed, True)
-        ]
+        fitting = [need for span, need in self.companions.items() if SpecifierSet(span).contains(parsed, True)]
         fitting += [need.format(parsed) for need in self.needs]
         return Release(self.name, str(parsed), ("numpy", "onnx", *fitting), self.redirects)
 

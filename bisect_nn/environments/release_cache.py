@@ -86,9 +86,8 @@ class ReleaseCache:
         found = [package.version for package in metadata.distributions(name=release.package, path=[str(site)])]
         if not any(SpecifierSet(f"=={release.version}").filter(found, prereleases=True)):
             raise Refused(f"uv's own settings made it install {found[0] if found else 'nothing'} there")
-        start = _OWN_FILES_FIRST.format(
-            site=ascii(str(release.folder / site.relative_to(folder))), names=release.redirects
-        )
+        final_site = release.folder / site.relative_to(folder)
+        start = _OWN_FILES_FIRST.format(site=ascii(str(final_site)), names=release.redirects)
         (site / "own_files_first.pth").write_text(start)
 
     def require(self, release: Release) -> None:

@@ -28,7 +28,7 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.walk import opset_of
 from bisect_nn.run import open_run
-from bisect_nn.web.store import Model, Tensor, new_id
+from bisect_nn.web.store import StoredModel, Tensor, new_id
 from bisect_nn.web.uploads import files_in, model_in, require_no_python
 from bisect_nn.workers.child import Child, Died, tell
 
@@ -56,9 +56,9 @@ def versions(specs: dict[str, str]) -> dict[str, str | None]:
         return dict(zip(specs, in_parallel(version, specs.values()), strict=True))
 
 
-def describe(scratch: Path, folder: Path) -> Model:
+def describe(scratch: Path, folder: Path) -> StoredModel:
     graph = load_graph(path := model_in(folder), scratch)
-    return Model(
+    return StoredModel(
         id=new_id(),
         created=time.time(),
         file=str(path.relative_to(folder)),
@@ -82,9 +82,8 @@ def _tensor(graph: Graph, entry: onnx.ValueInfoProto) -> Tensor:
             others: Shapes = {name: () for name in graph.inputs if name != entry.name}
             default = "x".join(map(str, generate.choose_shapes(graph, others)[0][entry.name]))
     is_dynamic = dims is None or any(isinstance(dim, str) for dim in dims)
-    return Tensor(
-        entry.name, "string" if dtype.kind == "O" else dtype.name, generate.show_dims(dims), is_dynamic, default
-    )
+    dtype_name = "string" if dtype.kind == "O" else dtype.name
+    return Tensor(entry.name, dtype_name, generate.show_dims(dims), is_dynamic, default)
 
 
 @dataclass(frozen=True)
@@ -109,6 +108,15 @@ class Files:
         return GivenInputs(self.sources, [text for text in self.shapes.values() if text], self.seed, self.layout)
 
 
+@contextmanager
+def noting_error(messages: dict[str, str], name: str) -> Iterator[None]:
+    """Keep a UsageError's message for the field `name`, unless that has one already."""
+    try:
+        yield
+    except UsageError as error:
+        messages.setdefault(name, str(error))
+
+
 def check(files: Files, sides: list[str], folder: Path | None) -> tuple[dict[str, str], GivenInputs]:
     """Tries the files and these sides as the command would. Returns a message for each field at fault, and the inputs.
 
@@ -116,22 +124,15 @@ def check(files: Files, sides: list[str], folder: Path | None) -> tuple[dict[str
     """
     messages, given = dict[str, str](), files.given
 
-    @contextmanager
-    def beside(name: str) -> Iterator[None]:
-        try:
-            yield
-        except UsageError as error:
-            messages[name] = str(error)
-
     with open_run(Settings()) as run:
         for side, path in files.dumps.items():
-            with beside(f"{side}.dump"):
+            with noting_error(messages, f"{side}.dump"):
                 read_dump(path, run.runner.scratch / "dump")
         for name, path in files.models.items():
-            with beside(name):
+            with noting_error(messages, name):
                 load_graph(path, run.runner.scratch)
         for side in sides:
-            with beside(side):
+            with noting_error(messages, side):
                 run.runner.version(parse_spec(files.specs[side]))
         if files.shapes or files.inputs:
             graph = load_graph(files.model, run.runner.scratch)

@@ -15,7 +15,7 @@ from bisect_nn.core.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.report.text import plain
 from bisect_nn.web.jobs import JOBS
 from bisect_nn.web.sides import OfferedSides
-from bisect_nn.web.store import Model
+from bisect_nn.web.store import StoredModel
 
 DUMP = "dump"
 Condition = Mapping[str, Sequence[str]]  # other fields, each with the values that it must have one of
@@ -87,7 +87,7 @@ def in_the_pages_words(message: str) -> str:
     )
 
 
-def fields_of(model: Model, sides: OfferedSides) -> dict[str, Field]:
+def fields_of(model: StoredModel, sides: OfferedSides) -> dict[str, Field]:
     titles = {name: job.title for name, job in JOBS.items()}
     fields = [Field("job", "Job", "choice", default="find", choices=titles), *_sides(sides), *_inputs(model), *SETTINGS]
     return {each.name: each for each in fields}
@@ -120,7 +120,7 @@ def _option(prefix: str, option: Option, when: Condition) -> Field:
     return Field(name, option.key, "choice", option.help, choices={"": default} | values, when=when)
 
 
-def _inputs(model: Model) -> Iterator[Field]:
+def _inputs(model: StoredModel) -> Iterator[Field]:
     hint = "Optional. An .npz or Polygraphy's JSON for each sample, or a zip of test_data_set_N folders. "
     hint += "An .npy or raw .bin will do too" + (", if it has its input's name." if model.inputs[1:] else ".")
     yield Field("inputs", _INPUTS, "files", hint)

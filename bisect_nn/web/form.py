@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from bisect_nn.core.settings import Settings
 from bisect_nn.web import child, mapping, uploads
 from bisect_nn.web.fields import DUMP, SETTINGS, Field, fields_of
 from bisect_nn.web.site import SiteState
-from bisect_nn.web.store import Model, StoredRun, new_id
+from bisect_nn.web.store import StoredModel, StoredRun, new_id
 
 _GONE = "What was uploaded here before has been deleted with its run. Choose the files again."
 
@@ -28,7 +27,7 @@ _GONE = "What was uploaded here before has been deleted with its run. Choose the
 class Form:
     """`values` are the fields as entered. That of a file is the id of its upload, so the form keeps files too."""
 
-    def __init__(self, site: SiteState, model: Model, values: Mapping[str, str]) -> None:
+    def __init__(self, site: SiteState, model: StoredModel, values: Mapping[str, str]) -> None:
         self.site, self.model, self.fields = site, model, fields_of(model, site.sides)
         defaults = {name: each.default for name, each in self.fields.items() if each.kind == "choice"}
         self.values = defaults | {name: value.strip() for name, value in values.items()}
@@ -58,13 +57,6 @@ class Form:
                 said.append(field.label if field.kind == "tick" else f"{field.label}: {text}")
         return said
 
-    @contextmanager
-    def beside(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except UsageError as error:
-            self.errors.setdefault(name, str(error))
-
     def has_entries(self, *prefixes: str) -> bool:
         """Whether a folded group of fields has something to show."""
         return any(name.startswith(prefixes) for name in (*filter(self.values.get, self.values), *self.errors))
@@ -80,7 +72,7 @@ class Form:
             if new[field.name] or new.get(field.replaced_by):
                 self.values.pop(field.name, None)
             if chosen := new[field.name]:
-                with self.beside(field.name):
+                with child.noting_error(self.errors, field.name):
                     key, stem = new_id(), secure_filename(Path(chosen[0].filename or "").stem)[:80]
                     name = stem if stem and len(chosen) == 1 else "uploaded"  # a report knows a dump by its folder
                     uploads.keep(chosen, self.site.store.uploads(self.model) / key / name, self.site.limits)
@@ -93,9 +85,8 @@ class Form:
 
     def _mapped_run(self) -> StoredRun | None:
         run = self.site.store.runs.get(self.values.get("map", ""))
-        return (
-            run if run and run.model == self.model.id and (self.site.store.folder(run) / mapping.MAP).exists() else None
-        )
+        has_map = run and run.model == self.model.id and (self.site.store.folder(run) / mapping.MAP).exists()
+        return run if has_map else None
 
     def kept(self, name: str) -> str:
         """What the field holds from before, in words."""
@@ -122,7 +113,7 @@ class Form:
     def _inputs(self) -> dict[str, list[str]]:
         inputs, names = {}, [tensor.name for tensor in self.model.inputs]
         if folder := self._upload("inputs"):
-            with self.beside("inputs"):
+            with child.noting_error(self.errors, "inputs"):
                 inputs["inputs"] = uploads.input_sources(folder, names)
         for k, name in enumerate(names):
             if folder := self._upload(f"input.{k}"):
@@ -151,7 +142,7 @@ class Form:
         hidden = self.fields.keys() - self.chosen.keys()  # an option without a field is refused, not left out
         options = {name.removeprefix(prefix): self.values[name] for name in names if name not in hidden}
         for option, value in options.items():
-            with self.beside(prefix + option if prefix + option in self.fields else side):
+            with child.noting_error(self.errors, prefix + option if prefix + option in self.fields else side):
                 self.site.sides.with_options(key, {option: value})
         is_refused = any(name == side or name.startswith(prefix) for name in self.errors)
         return "" if is_refused else str(self.site.sides.with_options(key, options))
@@ -161,20 +152,20 @@ class Form:
         self.check_offers()
         chosen, settings = self.chosen, dict[str, Any]()
         for field in (field for field in SETTINGS if field.name in chosen):
-            with self.beside(field.name):
+            with child.noting_error(self.errors, field.name):
                 settings |= self._setting(field, chosen[field.name])
         # An input without a rank has no default shape, so its empty field may be the mistake.
         unranked = {f"shape.{k}": "" for k, t in enumerate(self.model.inputs) if t.is_dynamic and not t.default_shape}
         path, seed = self.site.store.model_path(self.model), settings.get("seed", 0)
         files = child.Files(path, unranked | self._shapes(), self._inputs(), seed, chosen.get("layout"))
         for side in (side for side in SIDES if side not in self.errors):
-            with self.beside(side):
+            with child.noting_error(self.errors, side):
                 if self.values[side] != DUMP:
                     files.specs[side] = self._spec(side)
                 elif folder := self._upload(f"{side}.dump"):
                     files.dumps[side] = uploads.dump_in(folder)
         if folder := self._upload("model_b"):
-            with self.beside("model_b"):
+            with child.noting_error(self.errors, "model_b"):
                 files.models["model_b"] = uploads.model_in(folder)
         return files, settings
 
@@ -183,7 +174,7 @@ class Form:
         # Without options, the list of sides has shown whether one loads.
         tried = [side for side in files.specs if files.specs[side] and self.has_entries(f"{side}.")]
         if tried or files.shapes or files.inputs or files.dumps or files.models:
-            with self.beside(""):
+            with child.noting_error(self.errors, ""):
                 messages, given = child.ask(child.check, files, tried, None if self.errors else folder)
                 self.errors = messages | self.errors
                 return given
@@ -194,7 +185,7 @@ class Form:
         files = self._to_read()[0]
         self._check(files)
         if not self.errors:
-            with self.beside("inputs"):
+            with child.noting_error(self.errors, "inputs"):
                 child.ask(child.device_inputs, files, path)
 
     def make_run(self) -> StoredRun | None:

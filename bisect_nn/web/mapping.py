@@ -19,9 +19,8 @@ _MAPPED_FIELDS = ("a", "b", "a.dump", "b.dump", "model_b")
 
 class Editor:
     def __init__(self, run: StoredRun, path: Path) -> None:
-        links = [
-            msgspec.convert({"status": "unmatched"} | row, Link) for _, row in read_rows(path, ("tensor", "source"))
-        ]
+        rows = read_rows(path, ("tensor", "source"))
+        links = [msgspec.convert({"status": "unmatched"} | row, Link) for _, row in rows]
         self.corrections = run.corrections
         self.sources = sorted({link.source for link in links if link.source and link.status != "wrong"})
         self.unused = [link for link in links if link.status == "unused"]

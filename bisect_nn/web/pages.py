@@ -16,7 +16,7 @@ from bisect_nn.web import child, mapping, uploads
 from bisect_nn.web.form import Form
 from bisect_nn.web.jobs import command_line
 from bisect_nn.web.site import scratch, site
-from bisect_nn.web.store import Model, StoredRun
+from bisect_nn.web.store import StoredModel, StoredRun
 
 models = Blueprint("models", __name__)
 runs = Blueprint("runs", __name__, url_prefix="/runs/<key>")
@@ -25,7 +25,7 @@ REPORTS = {"fix.html": "The fix", "report.html": "The report"}
 _LOG_CHARACTERS = 8000
 
 
-def _model(key: str) -> Model:
+def _model(key: str) -> StoredModel:
     return site().store.models.get(key) or abort(404, "There is no such model. It may have been deleted.")
 
 

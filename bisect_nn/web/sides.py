@@ -7,16 +7,7 @@ from dataclasses import dataclass
 
 from bisect_nn.backends import registry
 from bisect_nn.backends.protocol import Option
-from bisect_nn.backends.spec import (
-    EVERY_SIDE,
-    Spec,
-    find_backend,
-    harmless_options,
-    is_harmless,
-    options_of,
-    parse_spec,
-    spec_text,
-)
+from bisect_nn.backends.spec import Spec, find_backend, harmless_options, is_harmless, options_of, parse_spec, spec_text
 from bisect_nn.core.errors import UsageError
 from bisect_nn.core.scope import Scope
 from bisect_nn.core.settings import Settings
@@ -39,8 +30,7 @@ def _needs_a_flag(name: str) -> bool:
 
 
 def _page_options(name: str) -> list[Option]:
-    rows, keys = (*options_of(find_backend(name)[1]), *EVERY_SIDE), harmless_options(name)
-    return [row for row in rows if row.key in keys and row.key != "frontend"]  # the page takes ONNX alone
+    return [row for row in harmless_options(name).values() if row.key != "frontend"]  # the page takes ONNX alone
 
 
 class OfferedSides:

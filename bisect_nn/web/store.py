@@ -30,7 +30,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Model:
+class StoredModel:
     id: str
     created: float
     file: str  # in the model's folder
@@ -81,7 +81,7 @@ class StoredRun:
         return self.state in ("queued", "running")
 
 
-T = TypeVar("T", Model, StoredRun)
+T = TypeVar("T", StoredModel, StoredRun)
 MARK = ".bisect-nn-serve"
 
 
@@ -109,10 +109,9 @@ class Store:
         shutil.rmtree(self.incoming, ignore_errors=True)
         for name in "incoming", "models", "runs":
             (self.root / name).mkdir(exist_ok=True)
-        self.models = self._load("models/*/model.json", Model)
-        self.runs = {
-            key: run for key, run in self._load("runs/*/run.json", StoredRun).items() if run.model in self.models
-        }
+        self.models = self._load("models/*/model.json", StoredModel)
+        runs = self._load("runs/*/run.json", StoredRun)
+        self.runs = {key: run for key, run in runs.items() if run.model in self.models}
         self._numbers = itertools.count(max((run.number for run in self.runs.values()), default=0) + 1)
         for run in (run for run in reversed(self.newest_runs()) if not run.number):
             with suppress(OSError):
@@ -132,21 +131,27 @@ class Store:
                     found[record.id] = record
         return found
 
-    def folder(self, record: Model | StoredRun) -> Path:
-        return self.root / "models" / record.id if isinstance(record, Model) else self.run_folder(record.id)
+    def folder(self, record: StoredModel | StoredRun) -> Path:
+        return self.root / "models" / record.id if isinstance(record, StoredModel) else self.run_folder(record.id)
 
     def run_folder(self, key: str) -> Path:
         return self.root / "runs" / key
 
     def new_run(
-        self, key: str, model: Model, job: str, sides: tuple[str, str], form: dict[str, str], arguments: dict[str, Any]
+        self,
+        key: str,
+        model: StoredModel,
+        job: str,
+        sides: tuple[str, str],
+        form: dict[str, str],
+        arguments: dict[str, Any],
     ) -> StoredRun:
         return StoredRun(key, time.time(), model.id, job, sides, form, arguments, number=next(self._numbers))
 
-    def model_path(self, model: Model) -> Path:
+    def model_path(self, model: StoredModel) -> Path:
         return self.folder(model) / "model" / model.file
 
-    def uploads(self, model: Model) -> Path:
+    def uploads(self, model: StoredModel) -> Path:
         return self.folder(model) / "uploads"
 
     def results(self, run: StoredRun) -> Path:
@@ -155,16 +160,16 @@ class Store:
     def log(self, run: StoredRun) -> Path:
         return self.folder(run) / "log.txt"
 
-    def save(self, record: Model | StoredRun) -> None:
+    def save(self, record: StoredModel | StoredRun) -> None:
         self.folder(record).mkdir(exist_ok=True)
-        if isinstance(record, Model):
+        if isinstance(record, StoredModel):
             write_json(self.folder(record) / "model.json", record)
             self.models[record.id] = record
         else:
             write_json(self.folder(record) / "run.json", record)
             self.runs[record.id] = record
 
-    def newest_runs(self, model: Model | None = None) -> list[StoredRun]:
+    def newest_runs(self, model: StoredModel | None = None) -> list[StoredRun]:
         runs = [run for run in list(self.runs.values()) if model is None or run.model == model.id]
         return sorted(runs, key=lambda run: -run.created)
 
@@ -176,7 +181,7 @@ class Store:
         for folder in self.folder(run), *(path for path in self.uploads(model).glob("*") if path.name in unused):
             shutil.rmtree(folder)
 
-    def delete_model(self, model: Model) -> None:
+    def delete_model(self, model: StoredModel) -> None:
         for run in self.newest_runs(model):
             self.delete_run(run)
         del self.models[model.id]

@@ -238,9 +238,8 @@ class Runner:
         """Run a script in a new process. Returns its exit status, None after `timeout`, and what it printed."""
         log = self._new_pack()
         Path(log.path).touch()
-        ending = self._exchange(
-            BELIEVED_SIDE, call_of(inside.run_script, str(path), Path(log.path)), timeout, True
-        ).ending
+        work = call_of(inside.run_script, str(path), Path(log.path))
+        ending = self._exchange(BELIEVED_SIDE, work, timeout, fresh=True).ending
         return ending.status if ending else None, Path(log.path).read_text(errors="replace")
 
     def _new_pack(self) -> store.Pack:

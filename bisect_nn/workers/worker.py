@@ -148,9 +148,8 @@ def stamp(backend: Backend) -> str:
     with contextlib.suppress(OSError):
         mapped = re.findall(r"(/\S+\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
         files |= {path for path in map(Path, mapped) if package in path.name and path.exists()}
-    return hashlib.sha256(
-        repr([(p, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(files)]).encode()
-    ).hexdigest()
+    states = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(files)]
+    return hashlib.sha256(repr(states).encode()).hexdigest()
 
 
 def _print_to(path: Path) -> None:

@@ -58,7 +58,7 @@ def test_an_entry_point_is_all_that_a_runtime_needs(name, bisect, warm, tmp_path
 
     with Scope() as scope:
         assert str(OfferedSides([], None, scope).with_options(name, {"gain": "2"})) == f"{name}:gain=2"
-    assert "what it multiplies by" in harmless_options(name)["gain"]
+    assert "what it multiplies by" in harmless_options(name)["gain"].hint
 
 
 def test_triage_takes_such_a_runtime(tmp_path):

@@ -142,7 +142,7 @@ def predict_with_library(library: Any, names: Any) -> Any:
     dtypes = {30: "?", 32: "i1", 33: "i2", 34: "i4", 35: "i8", 37: "u1", 38: "u2", 39: "u4", 40: "u8"}
     dtypes.update({42: "f2", 43: "f4", 44: "f8"})
 
-    class Tensors(ctypes.Structure):
+    class TensorList(ctypes.Structure):
         _fields_ = (("count", size), ("handles", ctypes.POINTER(pointer)))
 
     def call(name: Any, returns: Any, *arguments: Any) -> Any:
@@ -161,11 +161,11 @@ def predict_with_library(library: Any, names: Any) -> Any:
         handles = map(pointer, tensors.handles[: tensors.count])
         return [(call("MSTensorGetName", ctypes.c_char_p, tensor).decode(), memory_of(tensor)) for tensor in handles]
 
-    model, context, outputs = call("MSModelCreate", pointer), call("MSContextCreate", pointer), Tensors()
+    model, context, outputs = call("MSModelCreate", pointer), call("MSContextCreate", pointer), TensorList()
     call("MSContextAddDeviceInfo", None, context, call("MSDeviceInfoCreate", pointer, 0))  # the CPU
     if call("MSModelBuildFromFile", ctypes.c_int, model, b"model.ms", 0, context):
         raise RuntimeError("MSModelBuildFromFile failed")
-    inputs = call("MSModelGetInputs", Tensors, model)
+    inputs = call("MSModelGetInputs", TensorList, model)
     for name, memory in by_name(inputs):
         memory[...] = numpy.load(f"input_{names.index(name)}.npy")
     if call("MSModelPredict", ctypes.c_int, model, inputs, ctypes.byref(outputs), None, None):

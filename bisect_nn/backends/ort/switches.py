@@ -75,11 +75,8 @@ _SETTINGS = (
 def for_ops(provider: str, options: Options, op_types: Collection[str]) -> Iterator[Switch]:
     for setting in _SETTINGS:
         bears = any(part in op_type for part in setting.ops.split() for op_type in op_types)
-        if (
-            bears
-            and provider == f"{setting.provider}ExecutionProvider"
-            and options.get(setting.option) != setting.value
-        ):
+        is_set = options.get(setting.option) == setting.value
+        if bears and provider == f"{setting.provider}ExecutionProvider" and not is_set:
             kind, _, key = setting.option.partition(".")
             how = (
                 f'options.add_session_config_entry("{key}", "{setting.value}")'
@@ -112,6 +109,5 @@ def optimisers_in(log: str) -> list[str]:
 
 
 def nodes_by_provider(log: str) -> Counter[str]:
-    return Counter(
-        {name: int(count) for name, count in re.findall(r"placed on \[(\w+)\]\. Number of nodes: (\d+)", log)}
-    )
+    placed = re.findall(r"placed on \[(\w+)\]\. Number of nodes: (\d+)", log)
+    return Counter({name: int(count) for name, count in placed})

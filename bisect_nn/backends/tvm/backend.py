@@ -7,6 +7,7 @@ import re
 import runpy
 import sys
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -249,16 +250,14 @@ class Tvm(Backend):
         started: list[str] = []
 
         @tvm.instrument.pass_instrument
-        class Watch:
+        class NoteStarts:
             def run_before_pass(self, _module: Any, info: Any) -> None:
                 started.append(str(info.name))
 
         if self.file:
-            try:
-                with tvm.transform.PassContext(instruments=[Watch()]):
-                    self._own_passes()(module)
-            except Exception:  # a pass that fails is the last to have started
-                pass
+            # A pass that fails is the last to have started.
+            with suppress(Exception), tvm.transform.PassContext(instruments=[NoteStarts()]):
+                self._own_passes()(module)
         # The last comes first: earlier ones often only prepare the ground.
         fuses = bool(self.tuning) or self.pipeline == "fused" or not self.on_cpu
         stock = (TUNING_PASSES if self.tuning else ()) + (FUSING_PASSES if fuses else ())

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from bisect_nn.backends.abilities import MOST_SHOWN_ELEMENTS, Following, View
 from bisect_nn.backends.protocol import Job
 from bisect_nn.backends.tvm.script import type_of
-from bisect_nn.backends.tvm.watching import literal_of
+from bisect_nn.backends.tvm.watching import literal_of, replaced
 from bisect_nn.core.results import Source
 
 if TYPE_CHECKING:
@@ -54,11 +54,8 @@ def importable(job: Job) -> Iterator[onnx.ModelProto]:
     def parse(importer: Any, tensor: onnx.TensorProto) -> Any:
         return tvm.runtime.from_dlpack(mapped[tensor.name]) if is_mapped(tensor) else usual(importer, tensor)
 
-    kind._parse_array = parse
-    try:
+    with replaced(kind, "_parse_array", parse):
         yield model
-    finally:
-        kind._parse_array = usual
 
 
 class _Ended(BaseException):
@@ -85,12 +82,9 @@ def followed(following: Following) -> Iterator[None]:
                 following.on_tensor(name, _view(importer._nodes[name]))
         raise _Ended
 
-    kind._check_for_unsupported_ops, kind._construct_nodes = lambda *_: None, construct_each
-    try:
-        with contextlib.suppress(_Ended):
-            yield
-    finally:
-        kind._check_for_unsupported_ops, kind._construct_nodes = check, construct
+    unchecked = replaced(kind, "_check_for_unsupported_ops", lambda *_: None)
+    with unchecked, replaced(kind, "_construct_nodes", construct_each), contextlib.suppress(_Ended):
+        yield
 
 
 def _stand_in(importer: Any, name: str, following: Following) -> Any:

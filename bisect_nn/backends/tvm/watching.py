@@ -27,6 +27,17 @@ class _Source:
     argument: int | None  # a kernel writes into its last arguments; None is the returned value
 
 
+@contextlib.contextmanager
+def replaced(kind: type, method: str, by: object) -> Iterator[None]:
+    """Replace a method of one of TVM's classes for the length of a block."""
+    usual = getattr(kind, method)
+    setattr(kind, method, by)
+    try:
+        yield
+    finally:
+        setattr(kind, method, usual)
+
+
 class Tracer:
     """Looks on during one import and compile, and changes neither."""
 
@@ -47,11 +58,8 @@ class Tracer:
             self._importers.append(importer)
             usual(importer, *arguments, **options)
 
-        kind.__init__ = remember
-        try:
+        with replaced(kind, "__init__", remember):
             yield
-        finally:
-            kind.__init__ = usual
 
     def instrument(self) -> Any:
         import tvm
