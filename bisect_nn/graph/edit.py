@@ -12,6 +12,7 @@ from bisect_nn.graph.case import Case
 from bisect_nn.graph.slicing import declare
 
 INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
+_NOT_DIFFERENTIABLE = defs.OpSchema.DifferentiationCategory.NonDifferentiable
 MOST_SETTING_ELEMENTS = 16
 # A loop with a trip count up to this ends soon, whatever becomes of its condition.
 MOST_TRIPS = 1000
@@ -62,10 +63,7 @@ def settings_of(case: Case) -> set[str]:
             for node, slot in nested_uses(case, name):
                 formal = ops.formal_input(node, slot, case.model)
                 is_data = formal is None or slot == 0
-                steers = (
-                    formal
-                    and formal.differentiation_category == defs.OpSchema.DifferentiationCategory.NonDifferentiable
-                )
+                steers = formal and formal.differentiation_category == _NOT_DIFFERENTIABLE
                 is_shape = array.dtype == np.int64 and (not is_data or node.op_type == "ConstantOfShape")
                 if is_shape or (steers and not is_data and name not in case.feeds):
                     found.add(name)

@@ -24,9 +24,8 @@ def exported_from(node: onnx.NodeProto) -> tuple[str, ...]:
     trace = notes.get("pkg.torch.onnx.stack_trace", "")
     frames = re.findall(r'File "([^"]+)", line (\d+), in (\S+)(?:\n {4,}(.+))?', trace)[-MOST_FRAMES:]
     # Its older exporter writes "path(line): function", innermost first.
-    frames = (
-        frames or [(*f, "") for f in re.findall(r"(?m)^(.+\.py)\((\d+)\): (\S+)", node.doc_string)[:MOST_FRAMES]][::-1]
-    )
+    older = re.findall(r"(?m)^(.+\.py)\((\d+)\): (\S+)", node.doc_string)[:MOST_FRAMES]
+    frames = frames or [(*frame, "") for frame in reversed(older)]
     lines = [
         f"{path.rpartition('site-packages/')[2]}:{line} in {function}{': ' if code else ''}{code.strip()}"
         for path, line, function, code in frames

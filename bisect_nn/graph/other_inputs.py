@@ -109,9 +109,8 @@ class Refusal:
             for kind, key in zip(kinds, (*sides, dims[axis[1]] or None, look, axis), strict=True):
                 if key is not None:
                     kind[key].append(axis)
-        groups = (
-            tuple(group) for kind in kinds for group in kind.values() if any(a[0] in self.suspects for a in group)
-        )
+        every = (tuple(group) for kind in kinds for group in kind.values())
+        groups = (group for group in every if any(name in self.suspects for name, _ in group))
         return sorted(dict.fromkeys(groups), key=lambda group: self._size(group[0]) == 1)  # a batch is seldom at fault
 
     def _grids(self, group: Group) -> list[int]:

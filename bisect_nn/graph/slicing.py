@@ -27,9 +27,8 @@ def declare(name: str, value: LazyValue, declared: onnx.ValueInfoProto | None = 
     items = tensors_in(value)
     element = helper.np_dtype_to_tensor_dtype(items[0].dtype) if items else onnx.TensorProto.FLOAT
     if value is None:
-        return helper.make_value_info(
-            name, helper.make_optional_type_proto(helper.make_tensor_type_proto(element, None))
-        )
+        tensor = helper.make_tensor_type_proto(element, None)
+        return helper.make_value_info(name, helper.make_optional_type_proto(tensor))
     return helper.make_tensor_sequence_value_info(name, element, None)
 
 
@@ -74,9 +73,9 @@ def cut(
         elif name in graph.sparse:
             body.sparse_initializer.append(graph.sparse[name])
         elif name in graph.initializers and name not in fed:
-            _add_weight(model, graph.initializers[name], listed=name in graph.listed_weights)
+            add_weight(model, graph.initializers[name], listed=name in graph.listed_weights)
         elif name in graph.static and name not in fed and isinstance(values[name], TENSOR):
-            _add_weight(model, numpy_helper.from_array(fetch_tensor(values[name]), name), listed=False)
+            add_weight(model, numpy_helper.from_array(fetch_tensor(values[name]), name))
         else:
             body.input.append(declare(name, values[name], graph.declared.get(name)))
             feeds[name] = values[name]
@@ -120,11 +119,11 @@ def empty_like(graph: Graph) -> onnx.ModelProto:
 
 
 def add_constant(model: onnx.ModelProto, name: str, value: np.ndarray) -> str:
-    _add_weight(model, numpy_helper.from_array(value, name), listed=False)
+    add_weight(model, numpy_helper.from_array(value, name))
     return name
 
 
-def _add_weight(model: onnx.ModelProto, tensor: onnx.TensorProto, listed: bool) -> None:
+def add_weight(model: onnx.ModelProto, tensor: onnx.TensorProto, listed: bool = False) -> None:
     model.graph.initializer.append(tensor)
     if listed or model.ir_version < 4:  # IR 3 requires it
         model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))

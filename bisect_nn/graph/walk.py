@@ -1,6 +1,7 @@
 """Walks over what a model nests: subgraphs, captured names and tensors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import onnx
 
@@ -57,9 +58,23 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
     """`nodes` may be the graph's own."""
-    copies = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(copies.node)
+    refill(graph.node, onnx.GraphProto(node=nodes).node)
+
+
+def refill(field: Any, items: Sequence[object]) -> None:
+    """Replace the contents of a repeated field."""
+    del field[:]
+    field.extend(items)
+
+
+def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Iterable[str]) -> list[onnx.NodeProto]:
+    """Those of the sorted `nodes` that these tensors depend on."""
+    wanted, kept = set(names), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            kept.append(node)
+            wanted.update(reads(node))
+    return kept[::-1]
 
 
 def opset_of(model: onnx.ModelProto, domain: str = "") -> int:

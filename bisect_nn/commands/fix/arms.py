@@ -67,5 +67,4 @@ def _force_in(holder: onnx.GraphProto | onnx.FunctionProto, route: Route) -> Non
             nodes.append(helper.make_node("Or" if route[label_of(node)] else "And", [given, inverse], [chosen]))
             node.input[0] = chosen
         nodes.append(node)
-    del holder.node[:]
-    holder.node.extend(nodes)
+    walk.refill(holder.node, nodes)

@@ -74,9 +74,8 @@ def note_on_choice(finding: Finding, pair: Pair, keep: SideName | None, kept: Si
 
 def _arithmetic_above(graph: Graph, place: Nodes, fed: set[str]) -> Nodes:
     """The nodes that work out the place's operands from shapes and constants, nearest first."""
-    static = {
-        i for i in graph.operators if graph.static.issuperset(graph.writes[i]) and fed.isdisjoint(graph.writes[i])
-    }
+    tensors = graph.static - fed
+    static = {i for i in graph.operators if tensors.issuperset(graph.writes[i])}
     return tuple(dict.fromkeys(i for node in place for i in graph.ancestors(node, static) if i not in place))
 
 
@@ -176,9 +175,8 @@ class CureRound:
         cures: list[tuple[tuple[bool, bool], Remedy, SideName]] = []
         for remedy in remedies:
             # A pin is no cure for an error that only open dims bring.
-            if remedy.pins != self._plan.pins and (
-                task.pair.is_symbolic or (cures and cures[0][1].pins != remedy.pins)
-            ):
+            has_cheaper_cure = cures and cures[0][1].pins != remedy.pins
+            if remedy.pins != self._plan.pins and (task.pair.is_symbolic or has_cheaper_cure):
                 continue
             self._on_step(len(trial.place))
             case = trial.changed(remedy.patches, remedy.pins)
@@ -244,9 +242,8 @@ class CureRound:
 
 def other_opsets(node: onnx.NodeProto, opset: int) -> list[int]:
     """A few opsets in which the op has another definition, later ones first."""
-    versions = {
-        s.since_version for s in defs.get_all_schemas_with_history() if (s.domain, s.name) == ("", node.op_type)
-    }
+    schemas = defs.get_all_schemas_with_history()
+    versions = {s.since_version for s in schemas if (s.domain, s.name) == ("", node.op_type)}
     own = max((version for version in versions if version <= opset), default=0)
     later = sorted(version for version in versions if version > opset)
     common = [COMMON_OPSET] if later and later[0] < COMMON_OPSET else []
@@ -276,8 +273,7 @@ def converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto | None:
         if not node.metadata_props and key_of(node.output) in old:
             node.metadata_props.extend(old[key_of(node.output)].metadata_props)
     graph, had = result.graph, {tensor.name for tensor in model.graph.initializer}
-    del graph.node[:]
-    graph.node.extend(new.node)
+    walk.refill(graph.node, new.node)
     graph.initializer.extend(tensor for tensor in new.initializer if tensor.name not in had)
     for entry in result.opset_import:
         entry.version = opset if entry.domain in ("", "ai.onnx") else entry.version

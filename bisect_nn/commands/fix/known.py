@@ -114,12 +114,10 @@ class Known:
     def declared_name(self, length: Formula) -> str:
         """What the model calls a size, if that is a dim of an input."""
         size = next(iter(length.unknowns))
-        dims = (
-            isinstance(size, AxisSize)
-            and size.tensor in self._graph.inputs
-            and dims_of(self._graph.inputs[size.tensor])
-        )
-        return str(dims[size.axis]) if dims and isinstance(size, AxisSize) else ""
+        if not isinstance(size, AxisSize) or size.tensor not in self._graph.inputs:
+            return ""
+        dims = dims_of(self._graph.inputs[size.tensor])
+        return str(dims[size.axis]) if dims else ""
 
     def _small_value(self, name: str) -> np.ndarray | None:
         dims = self.dims(name) if name in self.values else None

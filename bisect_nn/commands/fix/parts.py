@@ -26,6 +26,7 @@ from bisect_nn.onnx_search.probe.pair import Outputs, Pair
 from bisect_nn.onnx_search.probe.timing import seconds_per_run
 
 Feeds = Mapping[str, LazyValue]
+Tied = Mapping[str, SideName]  # by a node's key, the side that must run it
 _TURNS: tuple[Home, ...] = ("both", "a", "b")
 # To save a part, this many nodes may join the tied ones, unless they are where a model spends its time.
 MOST_TIED_NODES = 16
@@ -43,12 +44,7 @@ class Piece:
         return list(Graph(self.model, Path()).inputs)
 
 
-def split_fewest(
-    graph: Graph,
-    tied: Mapping[str, SideName],
-    values: Mapping[str, LazyValue],
-    known: Callable[[], Known] | None = None,
-) -> list[Piece]:
+def split_fewest(graph: Graph, tied: Tied, values: Feeds, known: Callable[[], Known] | None = None) -> list[Piece]:
     """As `split`, but a few light nodes join the tied ones where that saves a part."""
     homes = _homes(graph, tied)
     while fewer := _with_a_part_less(graph, homes):
@@ -57,7 +53,7 @@ def split_fewest(
     return split(graph, moved, values, known)
 
 
-def _homes(graph: Graph, tied: Mapping[str, SideName]) -> list[Home]:
+def _homes(graph: Graph, tied: Tied) -> list[Home]:
     return [tied.get(key_of(names), "both") for names in graph.writes]
 
 
@@ -75,11 +71,8 @@ def _with_a_part_less(graph: Graph, homes: Sequence[Home]) -> list[Home] | None:
         needed = set(graph.all_ancestors(later)).intersection(own) if k + 1 < len(groups) else set(own)
         moved = [neighbour if i in needed else home for i, home in enumerate(homes)]
         is_light = not any(_is_heavy(graph.nodes[i]) for i in needed)
-        if (
-            is_light
-            and len(moved) - moved.count("both") <= MOST_TIED_NODES
-            and len(_groups(graph, moved)) < len(groups)
-        ):
+        are_few = len(moved) - moved.count("both") <= MOST_TIED_NODES
+        if is_light and are_few and len(_groups(graph, moved)) < len(groups):
             return moved
     return None
 
@@ -99,12 +92,7 @@ def _groups(graph: Graph, homes: Sequence[Home]) -> list[tuple[Home, list[int]]]
     return min(map(in_turns, permutations(_TURNS)), key=len)
 
 
-def split(
-    graph: Graph,
-    tied: Mapping[str, SideName],
-    values: Mapping[str, LazyValue],
-    known: Callable[[], Known] | None = None,
-) -> list[Piece]:
+def split(graph: Graph, tied: Tied, values: Feeds, known: Callable[[], Known] | None = None) -> list[Piece]:
     """`values` gives the types at the cuts. With `known`, a size that may vary is declared as dynamic."""
     homes = _homes(graph, tied)
     if set(homes) <= {"both"}:
@@ -127,20 +115,15 @@ def _shape_arithmetic(graph: Graph, homes: Sequence[Home]) -> set[int]:
     """Each part gets its own copy of these, since a compiler cannot take a shape or an axis as an input."""
     shared: set[int] = set()
     for i, node in enumerate(graph.nodes):
-        follows = node.op_type in ops.READS_SHAPE_ONLY or (
-            graph.static.issuperset(graph.writes[i]) and shared.issuperset(graph.parents(i))
-        )
+        is_derived = graph.static.issuperset(graph.writes[i]) and shared.issuperset(graph.parents(i))
+        follows = node.op_type in ops.READS_SHAPE_ONLY or is_derived
         if follows and homes[i] == "both" and graph.output_names.isdisjoint(graph.writes[i]):
             shared.add(i)
     return shared
 
 
 def _piece(
-    graph: Graph,
-    nodes: set[int],
-    outputs: list[str],
-    values: Mapping[str, LazyValue],
-    known: Callable[[], Known] | None,
+    graph: Graph, nodes: set[int], outputs: list[str], values: Feeds, known: Callable[[], Known] | None
 ) -> onnx.ModelProto:
     computed = {name for name, i in graph.producer.items() if i not in graph.literals}
     model = cut(graph, nodes, values, outputs, fed=computed).model

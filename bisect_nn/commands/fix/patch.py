@@ -5,10 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import onnx
-from onnx import helper
 
 from bisect_nn.commands.fix.known import Pins
 from bisect_nn.commands.fix.results import Change
@@ -16,6 +14,7 @@ from bisect_nn.core.results import SideName
 from bisect_nn.graph import walk
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.sizes import Dim, declaring
+from bisect_nn.graph.slicing import add_weight
 
 
 def key_of(outputs: Iterable[str]) -> str:
@@ -40,11 +39,9 @@ def patched(model: onnx.ModelProto, patches: Sequence[Patch]) -> onnx.ModelProto
     graph, found = result.graph, [by_key.get(key_of(node.output)) for node in model.graph.node]
     applied = [patch for patch in found if patch]
     replacements = (patch.nodes if patch else [node] for node, patch in zip(model.graph.node, found, strict=True))
-    _set(graph.node, [node for nodes in replacements for node in nodes])
+    walk.refill(graph.node, [node for nodes in replacements for node in nodes])
     for tensor in (tensor for patch in applied for tensor in patch.constants):
-        graph.initializer.append(tensor)
-        if result.ir_version < 4:  # IR 3 requires it
-            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        add_weight(result, tensor)
     uses = _uses(model.graph)
     defined = [*(name for node in model.graph.node for name in node.output), *(t.name for t in model.graph.initializer)]
     _drop_orphans(result, {name for name in defined if not uses[name]})
@@ -64,17 +61,12 @@ def _drop_orphans(model: onnx.ModelProto, unused_before: set[str]) -> None:
             kept.append(node)
         else:
             uses.subtract(walk.reads(node))
-    _set(graph.node, kept[::-1])
+    walk.refill(graph.node, kept[::-1])
     listed = {entry.name for entry in graph.input}
     weights = [t for t in graph.initializer if uses[t.name] or t.name in unused_before or t.name in listed]
-    _set(graph.initializer, weights)
+    walk.refill(graph.initializer, weights)
     defined = listed | {tensor.name for tensor in weights} | {name for node in kept for name in node.output}
-    _set(graph.value_info, [entry for entry in graph.value_info if entry.name in defined])
-
-
-def _set(field: Any, items: Sequence[object]) -> None:
-    del field[:]
-    field.extend(items)
+    walk.refill(graph.value_info, [entry for entry in graph.value_info if entry.name in defined])
 
 
 def with_plain_dim_names(graph: Graph, dims: Sequence[Dim]) -> Graph:

@@ -108,10 +108,8 @@ class Cures:
     def _evaluate(self, index: int, first: np.ndarray) -> np.ndarray:
         graph = self.knowledge.graph
         source, result = graph.nodes[index].input[0], graph.nodes[index].output[0]
-        ran = self.pair.run(
-            self.right,
-            cut(graph, [index], {**self.knowledge.values, source: first}, [result], [source], typed_outputs=False),
-        )
+        case = cut(graph, [index], {**self.knowledge.values, source: first}, [result], [source], typed_outputs=False)
+        ran = self.pair.run(self.right, case)
         require(ran.failure is None)
         return fetch_tensor(ran.outputs[result])
 
@@ -154,8 +152,7 @@ def _with_captures_fed(opened: Graph, feeds: Feeds, outer: Graph) -> tuple[Graph
     """An opened body holds captures that follow from shapes as constants, which they are at one size only."""
     model, names = walk.copy_of(opened.model), (opened.initializers.keys() & outer.consumers.keys()) - outer.constant
     fed = {name: opened.literal_value(name) for name in sorted(names)}
-    del model.graph.initializer[:]
-    model.graph.initializer.extend(tensor for name, tensor in opened.initializers.items() if name not in fed)
+    walk.refill(model.graph.initializer, [tensor for name, tensor in opened.initializers.items() if name not in fed])
     model.graph.input.extend(declare(name, value) for name, value in fed.items())
     return Graph(model, opened.folder, opened.inside), {**feeds, **fed}
 

@@ -67,14 +67,11 @@ def _without_repeats(graph: Graph, patches: Iterable[Patch]) -> Iterator[Patch]:
         return names[name] == name
 
     for patch in patches:
-        constants = [
-            tensor
-            for tensor in patch.constants
-            if is_new(
-                tensor.name, onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=tensor.raw_data)
-            )
-        ]
-        nodes = []
+        constants, nodes = [], []
+        for tensor in patch.constants:
+            unnamed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=tensor.raw_data)
+            if is_new(tensor.name, unnamed):
+                constants.append(tensor)
         for node in patch.nodes:
             node.input[:] = [names.get(name, name) for name in node.input]
             content = onnx.NodeProto(op_type=node.op_type, input=node.input, attribute=node.attribute)

@@ -112,6 +112,11 @@ class Site(Builder):
     def inputs(self) -> list[Tensor]:
         return [self.input(slot) for slot, name in enumerate(self.node.input) if name]
 
+    @property
+    def operands(self) -> list[Tensor | None]:
+        """The inputs by slot, with None for an omitted one."""
+        return [self.optional(slot) for slot in range(len(self.node.input))]
+
     def output(self, slot: int = 0) -> Tensor:
         require(any(self.node.output[slot : slot + 1]) and (found := self.tensor(self.node.output[slot])).dtype)
         return found
@@ -133,9 +138,8 @@ class Site(Builder):
     def length(self, tensor: Tensor, axis: int) -> Length:
         """Unlike `size` it pins no dim: an open size is read at run time."""
         axis %= self.rank(tensor)
-        if self.knowledge.under(self._spent | self.knowledge.pinnable if self._may_pin else self._spent).holds(
-            (tensor.name, axis)
-        ):
+        pins = self._spent | self.knowledge.pinnable if self._may_pin else self._spent
+        if self.knowledge.under(pins).holds((tensor.name, axis)):
             return self.size(tensor, axis)
         self.met_open_size = True
         return Formula.of(AxisSize(tensor.name, axis, int(tensor.shape[axis])))
@@ -158,6 +162,10 @@ class Site(Builder):
         slots = [k for k, formal in enumerate(self.schema.inputs) if formal.name == name and self.optional(k)]
         return self.value(self.input(slots[0])).tolist() if slots else default
 
+    def axis_of(self, tensor: Tensor) -> int:
+        """The setting `axis`, counted from the front of this tensor."""
+        return self.setting("axis") % self.rank(tensor)
+
     def evaluate(self, first: np.ndarray) -> np.ndarray:
         if self._evaluate is None:
             raise NotApplicable
@@ -168,7 +176,7 @@ class Site(Builder):
         """The same op with these inputs, or with its own. A setting of None is left out."""
         require(self.schema and not self.node.domain.removeprefix("ai.onnx") and not walk.subgraphs(self.node))
         assert self.schema is not None
-        operands = list(inputs or map(self.optional, range(len(self.node.input))))
+        operands = list(inputs or self.operands)
         for slot, formal in enumerate(self.schema.inputs[: len(operands)]):
             operands[slot] = None if formal.name in changes else operands[slot]
         settings = {name: value for name, value in self.given.items() if value != []} | changes
@@ -198,7 +206,7 @@ class Site(Builder):
         for node in walk.nested_nodes(self._nodes):
             node.input[:], node.output[:] = ([renamed.get(x, x) for x in xs] for xs in (node.input, node.output))
         casts = [helper.make_node("Cast", [old], [new], new, to=onnx.TensorProto.FLOAT) for old, new in wide.items()]
-        nodes = _needed(casts + self._nodes, set(names.values()))
+        nodes = walk.needed_nodes(casts + self._nodes, names.values())
         nodes[-1].name, nodes[-1].doc_string = self.node.name, self.node.doc_string
         nodes[-1].metadata_props.extend(self.node.metadata_props)
         require(len(nodes) > 1 or _meaning(nodes[0]) != _meaning(self.node))
@@ -213,12 +221,3 @@ def _plain(attribute: onnx.AttributeProto) -> Any:
 
 def _meaning(node: onnx.NodeProto) -> object:
     return node.op_type, list(node.input), list(node.output), {a.name: _plain(a) for a in node.attribute}
-
-
-def _needed(nodes: list[onnx.NodeProto], wanted: set[str]) -> list[onnx.NodeProto]:
-    kept = []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.output):
-            kept.append(node)
-            wanted.update(walk.reads(node))
-    return kept[::-1]

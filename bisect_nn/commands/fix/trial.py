@@ -82,15 +82,13 @@ class SliceTrial:
         """A change that is exact can still leave a runtime's fault in place at large values, such as an overflow."""
         if not (names := self._scalable_inputs()):
             return True
-        feeds = extreme(case.feeds, names)
-        before = self.pair.run(kept, replace(self.case, feeds=feeds))
+        original = replace(self.case, feeds=extreme(case.feeds, names))
+        before = self.pair.run(kept, original)
         if before.failure or not is_finite(before.outputs):
             return True
         pair = replace(self.pair, tolerance=replace(self.pair.tolerance, by_parts=False).times(MARGIN_AT_EXTREMES))
-        results = (pair.run(side, replace(case, feeds=feeds)) for side in SIDES)
-        return all(
-            r.runs and matches(replace(self.case, feeds=feeds), before.outputs, r.outputs, pair) for r in results
-        )
+        results = (pair.run(side, replace(case, feeds=original.feeds)) for side in SIDES)
+        return all(result.runs and matches(original, before.outputs, result.outputs, pair) for result in results)
 
     def _scalable_inputs(self) -> list[str]:
         """None where a value may be a size or a number of steps."""

@@ -185,11 +185,11 @@ def warnings(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterat
 
 
 def notes(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterator[str]:
-    spec, yardstick, examples = search.real.spec, search.real.yardstick, search.split.examples
-    for name, mask in list(yardstick.padded.items())[:1]:
-        others = f" and {len(yardstick.padded) - 1} more" if len(yardstick.padded) > 1 else ""
+    spec, error_measure, examples = search.real.spec, search.real.yardstick, search.split.examples
+    for name, mask in list(error_measure.padded.items())[:1]:
+        others = f" and {len(error_measure.padded) - 1} more" if len(error_measure.padded) > 1 else ""
         yield f"Padding, where '{mask}' is 0, is left out of the figures for '{name}'{others}."
-    for (name, axis, _), scales in list(yardstick.parts.items())[: 0 if yardstick.metric else 3]:
+    for (name, axis, _), scales in list(error_measure.parts.items())[: 0 if error_measure.metric else 3]:
         least = number(scales.min())
         yield f"Along axis {axis}, '{name}' has parts as small as {least}. Each has its own relative error."
     is_hidden = isinstance(trial.conversion, HalfNodes) and (plain := search.real.trials[search.plain, NOTHING]).errors

@@ -142,10 +142,8 @@ def _store_constants(model: onnx.ModelProto) -> None:
         if tensor.float_data:  # only raw bytes move to a file
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
     stored = {tensor.name for tensor in graph.initializer}
-    inputs = [entry for entry in graph.input if entry.name not in stored]
     walk.set_nodes(graph, kept)
-    del graph.input[:]
-    graph.input.extend(inputs)
+    walk.refill(graph.input, [entry for entry in graph.input if entry.name not in stored])
     model.ir_version = max(model.ir_version, 4)  # IR 3 lists every weight as an input
 
 
@@ -191,15 +189,10 @@ def original_name(tensor: str) -> str:
 
 def drop_unused(model: onnx.ModelProto) -> None:
     """The nodes must be in order."""
-    graph, needed, nodes = model.graph, {entry.name for entry in model.graph.output}, []
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            nodes.append(node)
-            needed.update(walk.reads(node))
-    stored = [tensor for tensor in graph.initializer if tensor.name in needed]
-    walk.set_nodes(graph, nodes[::-1])
-    del graph.initializer[:]
-    graph.initializer.extend(stored)
+    graph, outputs = model.graph, {entry.name for entry in model.graph.output}
+    walk.set_nodes(graph, walk.needed_nodes(graph.node, outputs))
+    needed = outputs.union(*map(walk.reads, graph.node))
+    walk.refill(graph.initializer, [tensor for tensor in graph.initializer if tensor.name in needed])
 
 
 def rename_reads(node: onnx.NodeProto, names: Mapping[str, str]) -> None:

@@ -112,10 +112,8 @@ class HalfNodes(HalfConversion):
                 peak, end = f"{ranges.peak(close):.3g}", f"{half.name} ends at {half.largest:.5g}"
                 self.fixed[node.name] = "overflow", f"'{close}' reaches {peak} on the samples, and {end}"
             elif any(map(self.is_float32, tensors)):
-                op_type = self._lacks_half(node)
-                self.offer(
-                    node.name, op_type and f"ONNX's {op_type} needs float32 in opset {walk.opset_of(graph.model)}"
-                )
+                op_type, opset = self._lacks_half(node), walk.opset_of(graph.model)
+                self.offer(node.name, op_type and f"ONNX's {op_type} needs float32 in opset {opset}")
         self.typed_bodies: dict[str, onnx.NodeProto] = {}
         if any(map(walk.subgraphs, graph.nodes)):
             inferred = onnx.shape_inference.infer_shapes(graph.model).graph.node

@@ -96,9 +96,8 @@ class Ranges:
 
     def _add(self, name: str, values: np.ndarray) -> None:
         finite = np.isfinite(values)  # int8 has to hold zero in any case
-        self._each[name].append(
-            (float(values.min(initial=0, where=finite)), float(values.max(initial=0, where=finite)))
-        )
+        low, high = values.min(initial=0, where=finite), values.max(initial=0, where=finite)
+        self._each[name].append((float(low), float(high)))
 
     def _with_headroom(self, name: str) -> Range:
         """The samples' own extremes would clip most new samples somewhere, and no trial could show that."""

@@ -90,7 +90,6 @@ def run_float32(session: Session) -> Split:
             result = session.runner.run(a, compiled_once(a, whole(session.graph, feeds)))
             if result.failure or not any(map(has_numbers, result.outputs.values())):
                 break
-            split.searched.append(
-                JudgedSample(f"{example.source} with {listing(flag)} inverted", feeds, result.outputs, True)
-            )
+            source = f"{example.source} with {listing(flag)} inverted"
+            split.searched.append(JudgedSample(source, feeds, result.outputs, True))
     return split

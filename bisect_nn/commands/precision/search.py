@@ -32,7 +32,7 @@ class KeepSearch:
         self,
         request: PrecisionRequest,
         split: Split,
-        yardstick: ErrorMeasure,
+        error_measure: ErrorMeasure,
         recorder: RangeRecorder,
         spec: Spec,
         cleanup: ExitStack,
@@ -41,7 +41,7 @@ class KeepSearch:
         self.request, self.limit, self.split, self.searched = request, request.limit, split, split.searched
         self._recorder, self._runner, self._cleanup, self.progress = recorder, recorder.runner, cleanup, progress
         self._weights_only = request.weights_only
-        self.real = Judge(spec, recorder, yardstick, progress.update)
+        self.real = Judge(spec, recorder, error_measure, progress.update)
         self.stand_in: Judge | None = None
         self._switching: SwitchingJudge | None = None
         self.recipes: list[RecipeTried] = []
@@ -52,9 +52,8 @@ class KeepSearch:
         self.progress.update("record ranges")
         # The float32 tensors of one sample: the one that the ranking used, once there is a ranking.
         self.values: Mapping[str, LazyValue] = recorder.tensors(self.searched[0].feeds)
-        self._calibrate(
-            Int8Recipe(request.weights_only, all_op_types=not request.weights_only, dynamic=self._is_dynamic)
-        )
+        recipe = Int8Recipe(request.weights_only, all_op_types=not request.weights_only, dynamic=self._is_dynamic)
+        self._calibrate(recipe)
         self.plain = self.conversion
 
     @property
@@ -79,9 +78,8 @@ class KeepSearch:
             assert isinstance(recipe, Int8Recipe)
             self.conversion = self._int8(recipe)
         if self.real.spec.backend.slow and not isinstance(self.conversion, HalfNodes):  # its nodes say how to round
-            self.stand_in = Judge(
-                self._recorder.believed.spec, self._recorder, self.real.yardstick, self.progress.update
-            )
+            believed = self._recorder.believed.spec
+            self.stand_in = Judge(believed, self._recorder, self.real.yardstick, self.progress.update)
 
     def _int8(self, recipe: Int8Recipe) -> Int8:
         if recipe not in self._by_recipe:
@@ -116,17 +114,18 @@ class KeepSearch:
         while (found := self._solve_with_best_recipe(keep)) is not None:
             self.progress.update("check the unseen samples", len(found))
             trial = self.real.trials[self.conversion, found]
-            for group in self.split.unseen_groups:
-                if self.real.measure(self.conversion, found, group).error(group) > self.limit:
-                    break
-            else:
-                self.found = trial
-                return
-            if not self.split.give_to_search(group, trial.error(group)):
+            group = self._first_missed_group(found)
+            if group is None or not self.split.give_to_search(group, trial.error(group)):
                 self.found = trial
                 return
             self._worst, keep = max(group, key=lambda example: trial.errors[example]), found
             self._calibrate(self.conversion.recipe)
+
+    def _first_missed_group(self, keep: Keep) -> list[JudgedSample] | None:
+        for group in self.split.unseen_groups:
+            if self.real.measure(self.conversion, keep, group).error(group) > self.limit:
+                return group
+        return None
 
     def _solve_with_best_recipe(self, start: Keep) -> Keep | None:
         if not isinstance(self.conversion, Int8):

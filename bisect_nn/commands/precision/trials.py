@@ -69,9 +69,9 @@ class Judge:
     """Runs the very model that the user would get, on one backend."""
 
     def __init__(
-        self, spec: Spec, recorder: RangeRecorder, yardstick: ErrorMeasure, on_trial: Callable[[], None]
+        self, spec: Spec, recorder: RangeRecorder, error_measure: ErrorMeasure, on_trial: Callable[[], None]
     ) -> None:
-        self.spec, self._recorder, self.yardstick, self._on_trial = spec, recorder, yardstick, on_trial
+        self.spec, self._recorder, self.yardstick, self._on_trial = spec, recorder, error_measure, on_trial
         self._runner = recorder.runner
         self.trials: dict[tuple[Conversion, Keep], KeepTrial] = {}
         self._misses: Counter[JudgedSample] = Counter()

@@ -103,10 +103,10 @@ def _search(
         with overtime():  # without one trial there is no model to keep
             in_parallel(session.runner.version, [session.pair.a, session.pair.b])
             split = run_float32(session)
-            yardstick = ErrorMeasure(session.graph, split.examples, metric)
-            _require_an_error(yardstick, split.searched[0], request.limit)
+            error_measure = ErrorMeasure(session.graph, split.examples, metric)
+            _require_an_error(error_measure, split.searched[0], request.limit)
             recorder = RangeRecorder(source.graph, session.runner, session.pair.believed)
-            search = KeepSearch(request, split, yardstick, recorder, session.pair.b, cleanup, session.progress)
+            search = KeepSearch(request, split, error_measure, recorder, session.pair.b, cleanup, session.progress)
             _require_candidates(search.plain, request)
             before = time.monotonic()
             _require_side_b_to_work(session, search.try_plain())
@@ -122,10 +122,10 @@ def _deadline(session: Session, spare: float = 0.0) -> float | None:
     return budget and session.run.started + budget - SECONDS_TO_PUBLISH - spare
 
 
-def _require_an_error(yardstick: ErrorMeasure, example: JudgedSample, limit: float) -> None:
-    if yardstick.metric and (least := yardstick.errors(example, example.expected)[0]) > limit:
+def _require_an_error(error_measure: ErrorMeasure, example: JudgedSample, limit: float) -> None:
+    if (metric := error_measure.metric) and (least := error_measure.errors(example, example.expected)[0]) > limit:
         raise UsageError(
-            f"The metric {yardstick.metric.name} gives {least:g} for the float32 model's own outputs, which is over "
+            f"The metric {metric.name} gives {least:g} for the float32 model's own outputs, which is over "
             f"--max-error {limit:g}. It must return an error, such as 1 - similarity: lower is better."
         )
 
@@ -156,10 +156,8 @@ def _finish(base: MixedModel, session: Session, source: FloatModel, search: Keep
     worst = max(trial.errors, key=lambda example: trial.errors[example])
     # In a context of its own nothing stops the conversion, without which all the work would be lost.
     case = Context().run(search.real.case, trial, worst)
-    sizes = (
-        graph.model.ByteSize() + weights.external_bytes(graph.model, graph.folder),
-        _save(case, session, output.MIXED),
-    )
+    float32_bytes = graph.model.ByteSize() + weights.external_bytes(graph.model, graph.folder)
+    mixed_bytes = _save(case, session, output.MIXED)
     result = conclusion.describe(base, search, trial, generated=any(sample.recipe for sample in samples))
     notes = [*dict.fromkeys(note for sample in samples for note in sample.notes), *trial.results[worst].notes]
     if source.changes and (result.keep or result.recipe):
@@ -178,10 +176,10 @@ def _finish(base: MixedModel, session: Session, source: FloatModel, search: Keep
     result = replace(
         result,
         result=output.MIXED,
-        bytes=BeforeAndAfter(*sizes),
+        bytes=BeforeAndAfter(float32_bytes, mixed_bytes),
         seconds=BeforeAndAfter(before, after),
-        float32=Footprint(sizes[0], before),
-        mixed=Footprint(sizes[1], after),
+        float32=Footprint(float32_bytes, before),
+        mixed=Footprint(mixed_bytes, after),
         narrow_weights=conclusion.narrow_weights(case.model),
     )
     return replace(

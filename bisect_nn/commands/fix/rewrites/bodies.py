@@ -111,9 +111,8 @@ def unroll_scan(site: Site) -> Built:
     state, scanned, scans = site.inputs[:-count], site.inputs[-count:], []
 
     def layout(kind: str, n: int) -> list[tuple[int, int]]:
-        return list(
-            zip(*(site.given.get(f"scan_{kind}_{key}", [0] * n) for key in ("axes", "directions")), strict=True)
-        )
+        axes, directions = (site.given.get(f"scan_{kind}_{key}", [0] * n) for key in ("axes", "directions"))
+        return list(zip(axes, directions, strict=True))
 
     length = _scan_length(site)
     for step in range(length):

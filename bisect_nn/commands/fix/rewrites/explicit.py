@@ -21,6 +21,12 @@ def reduced_axes(site: Site) -> list[int]:
     return sorted(axis % rank for axis in axes)
 
 
+def softmax_axes(site: Site) -> list[int]:
+    """The axes that a Softmax or a Hardmax works on. Before opset 13 they are all from `axis` on."""
+    axis = site.axis_of(site.input())
+    return [axis] if site.opset >= 13 else list(range(axis, site.rank(site.input())))
+
+
 def limits_of(dtype: np.dtype) -> tuple[float, float]:
     """The finite ones, which are what Clip has by default."""
     info = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
@@ -94,8 +100,7 @@ def _has_spare_outputs(site: Site) -> bool:
 
 @rewrite("the outputs that nothing reads are left out", when=_has_spare_outputs)
 def drop_unused_outputs(site: Site) -> Built:
-    operands = map(site.optional, range(len(site.node.input)))
-    return site.op(site.op_type, *operands, **site.given)
+    return site.op(site.op_type, *site.operands, **site.given)
 
 
 @rewrite(
@@ -122,7 +127,7 @@ def _broadcast(site: Site, x: Tensor, shape: list[int]) -> Tensor:
 
 
 def _normalised_shape(site: Site) -> list[int]:
-    return site.shape(site.input(), site.setting("axis") % site.rank(site.input()))
+    return site.shape(site.input(), site.axis_of(site.input()))
 
 
 def _broadcasts(site: Site) -> bool:
@@ -154,7 +159,7 @@ def spell_shape(site: Site) -> Built:
 @rewrite("written as one Slice for each output", "Split", when=always)
 def split_as_slices(site: Site) -> Built:
     x, count = site.input(), len(site.node.output)
-    axis = site.setting("axis") % site.rank(x)
+    axis = site.axis_of(x)
     sizes = site.setting("split") or [-(-site.size(x, axis) // count)] * count
     ends = np.cumsum(sizes).tolist()
     return [site.op("Slice", x, starts=[end - n], ends=[end], axes=[axis]) for end, n in zip(ends, sizes, strict=True)]

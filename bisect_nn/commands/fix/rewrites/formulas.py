@@ -41,10 +41,8 @@ def _softplus(site: Site, x: Tensor) -> Tensor:
 
 def _round(site: Site, x: Tensor) -> Tensor:
     low = site.op("Floor", x)
-    rest, is_odd = (
-        site.op("Sub", x, low),
-        site.op("Sub", low, site.op("Mul", site.op("Floor", site.op("Div", low, 2)), 2)),
-    )
+    rest = site.op("Sub", x, low)
+    is_odd = site.op("Sub", low, site.op("Mul", site.op("Floor", site.op("Div", low, 2)), 2))
     step = site.op("Where", site.op("Greater", rest, 0.5), site.constant(1, x.dtype), 0)
     return site.op("Add", low, site.op("Where", site.op("Equal", rest, 0.5), is_odd, step))
 

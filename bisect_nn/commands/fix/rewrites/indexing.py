@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bisect_nn.commands.fix.rewrites.explicit import TO_THE_END
+from bisect_nn.commands.fix.rewrites.explicit import TO_THE_END, softmax_axes
 from bisect_nn.commands.fix.rewrites.formulas import below
 from bisect_nn.commands.fix.site import Built, Site, Tensor, always, rewrite
 from bisect_nn.commands.fix.size_rules import ENDLESS
@@ -22,8 +22,7 @@ def _reversed(site: Site, x: Tensor, axis: int) -> Tensor:
     when=lambda site: site.setting("select_last_index"),
 )
 def last_index_by_reversing(site: Site) -> Built:
-    x = site.input()
-    axis = site.setting("axis") % site.rank(x)
+    x, axis = site.input(), site.axis_of(site.input())
     return site.op("Sub", site.length(x, axis) - 1, site.again(_reversed(site, x, axis), select_last_index=0)[0])
 
 
@@ -73,9 +72,7 @@ def trilu_by_comparing(site: Site) -> Built:
 
 @rewrite("written as a comparison with the position of the first maximum", "Hardmax", when=always)
 def hardmax_by_comparing(site: Site) -> Built:
-    x, rank = site.input(), site.rank(site.input())
-    axis = site.setting("axis") % rank
-    axes = [axis] if site.opset >= 13 else list(range(axis, rank))
+    x, rank, axes = site.input(), site.rank(site.input()), softmax_axes(site)
     order: Any = 0
     for k in axes:
         length = site.length(x, k)

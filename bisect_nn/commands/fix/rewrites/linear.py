@@ -55,9 +55,8 @@ def _is_fixed_but_for_its_data(site: Site) -> bool:
 
 def _only_moves(site: Site) -> bool:
     x, y = site.input(), site.output()
-    can_label = (
-        x.dtype.kind in "fi" and x.dtype.itemsize >= 4 and max(map(math.prod, (x.shape, y.shape))) < _EXACT_IN_FLOAT32
-    )
+    elements = max(math.prod(x.shape), math.prod(y.shape))
+    can_label = x.dtype.kind in "fi" and x.dtype.itemsize >= 4 and elements < _EXACT_IN_FLOAT32
     interpolates = site.setting("mode") in ("linear", "bilinear", "cubic", "bicubic")
     return can_label and not interpolates and _is_fixed_but_for_its_data(site)
 
@@ -170,9 +169,8 @@ def weigh_along_axes(site: Site) -> Built:
     expected = probe.sample
     for k, axis in enumerate(probe.mixed):
         # Each response holds the other axes' sums as a factor, which the product may hold only once.
-        matrix = responses[k][(slice(None), *strongest[:k], slice(None), *strongest[k + 1 :])] / (
-            of_ones[strongest] if k else 1
-        )
+        factor = of_ones[strongest] if k else 1
+        matrix = responses[k][(slice(None), *strongest[:k], slice(None), *strongest[k + 1 :])] / factor
         expected = np.moveaxis(np.tensordot(expected, matrix, (axis, 0)), -1, axis)
         y = _times(site, y, matrix.astype(y.dtype), axis, site.rank(site.input()))
     require(probe.is_near(expected, probe.answer))

@@ -67,10 +67,8 @@ def _in_dtype(site: Site, wide: type | None) -> Built:
     def shares(formals: Sequence[defs.OpSchema.FormalParameter], slot: int) -> bool:
         return formals[min(slot, len(formals) - 1)].type_str == parameter
 
-    operands = map(site.optional, range(len(site.node.input)))
-    results = site.again(
-        *(site.cast(x, wide) if x and shares(site.schema.inputs, k) else x for k, x in enumerate(operands))
-    )
+    operands = (site.cast(x, wide) if x and shares(site.schema.inputs, k) else x for k, x in enumerate(site.operands))
+    results = site.again(*operands)
     if site.op_type in ("ReduceMax", "ReduceMin") and narrow.kind in "iub":  # of nothing, they give the dtype's limit
         results[0].dtype = np.dtype(wide)
         results[0] = clamped(site, results[0], *((0, 1) if narrow.kind == "b" else limits_of(narrow)))
@@ -122,7 +120,7 @@ def separate(slot: int, neutral: str) -> Rewrite:
     """Puts a neutral op before one input, so that the node cannot be fused with what makes that input."""
 
     def build(site: Site) -> Built:
-        operands = list(map(site.optional, range(len(site.node.input))))
+        operands = site.operands
         operands[slot] = NEUTRAL_OPS[neutral](site, site.input(slot))
         return site.again(*operands)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from bisect_nn.commands.fix.lengths import product, quotient
+from bisect_nn.commands.fix.rewrites.explicit import softmax_axes
 from bisect_nn.commands.fix.rewrites.formulas import power, root
 from bisect_nn.commands.fix.site import Built, Site, Tensor, always, rewrite
 
@@ -32,7 +33,7 @@ def _standardised(site: Site, x: Tensor, axes: Sequence[int], centres: bool = Tr
 @rewrite(_AS_MEANS, "LayerNormalization RMSNormalization", when=always, widens=True)
 def layer_norm_formula(site: Site) -> Built:
     x = site.input()
-    axes = range(site.setting("axis") % site.rank(x), site.rank(x))
+    axes = range(site.axis_of(x), site.rank(x))
     y, *statistics = _standardised(site, x, axes, centres=site.op_type == "LayerNormalization")
     y = site.op("Mul", y, site.input(1))
     stashed = [
@@ -72,9 +73,7 @@ def channel_norm_formula(site: Site) -> Built:
 @rewrite("written as a division by the norm", "LpNormalization", when=always, widens=True)
 def lp_norm_formula(site: Site) -> Built:
     x, p = site.input(), site.setting("p")
-    norm = root(
-        site, site.op("ReduceSum", power(site, x, p), axes=[site.setting("axis") % site.rank(x)], keepdims=1), p
-    )
+    norm = root(site, site.op("ReduceSum", power(site, x, p), axes=[site.axis_of(x)], keepdims=1), p)
     return site.op("Div", x, site.op("Where", site.op("Equal", norm, 0), 1, norm))
 
 
@@ -84,22 +83,19 @@ def lrn_formula(site: Site) -> Built:
     pads = [0] * 2 * rank
     pads[1], pads[rank + 1] = (size - 1) // 2, size // 2
     squares, channels = site.op("Pad", site.op("Mul", x, x), pads=pads), site.length(x, 1)
-    sums = site.chain(
-        "Add", [site.op("Slice", squares, starts=[k], ends=[channels + k], axes=[1]) for k in range(size)]
-    )
+    neighbours = [site.op("Slice", squares, starts=[k], ends=[channels + k], axes=[1]) for k in range(size)]
+    sums = site.chain("Add", neighbours)
     base = site.op("Add", site.op("Mul", sums, site.setting("alpha") / size), site.setting("bias"))
     return site.op("Div", x, site.op("Pow", base, site.setting("beta")))
 
 
 @rewrite("written as reductions over the axes that its opset means", "Softmax LogSoftmax", when=always, widens=True)
 def softmax_formula(site: Site) -> Built:
-    x, rank = site.input(), site.rank(site.input())
-    axis = site.setting("axis") % rank
-    axes = [axis] if site.opset >= 13 else list(range(axis, rank))
+    x, axes = site.input(), softmax_axes(site)
     top = site.op("ReduceMax", x, axes=axes, keepdims=1)
     shifted = site.op("Sub", x, top)
     powers = site.op("Exp", shifted)
     total = site.op("ReduceSum", powers, axes=axes, keepdims=1)
-    return (
-        site.op("Div", powers, total) if site.op_type == "Softmax" else site.op("Sub", shifted, site.op("Log", total))
-    )
+    if site.op_type == "Softmax":
+        return site.op("Div", powers, total)
+    return site.op("Sub", shifted, site.op("Log", total))

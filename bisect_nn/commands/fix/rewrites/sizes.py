@@ -98,7 +98,7 @@ def _reads_an_open_size(site: Site) -> bool:
 
 @rewrite("the sizes that it reads are worked out", when=_reads_an_open_size)
 def spell_open_operands(site: Site) -> Built:
-    operands = [site.optional(slot) for slot in range(len(site.node.input))]
+    operands = site.operands
     for slot, name in enumerate(site.node.input):
         if (lengths := site.known.formulas.get(name)) is not None:
             dtype = site.input(slot).dtype

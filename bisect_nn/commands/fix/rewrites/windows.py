@@ -1,7 +1,7 @@
 """Rewrites of convolutions and pools: explicit padding, and windows that are gathered one tap at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def windows_of(site: Site) -> list[Window]:
     for window in given:
         total = _derived_padding(site, window)
         begin = quotient(total + (mode != "SAME_UPPER"), 2)
-        derived.append(Window(window.axis, window.kernel, window.stride, window.dilation, begin, total - begin))
+        derived.append(replace(window, begin=begin, end=total - begin))
     return derived
 
 
@@ -123,9 +123,8 @@ def transposed_as_conv(site: Site) -> Built:
         count = (size - 1) * w.stride + extra + 2 * w.span - 1 - w.begin - w.end
         at = calc("Add", site.positions(count), w.begin + 1 - w.span)
         source = calc("Div", at, w.stride)
-        is_element = calc(
-            "And", calc("Less", at, calc("Add", calc("Mul", source, w.stride), 1)), _within(site, at, size * w.stride)
-        )
+        is_on_stride = calc("Less", at, calc("Add", calc("Mul", source, w.stride), 1))
+        is_element = calc("And", is_on_stride, _within(site, at, size * w.stride))
         y = site.take(y, calc("Where", is_element, source, size), w.axis)
     return site.op("Conv", y, weight, site.optional(2), group=groups, dilations=[w.dilation for w in windows])
 
