@@ -45,9 +45,7 @@ class Timeline:
             return untried[0]
         edges = self._edges()
         # Beside a skip, only the ends of an edge can move the answer without luck.
-        if ends := [
-            stretch for low, high in edges for stretch in self._stretches(low, high) if _touches(stretch, low, high)
-        ]:
+        if ends := [stretch for edge in edges for stretch in self._stretches(*edge) if _touches(stretch, *edge)]:
             return _middle(ends[-1])
         if tries >= MOST_LOOKS:
             return None

@@ -69,10 +69,10 @@ class Recheck:
     unjudged: tuple[str, ...] = ()  # functions that hit it, and must still show that it is gone
 
 
-def group(rows: Sequence[ModelRow], out: Path, baseline: Sequence[Bug], fates: Mapping[str, Recheck]) -> list[Bug]:
+def group(rows: Sequence[ModelRow], out: Path, baseline: Sequence[Bug], rechecks: Mapping[str, Recheck]) -> list[Bug]:
     """Each bug with its smallest repro, as an absolute path."""
-    fate = {old: fates.get(old.fingerprint, Recheck()) for old in baseline}
-    names = {old: old.fingerprints | set(fate[old].fingerprints) for old in baseline}
+    today = {old: rechecks.get(old.fingerprint, Recheck()) for old in baseline}
+    names = {old: old.fingerprints | set(today[old].fingerprints) for old in baseline}
     explained: set[str] = set().union(*names.values())
     renamed: set[str] = set()
     for old in baseline:
@@ -80,7 +80,7 @@ def group(rows: Sequence[ModelRow], out: Path, baseline: Sequence[Bug], fates: M
         renamed |= successors
         if not hits_of(names[old], rows):  # or else it has turned out to be two bugs, both known
             names[old] |= successors
-    bugs = [_known(olds, shared, fate, rows, out) for olds, shared in _overlapping(names)]
+    bugs = [_known(olds, shared, today, rows, out) for olds, shared in _overlapping(names)]
     taken: set[str] = set().union(*names.values())
     # A fingerprint that is not final may be a known bug's in the making, so it cannot count as new.
     rest = [hit for row in rows for hit in row.findings if hit.final or not baseline]
@@ -99,9 +99,8 @@ def hits_of(fingerprints: Collection[str], rows: Sequence[ModelRow]) -> list[Hit
 def _from_hits(fingerprints: Collection[str], rows: Sequence[ModelRow], out: Path) -> Bug:
     hit = min(hits_of(fingerprints, rows), key=lambda hit: hit.elements)
     models = tuple(row.name for row in rows if hits_of(fingerprints, [row]))
-    return Bug(
-        hit.fingerprint, "new", hit.title, hit.kind, hit.blame, models, hit.repro and str(out / hit.repro), hit.elements
-    )
+    repro = hit.repro and str(out / hit.repro)
+    return Bug(hit.fingerprint, "new", hit.title, hit.kind, hit.blame, models, repro, hit.elements)
 
 
 def _successors(old: Bug, names: Collection[str], rows: Sequence[ModelRow], out: Path) -> set[str]:
@@ -129,18 +128,17 @@ def _overlapping(names: Mapping[Bug, set[str]]) -> list[tuple[list[Bug], set[str
     return groups
 
 
-def _known(olds: list[Bug], names: set[str], fate: Mapping[Bug, Recheck], rows: Sequence[ModelRow], out: Path) -> Bug:
+def _known(olds: list[Bug], names: set[str], today: Mapping[Bug, Recheck], rows: Sequence[ModelRow], out: Path) -> Bug:
     """Only the old repro can show a fix: a model that timed out or was removed proves nothing."""
-    old = min(olds, key=lambda old: (not fate[old].reproduces, fate[old].agrees, old.elements))
+    old = min(olds, key=lambda old: (not today[old].reproduces, today[old].agrees, old.elements))
+    recheck = today[old]
     if not hits_of(names, rows):
-        bug = replace(
-            old, status="fixed" if fate[old].agrees else "known", models=fate[old].unjudged, note=fate[old].note
-        )
+        bug = replace(old, status="fixed" if recheck.agrees else "known", models=recheck.unjudged, note=recheck.note)
     else:
         bug = replace(_from_hits(names, rows, out), status="known")
         # Under a fingerprint that the baseline had, today's repro was not shrunk. Under another, it takes over.
         was_known = any(bug.fingerprint in each.fingerprints for each in olds)
-        if was_known and fate[old].reproduces and old.elements <= bug.elements:
+        if was_known and recheck.reproduces and old.elements <= bug.elements:
             bug = replace(old, status="known", models=bug.models, note="")
     unmatched = {name for each in olds for name in each.unmatched} - {row.name for row in rows if row.judged}
     return replace(bug, aliases=tuple(sorted(names - {bug.fingerprint})), unmatched=tuple(sorted(unmatched)))

@@ -60,7 +60,7 @@ class Finder:
         """Each model with its name, which is its path from the folder that was given."""
         path = base / Path(text).expanduser()
         if os.path.isfile(path):
-            yield path.name if Path(text).is_absolute() else Path(text).as_posix(), path
+            yield _name_as_given(text), path
             return
         root = next(folder for folder in (path, *path.parents) if os.path.isdir(folder))
         found: dict[tuple[str, str], Path] = {}
@@ -121,12 +121,10 @@ def collect(paths: Sequence[str], settings: Settings, finder: Finder | None = No
     finder = finder or Finder()
     tasks: dict[str, Task] = {}
     for text in paths:
-        is_manifest = text.lower().endswith(".toml")
-        if is_manifest:
+        if text.lower().endswith(".toml"):
             found = _from_manifest(Path(text), settings, finder)
         elif is_pytorch(text) and not os.path.isdir(text) and not glob.has_magic(text):
-            name = Path(text).name if Path(text).is_absolute() else Path(text).as_posix()
-            found = [Task(name, os.path.abspath(text), (), {}, settings, is_function=True)]
+            found = [Task(_name_as_given(text), os.path.abspath(text), (), {}, settings, is_function=True)]
         else:
             found = [_task(*each, settings) for each in finder.models(text, Path())]
         if not found:
@@ -138,6 +136,10 @@ def collect(paths: Sequence[str], settings: Settings, finder: Finder | None = No
             name = next(name for name in names if name not in tasks)
             tasks[name] = replace(task, name=name)
     return list(tasks.values())
+
+
+def _name_as_given(text: str) -> str:
+    return Path(text).name if Path(text).is_absolute() else Path(text).as_posix()
 
 
 def _task(name: str, model: Path, settings: Settings) -> Task:
@@ -159,10 +161,9 @@ def _from_manifest(path: Path, settings: Settings, finder: Finder) -> list[Task]
         raise UsageError(f"{path} has {listing(content)}. A manifest has [[models]] tables, and may have [defaults].")
     tasks = []
     for number, entry in enumerate(entries, 1):
+        table = entry if isinstance(entry, dict) else {"path": entry}
         try:
-            tasks += _from_entry(
-                defaults | (entry if isinstance(entry, dict) else {"path": entry}), path.parent, settings, finder
-            )
+            tasks += _from_entry(defaults | table, path.parent, settings, finder)
         except UsageError as error:
             raise UsageError(f"{path}, model {number}: {error}") from None
     return tasks
@@ -181,9 +182,8 @@ def _from_entry(entry: dict[str, Any], base: Path, settings: Settings, finder: F
         raise UsageError('it has no path. Add path = "MODEL.onnx".')
     if is_pytorch(entry["path"]):
         raise UsageError(f"a manifest cannot make bisect-nn run Python. Give {entry['path']} on the command line.")
-    own = replace(
-        settings, **{key: entry[key] for key in ("rtol", "atol", "seed", "timeout", "budget") if key in entry}
-    )
+    changed = {key: entry[key] for key in ("rtol", "atol", "seed", "timeout", "budget") if key in entry}
+    own = replace(settings, **changed)
     given = entry.get("inputs", [])
     given = [f"{name}={file}" for name, file in given.items()] if isinstance(given, dict) else given
     inputs = tuple(_located(item, base) for item in ([given] if isinstance(given, str) else given))

@@ -186,10 +186,9 @@ class Cluster:
         return future.result()
 
     def installed(self, a: str, b: str) -> list[Builds]:
+        ask = partial(self.client.run, _installed_on_worker, *self._this_run, a, b, on_error="return")
         try:
-            replies = self._call(
-                lambda: self.client.run(_installed_on_worker, *self._this_run, a, b, on_error="return")
-            )
+            replies = self._call(ask)
         except OSError:
             raise Stopped("the Dask scheduler has gone") from None
         # A worker that has just died says nothing about the others.

@@ -14,7 +14,7 @@ from bisect_nn.commands.triage.collection import Finder, Task
 from bisect_nn.commands.triage.machines import Cluster, Local
 from bisect_nn.commands.triage.results import Hit, ModelRow
 from bisect_nn.core.errors import UsageError
-from bisect_nn.core.results import Report
+from bisect_nn.core.results import Finding, Report
 from bisect_nn.graph.inputs import input_files
 from bisect_nn.report.files import FileName, json_text, read_stored, write_json
 from bisect_nn.report.folder import BISECT_NAMES, MANIFEST, OutFolder, digest_of
@@ -136,19 +136,13 @@ def _known_in(row: ModelRow, known: Collection[str]) -> tuple[str, ...]:
     return tuple(hit.fingerprint for hit in row.findings if hit.fingerprint in known)
 
 
+def _hit(f: Finding, folder: str) -> Hit:
+    repro = f"{folder}/{f.repro}" if f.repro else ""
+    return Hit(f.fingerprint, f.title, f.kind, f.blame, repro, f.repro_elements, f.fingerprint_is_final)
+
+
 def _row(task: Task, report: Report, folder: str, seconds: float) -> ModelRow:
-    hits = tuple(
-        Hit(
-            f.fingerprint,
-            f.title,
-            f.kind,
-            f.blame,
-            f"{folder}/{f.repro}" if f.repro else "",
-            f.repro_elements,
-            f.fingerprint_is_final,
-        )
-        for f in report.findings
-    )
+    hits = tuple(_hit(finding, folder) for finding in report.findings)
     is_final, is_over = all(hit.final for hit in hits), report.exit_code == 1 and not hits
     messages = [
         report.unresolved.reason if report.unresolved else "",

@@ -83,8 +83,7 @@ def find_stale(whole: Outcome, pair: Pair) -> Stale | None:
 def _unannotated(case: Case, names: Collection[str], shapes: Mapping[str, list[int]]) -> Case:
     """An output keeps its type, and gets the rank in `shapes`, which ONNX's checker asks for."""
     model = walk.copy_of(case.model)
-    del model.graph.value_info[:]
-    model.graph.value_info.extend(entry for entry in case.model.graph.value_info if entry.name not in names)
+    walk.refill(model.graph.value_info, [entry for entry in case.model.graph.value_info if entry.name not in names])
     for entry in model.graph.output:
         if entry.name in names:
             dims = [None] * len(shapes[entry.name]) if entry.name in shapes else None
@@ -97,9 +96,8 @@ def _contradicted(
 ) -> Iterator[tuple[str, str]]:
     inferred: dict[str, int] = {}
     with suppress(onnx.shape_inference.InferenceError):
-        inferred = {
-            e.name: e.type.tensor_type.elem_type for e in onnx.shape_inference.infer_shapes(bare.model).graph.value_info
-        }
+        typed = onnx.shape_inference.infer_shapes(bare.model).graph.value_info
+        inferred = {entry.name: entry.type.tensor_type.elem_type for entry in typed}
     sizes = {  # of the named dims
         dim.dim_param: size
         for entry in bare.model.graph.input

@@ -36,11 +36,11 @@ def cast_votes(outcome: Outcome, pair: Pair) -> list[Vote]:
     """For an outcome whose case is in memory."""
     mismatch = outcome.mismatch
     assert mismatch is not None
-    if mismatch.side is not None and mismatch.failure is None:
+    if mismatch.side is None:
+        return [*_evaluator_votes(outcome, pair), *_inference_votes(outcome), *_optimiser_votes(outcome, pair)]
+    if mismatch.failure is None:
         return [Vote("repeated runs", mismatch.side, "it gives different outputs for the same inputs")]
-    if mismatch.side is not None and mismatch.failure is not None:
-        return list(_failure_votes(outcome, mismatch.side, mismatch.failure, pair))
-    return [*_evaluator_votes(outcome, pair), *_inference_votes(outcome), *_optimiser_votes(outcome, pair)]
+    return list(_failure_votes(outcome, mismatch.side, mismatch.failure, pair))
 
 
 def _failure_votes(outcome: Outcome, side: SideName, failure: Failure, pair: Pair) -> Iterator[Vote]:
@@ -141,9 +141,8 @@ def cross_examine(votes: Sequence[Vote], outcome: Outcome, pair: Pair) -> Iterat
             continue
         changes = {s: compare_all(outcome.results[s].outputs, without.results[s].outputs, EXACT) for s in SIDES}
         if changes[accused] and not changes[other(accused)]:
-            reason = (
-                f"{pair.spec(other(accused)).public} gives the same outputs without {attribute[1]}, so it ignores it"
-            )
+            rival = pair.spec(other(accused)).public
+            reason = f"{rival} gives the same outputs without {attribute[1]}, so it ignores it"
             yield Vote("leaving out an attribute", other(accused), reason)
             return
 

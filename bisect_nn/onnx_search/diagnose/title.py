@@ -26,10 +26,8 @@ def title_of(diagnosis: Diagnosis) -> str:
     side = blame if blame in SIDES else mismatch.side
     names = {s: pair.spec(s).title if pair.a.name != pair.b.name else pair.spec(s).public for s in SIDES}
     stage = mismatch.failure.stage if mismatch.failure else ""
-    predicate = _PREDICATES[mismatch.kind].format(
-        wrong="wrong" if side or blame == "both" else "different", stage=stage
-    )
-    predicate = "loses precision" if evidence.precision else predicate
+    wrong = "wrong" if side or blame == "both" else "different"
+    predicate = "loses precision" if evidence.precision else _PREDICATES[mismatch.kind].format(wrong=wrong, stage=stage)
     where = names[side] if side else f"{names['a']} and {names['b']}"
     where = str(pair.spec(side).rewriter) if side and evidence.origin.where == "rewriter" else where
     titles = [

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.tolerance import blank_among, has_numbers, is_blank, is_uniform
+from bisect_nn.graph.index import Graph
 from bisect_nn.onnx_search.locate.by_scan import look_inside
 from bisect_nn.onnx_search.locate.ledger import Ledger, Settled, State
 from bisect_nn.onnx_search.locate.search import Search
@@ -33,8 +34,7 @@ def accept(search: Search, ledger: Ledger) -> None:
 def hidden_faults(ledger: Ledger) -> list[Settled]:
     """The harmless differences that are large and lead to an output, so that other values may show them."""
     graph, found = ledger.graph, []
-    ends = [graph.producer[name] for name in graph.outputs if name in graph.producer]
-    leading = {name for i in (*ends, *graph.all_ancestors(ends)) for name in graph.reads[i]}
+    leading = {name for i in _leading_to(graph, graph.outputs) for name in graph.reads[i]}
     for each in (each for each in ledger.harmless if each.finished and each.graph is graph):
         difference = each.outcome.mismatch and each.outcome.mismatch.difference
         is_large = difference and difference.tensor in leading and (difference.error or 0) >= LEAST_HIDDEN_ERROR
@@ -43,17 +43,17 @@ def hidden_faults(ledger: Ledger) -> list[Settled]:
     return found
 
 
+def _leading_to(graph: Graph, names: Iterable[str]) -> set[int]:
+    ends = [graph.producer[name] for name in names if name in graph.producer]
+    return {*ends, *graph.all_ancestors(ends)}
+
+
 def _judged_inside(search: Search, ledger: Ledger) -> set[int]:
     """The nodes that lead to blank outputs alone, and have something to show themselves. They stay open."""
     graph, values = search.graph, search.recording.values
-
-    def leading_to(names: Iterable[str]) -> set[int]:
-        ends = [graph.producer[name] for name in names if name in graph.producer]
-        return {*ends, *graph.all_ancestors(ends)} & ledger.known.keys()
-
     blank = set(ledger.blank_outputs)
-    shown = leading_to(graph.output_names - blank - graph.static)
-    behind = leading_to(blank) - shown
+    shown = _leading_to(graph, graph.output_names - blank - graph.static) & ledger.known.keys()
+    behind = (_leading_to(graph, blank) & ledger.known.keys()) - shown
     telling = {i for i in behind if any(not is_blank(values[name]) for name in graph.used_writes(i))}
 
     def was_put_to_work(node: int) -> bool:
@@ -61,11 +61,8 @@ def _judged_inside(search: Search, ledger: Ledger) -> set[int]:
         is_fed = any(has_numbers(value) and not is_uniform(value) for value in data)
         return is_fed and any(has_numbers(values[name]) for name in graph.used_writes(node))
 
-    if (
-        not shown
-        and all(graph.static.issuperset(graph.writes[i]) for i in telling)
-        and not any(map(was_put_to_work, behind))
-    ):
+    tells_nothing = not shown and all(graph.static.issuperset(graph.writes[i]) for i in telling)
+    if tells_nothing and not any(map(was_put_to_work, behind)):
         raise Stuck(
             "the outputs match, but every tensor is empty, NaN or one value throughout, so no fault could have shown. "
             "Give --inputs that the model responds to"

@@ -61,9 +61,8 @@ def bisect_region(search: Search, ledger: Ledger) -> None:
         order = nearest_first(search.graph, prefix)
         if nodes := locate_around(search.prober, ledger.unpinned, order):
             is_real = search.prober.differs(beyond_rounding=True)
-            ledger.add_fault(
-                Fault(failing_places(search.prober, nodes, ledger.having(State.OPEN, State.ROUNDS), is_real))
-            )
+            places = failing_places(search.prober, nodes, ledger.having(State.OPEN, State.ROUNDS), is_real)
+            ledger.add_fault(Fault(places))
             continue
         window = gallop(order, differs)
         if window is None:
@@ -73,12 +72,7 @@ def bisect_region(search: Search, ledger: Ledger) -> None:
             searched = search.graph.ancestors(prefix[-1], prefix) or [prefix[-1]]
             ledger.mark(searched, State.ROUNDS)  # the shortest prefix that differs holds it, and differs by rounding
         else:  # halving found this one, and halving skips nodes, so nothing before it counts as searched
-            weights = [
-                i
-                for i in region
-                if _dequantises_weight(search.graph, i) and not set(region).isdisjoint(search.graph.children(i))
-            ]
-            ledger.mark(weights, State.ROUNDS)  # it is probed with each node that reads it
+            ledger.mark(_weight_dequantisers(search.graph, region), State.ROUNDS)  # each is probed with its readers
         is_past_a_tie = True
 
 
@@ -105,7 +99,7 @@ def _minimal(prober: Prober, nodes: Sequence[int]) -> Nodes:
     So it stays with its reader, and goes only when neither side's result changes.
     """
     graph = prober.graph
-    weights = [i for i in nodes if _dequantises_weight(graph, i) and not set(nodes).isdisjoint(graph.children(i))]
+    weights = _weight_dequantisers(graph, nodes)
 
     def with_weights(some: Sequence[int]) -> list[int]:
         return [*some, *(i for i in weights if not set(some).isdisjoint(graph.children(i)))]
@@ -127,5 +121,7 @@ def _site(graph: Graph, window: Sequence[int]) -> NoiseSite:
     return NoiseSite(min(computing or [last]), None if drifts else last)
 
 
-def _dequantises_weight(graph: Graph, node: int) -> bool:
-    return dequantises(graph, node) and graph.constant.issuperset(graph.reads[node])
+def _weight_dequantisers(graph: Graph, nodes: Sequence[int]) -> list[int]:
+    """Those of `nodes` that dequantise a weight for another of them."""
+    of_weights = (i for i in nodes if dequantises(graph, i) and graph.constant.issuperset(graph.reads[i]))
+    return [i for i in of_weights if not set(nodes).isdisjoint(graph.children(i))]

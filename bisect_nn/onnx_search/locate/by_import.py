@@ -35,10 +35,8 @@ def import_errors(search: Search, ledger: Ledger, side: SideName) -> list[tuple[
     trace = _follow(search, side, region := ledger.region)
     if trace is None:
         return []
-    groups = _groups(search, trace, side)
-    found = in_parallel(
-        lambda errors: _confirm(search, trace, side, region, errors), groups, search.pair.runner.pool.jobs + 1
-    )
+    groups, at_once = _groups(search, trace, side), search.pair.runner.pool.jobs + 1
+    found = in_parallel(partial(_confirm, search, trace, side, region), groups, at_once)
     return [(Fault(tuple(needed)), list(needed.values())) for needed in found if needed]
 
 

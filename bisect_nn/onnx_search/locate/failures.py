@@ -78,9 +78,7 @@ def _is_the_models(search: Search, ledger: Ledger, side: SideName, fault: Fault)
 
 def _bisect(search: Search, ledger: Ledger, side: SideName, symptom: Symptom) -> Nodes:
     spec, fails = search.pair.spec(side), search.prober.fails_like(symptom)
-    likely: Sequence[int] = (
-        search.scanner.where_it_ended(spec) if search.scanner and symptom.last_stage == "run" else ()
-    )
+    likely = search.scanner.where_it_ended(spec) if search.scanner and symptom.last_stage == "run" else ()
     window = halve(likely if likely and ledger.unpinned.issuperset(likely) and fails(likely) else ledger.region, fails)
     if symptom.kind == "timeout" and len(window) > MOST_NODES_IN_A_HANG:
         raise Stuck(f"{spec.public} is slow on the model as a whole. Raise --timeout")

@@ -50,11 +50,6 @@ def watched(nodes: Sequence[int], boundary: Mapping[str, LazyValue], watch: Watc
         yield Batch(part, values if k else {**boundary, **values}, frozenset(names) - values.keys())
 
 
-def where_it_ended(nodes: Sequence[int], watch: Watch) -> Sequence[int]:
-    """The first nodes that a failed run did not get through."""
-    return next(iter(_parts(nodes)[watch.delivered :]), ())
-
-
 def exposed(
     graph: Graph, nodes: Sequence[int], boundary: Mapping[str, LazyValue], runner: Runner, spec: Spec
 ) -> Batch | None:
@@ -178,8 +173,9 @@ class Scanner:
         return self._scans
 
     def where_it_ended(self, spec: Spec) -> Sequence[int]:
-        """A guess at where a run failed. Empty when it was not watched."""
-        return where_it_ended(self.nodes, self.watches[spec]) if spec in self.watches else ()
+        """The first nodes that a failed run did not get through. Empty when it was not watched."""
+        left = _parts(self.nodes)[self.watches[spec].delivered :] if spec in self.watches else []
+        return left[0] if left else ()
 
     def _scan(self, spec: Spec, recording: Callable[[], Recording], on_suspect: Callable[[int], None]) -> Scan | None:
         if watch := self.watches.get(spec):

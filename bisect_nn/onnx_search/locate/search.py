@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from bisect_nn.backends.abilities import Watch
 from bisect_nn.backends.spec import Spec
@@ -79,7 +79,7 @@ class Search:
     def confirm(self, ledger: Ledger, judge: Judge | None = None) -> Outcome:
         """Run the untouched graph on both sides. A slow side is watched, which spares the scan a compile."""
         nodes, case = self.graph.operators, whole(self.graph, self.feeds)
-        outcome = self._run_watched(nodes, self.feeds, judge or (lambda watches: self.pair.judge(case, watches)))
+        outcome = self._run_watched(nodes, self.feeds, judge or partial(self.pair.judge, case))
         ledger.record_rest(outcome)
         if nodes and not outcome.agrees:
             self.progress.log_probe(self.stage, nodes, "fails")
@@ -93,12 +93,10 @@ class Search:
         boundary = {
             name: values[name] for name in reads if name in values and self.graph.producer.get(name) not in inside
         }
-        is_new = not ledger.scanned.issuperset(nodes)
-        outcome = (
-            self._run_watched(nodes, boundary, lambda watches: self.pair.judge(case, watches))
-            if is_new
-            else prober.probe(nodes)
-        )
+        if ledger.scanned.issuperset(nodes):
+            outcome = prober.probe(nodes)
+        else:
+            outcome = self._run_watched(nodes, boundary, partial(self.pair.judge, case))
         prober.remember(nodes, outcome)
         prober.smallest = None
         prober.log(nodes, case, not outcome.agrees and outcome.testable, outcome.agrees, outcome.testable)
