@@ -183,7 +183,7 @@ class _BesideRuntime(Distribution):
 
 
 @cache
-def behind(name: str, kind: type[Backend]) -> type[Backend]:
+def _class_behind_rewriter(name: str, kind: type[Backend]) -> type[Backend]:
     """The class of this runtime behind this tool."""
     tool = rewriter_named(name)
     facts: dict[str, Any] = {fact: getattr(kind, fact) for fact in ("name", "option_table", "package", "slow")}
@@ -202,4 +202,4 @@ def backend_class(target: str) -> type[Backend]:
     """Imports the class MODULE:CLASS, or puts a rewriter before it for MODULE:CLASS+REWRITER."""
     runtime, _, rewriter = target.partition("+")
     kind = resolve_name(runtime)
-    return behind(rewriter, kind) if rewriter else kind
+    return _class_behind_rewriter(rewriter, kind) if rewriter else kind

@@ -158,21 +158,21 @@ class Spec:
     @property
     def believed(self) -> "Spec":
         """For a side of the believed runtime: the believed side, with the user's code that this one loads."""
-        return self.with_options(BELIEVED_SIDE.options | {k: v for k, v in self.items if self._names(k) == "code"})
+        return self.with_options(BELIEVED_SIDE.options | {k: v for k, v in self.items if self._path_kind(k) == "code"})
 
     @property
     def public(self) -> str:
         """The spec without the folders of this machine, for files that get passed on."""
         return str(self.with_options({key: self._last_telling_part(key, value) for key, value in self.items}))
 
-    def _names(self, key: str) -> str:
+    def _path_kind(self, key: str) -> str:
         return row.names if (row := self.option(key)) else ""
 
     def _last_telling_part(self, key: str, path: str) -> str:
         """An interpreter is known by its environment: old/bin/python is `old`."""
         *parents, name = path.rstrip("/").split("/")
         homes = [part for part in parents if part not in ("", ".", "..", "bin")]
-        return homes[-1] if homes and self._names(key) == "interpreter" else name
+        return homes[-1] if homes and self._path_kind(key) == "interpreter" else name
 
     @property
     def title(self) -> str:

@@ -56,7 +56,7 @@ class ReleaseCache:
             return
         home, prefix = release.folder.parent, f".{release.folder.name}."
         home.mkdir(parents=True, exist_ok=True)
-        with self._turn_at(release, filelock.FileLock(home / f"{prefix}lock")):
+        with self._wait_for_lock(release, filelock.FileLock(home / f"{prefix}lock")):
             if is_ready(release):
                 return
             self._announce(f"installing {release}")
@@ -67,7 +67,7 @@ class ReleaseCache:
                 self._build(release, Path(partial, "environment"))
                 Path(partial, "environment").rename(release.folder)
 
-    def _turn_at(self, release: Release, lock: filelock.BaseFileLock) -> filelock.AcquireReturnProxy:
+    def _wait_for_lock(self, release: Release, lock: filelock.BaseFileLock) -> filelock.AcquireReturnProxy:
         with suppress(filelock.Timeout):
             return lock.acquire(timeout=0.2)
         self._announce(f"waiting for another install of {release}")

@@ -20,7 +20,7 @@ from bisect_nn.web.fields import in_the_pages_words
 from bisect_nn.web.form import Form
 from bisect_nn.web.jobs import JOBS
 from bisect_nn.web.site import SiteState, scratch, site
-from bisect_nn.web.uploads import MOST_FILES, Arriving
+from bisect_nn.web.uploads import MOST_FILES, ArrivingFile
 
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'self'"
 # Any port, since a tunnel may use another than the server's.
@@ -29,7 +29,7 @@ _LOOPBACK_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNOR
 
 class _Request(flask.Request):
     def _get_file_stream(self, *_: Any, **__: Any) -> IO[bytes]:
-        return cast(IO[bytes], Arriving(scratch()))
+        return cast(IO[bytes], ArrivingFile(scratch()))
 
 
 def create_app(shared: SiteState, token: str) -> flask.Flask:

@@ -147,7 +147,7 @@ class Form:
         is_refused = any(name == side or name.startswith(prefix) for name in self.errors)
         return "" if is_refused else str(self.site.sides.with_options(key, options))
 
-    def _to_read(self) -> tuple[child.Files, dict[str, Any]]:
+    def _files_and_settings(self) -> tuple[child.Files, dict[str, Any]]:
         """What only a child may open, and the settings. Both are good only if there are no `errors` afterwards."""
         self.check_offers()
         chosen, settings = self.chosen, dict[str, Any]()
@@ -182,7 +182,7 @@ class Form:
 
     def write_inputs(self, path: Path) -> None:
         """The inputs that a run of this form starts with, as a zip. There is none if there are `errors` afterwards."""
-        files = self._to_read()[0]
+        files = self._files_and_settings()[0]
         self._check(files)
         if not self.errors:
             with child.noting_error(self.errors, "inputs"):
@@ -190,7 +190,7 @@ class Form:
 
     def make_run(self) -> StoredRun | None:
         """None if there are `errors`. It is not saved yet."""
-        (files, arguments), key = self._to_read(), new_id()
+        (files, arguments), key = self._files_and_settings(), new_id()
         job, folder = self.values["job"], self.site.store.run_folder(key)
         for side in (side for side in SIDES if self.values[side] == DUMP):
             if job != "compare":

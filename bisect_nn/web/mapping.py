@@ -17,7 +17,7 @@ MAP = "map.csv"  # in a run's folder: the map that it was given
 _MAPPED_FIELDS = ("a", "b", "a.dump", "b.dump", "model_b")
 
 
-class Editor:
+class MappingEditor:
     def __init__(self, run: StoredRun, path: Path) -> None:
         rows = read_rows(path, ("tensor", "source"))
         links = [msgspec.convert({"status": "unmatched"} | row, Link) for _, row in rows]
@@ -31,7 +31,7 @@ class Editor:
         self.open = sum(row.status != "matched" for row in self.rows)
 
     @classmethod
-    def of(cls, store: Store, run: StoredRun) -> "Editor | None":
+    def of(cls, store: Store, run: StoredRun) -> "MappingEditor | None":
         if run.is_active or (run.outcome and not run.outcome.is_mapped):
             return None
         paths = store.results(run) / MAPPING, store.folder(run) / MAP

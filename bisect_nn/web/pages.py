@@ -120,7 +120,7 @@ def show_run(key: str) -> str:
         model_files=[file.relative_to(results).as_posix() for file in model_files],
         has={path.name for path in results.glob("*")} if run.outcome else set(),
         reports=REPORTS,
-        editor=mapping.Editor.of(store, run),
+        editor=mapping.MappingEditor.of(store, run),
         log=log.read_text(errors="replace")[-_LOG_CHARACTERS:] if run.state == "crashed" and log.exists() else "",
     )
 
@@ -142,7 +142,7 @@ def delete_run(key: str) -> ResponseReturnValue:
 @runs.post("/mapping")
 def correct(key: str) -> ResponseReturnValue:
     run, store = _run(key), site().store
-    editor = mapping.Editor.of(store, run) or abort(404, "This run has no mapping.")
+    editor = mapping.MappingEditor.of(store, run) or abort(404, "This run has no mapping.")
     # From the form again: the stored arguments may name programs that this server's flags do not offer.
     form = Form(site(), store.models[run.model], run.form | {"map": ""})
     again = form.make_run() or abort(409, " ".join(form.errors.values()))

@@ -76,7 +76,7 @@ class Queue:
                 if not self._store.runs[run.id].is_active:
                     return "cancelled", _NEVER_BEGAN
                 self._store.save(replace(run, state="running", started=time.time()))
-                self._child = process = Child(log=self._store.log(run), on_event=self._hear, watch=watch)
+                self._child = process = Child(log=self._store.log(run), on_event=self._on_progress, watch=watch)
             with process:
                 process.call(child.job, JOBS[run.job].function, {**run.arguments, "out": str(self._store.results(run))})
         except OSError as error:
@@ -91,7 +91,7 @@ class Queue:
             return "crashed", "The run failed. This is a fault of bisect-nn, not of your model. Please report it."
         return "done", ""
 
-    def _hear(self, progress: Progress) -> None:
+    def _on_progress(self, progress: Progress) -> None:
         self.progress = progress
         if self._listener:
             self._listener(progress)

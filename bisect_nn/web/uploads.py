@@ -39,7 +39,7 @@ class Limits:
         )
 
 
-class Arriving:
+class ArrivingFile:
     """One file of a request. It is closed once whole, since a dump has more files than a process may hold open."""
 
     def __init__(self, folder: Path) -> None:
@@ -56,11 +56,11 @@ def keep(files: Sequence[FileStorage], folder: Path, limits: Limits) -> None:
     folder.mkdir(parents=True)
     try:
         for file in files:
-            assert isinstance(file.stream, Arriving)
+            assert isinstance(file.stream, ArrivingFile)
             name, arrived = file.filename or "", file.stream.path
             if name.lower().endswith(".zip"):
                 _unpack(arrived, name, folder, limits)
-            elif target := _place(folder, name):
+            elif target := _target_path(folder, name):
                 if target.suffix.lower() == ".npz" and zipfile.is_zipfile(arrived):
                     _unpack(arrived, name, None, limits)
                 arrived.rename(target)
@@ -83,7 +83,7 @@ def _unpack(path: Path, name: str, folder: Path | None, limits: Limits) -> None:
                     "Start the server with a larger --max-unpacked, or use the command line."
                 )
             for entry in entries:
-                if folder and (target := _place(folder, entry.filename)):
+                if folder and (target := _target_path(folder, entry.filename)):
                     with archive.open(entry) as source, target.open("xb") as copy:
                         shutil.copyfileobj(source, copy)
                     if target.suffix.lower() == ".npz" and zipfile.is_zipfile(target):
@@ -92,7 +92,7 @@ def _unpack(path: Path, name: str, folder: Path | None, limits: Limits) -> None:
         raise UsageError(f"{name} is damaged, encrypted or not a zip ({str(error)[:80]}). Pack it again.") from None
 
 
-def _place(folder: Path, name: str) -> Path | None:
+def _target_path(folder: Path, name: str) -> Path | None:
     """None for what a file manager leaves behind."""
     parts = name.replace("\\", "/").split("/")
     if not parts[0] or ".." in parts or "\0" in name:

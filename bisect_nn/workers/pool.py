@@ -91,10 +91,10 @@ class Pool:
         for spec in sorted(specs, key=lambda spec: spec.backend.slow):
             self._install(spec)
             with self._lock:
-                if spec.backend.slow or _kind(spec) in self._idle:
+                if spec.backend.slow or _sharing_key(spec) in self._idle:
                     _post(self._server(spec), Order(spec.target))
                 else:  # forked now, it can work while the same server still imports a slow backend
-                    self._idle[_kind(spec)] = [self._fork(spec)]
+                    self._idle[_sharing_key(spec)] = [self._fork(spec)]
 
     def _install(self, spec: Spec) -> None:
         if spec.release:
@@ -139,7 +139,7 @@ class Pool:
         """An idle worker, for choice one that has this model compiled."""
         self._install(spec)
         with self._lock:
-            idle = self._idle.setdefault(_kind(spec), [])
+            idle = self._idle.setdefault(_sharing_key(spec), [])
             if idle and not fresh:
                 worker = next((w for w in idle if compile_key in w.compiled), idle[-1])
                 idle.remove(worker)
@@ -156,7 +156,7 @@ class Pool:
             return
         with self._lock:
             self._busy.discard(worker)
-            self._idle.setdefault(_kind(spec), []).append(worker)
+            self._idle.setdefault(_sharing_key(spec), []).append(worker)
 
     def discard(self, worker: Worker, wait: float = 5) -> Ending | None:
         """Wait for a worker that is ending, and say how it ended."""
@@ -199,6 +199,6 @@ def _python(spec: Spec) -> str:
     return spec.options.get("python", sys.executable)
 
 
-def _kind(spec: Spec) -> tuple[str, str, Hashable]:
+def _sharing_key(spec: Spec) -> tuple[str, str, Hashable]:
     """Specs of one kind share workers. A user's code can change the runtime for all that follows it in a process."""
     return _python(spec), spec.name, spec.backend.user_code

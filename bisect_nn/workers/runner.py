@@ -31,7 +31,7 @@ from bisect_nn.workers.child import Call, call_of, converse, name_of
 from bisect_nn.workers.forkserver import Ending
 from bisect_nn.workers.memory import return_freed_memory
 from bisect_nn.workers.pool import Pool, Worker
-from bisect_nn.workers.worker import BackendError, Entries, Kept, OnDisk, Seen, StageBegun, Watching, task
+from bisect_nn.workers.worker import BackendError, Entries, OnDisk, Watching, task
 
 T = TypeVar("T")
 # A crash that may be another model's doing is forgiven only after this many good runs in new processes.
@@ -296,12 +296,12 @@ class Runner:
             if time.monotonic() > began + _LEFT_TO_FINISH_SECONDS:
                 raise_if_stopped(is_starting=False)
 
-        def on_event(event: StageBegun | Seen | Kept | Coverage | str) -> None:
-            if isinstance(event, StageBegun):
+        def on_event(event: inside.StageBegun | inside.SeenTensors | inside.KeptCompiles | Coverage | str) -> None:
+            if isinstance(event, inside.StageBegun):
                 reply.stage = event.name
                 with self._lock:
                     self.compiles[spec] += event.is_new_compile
-            elif isinstance(event, Kept):
+            elif isinstance(event, inside.KeptCompiles):
                 worker.compiled = event.keys
             elif isinstance(event, Coverage):
                 reply.coverage = event

@@ -61,12 +61,12 @@ class StageBegun:
 
 
 @dataclass(frozen=True)
-class Seen:
+class SeenTensors:
     entries: Entries | None  # None when nothing more will come
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptCompiles:
     keys: list[str]  # of the models that this worker holds compiled
 
 
@@ -177,7 +177,7 @@ def run_and_forget(backend: Backend, *args: Any, **kwargs: Any) -> list[tuple[En
         return run(backend, *args, **kwargs)
     finally:
         _compiled.clear()
-        tell(Kept([]))
+        tell(KeptCompiles([]))
         return_freed_memory()
 
 
@@ -195,7 +195,7 @@ def run(
     except _FarEnough:
         return []
     finally:
-        tell(Kept(list(_compiled)))
+        tell(KeptCompiles(list(_compiled)))
     if until != "run":
         return []
     tell(StageBegun("run"))
@@ -253,10 +253,10 @@ def _run_watched(run: Run, names: list[str], case: OnDisk, watching: Watching) -
         return store.write({name: held}, path)[name]
 
     if isinstance(run, WatchedRun):
-        witness = Witness(watching.groups, save, lambda entries: tell(Seen(entries)))
+        witness = Witness(watching.groups, save, lambda entries: tell(SeenTensors(entries)))
         with contextlib.suppress(Exception):
             return witness.run(run, _feeds(case), names)
-    tell(Seen(None))
+    tell(SeenTensors(None))
     return None
 
 

@@ -10,7 +10,7 @@ from onnx import defs, helper, version_converter
 from bisect_nn.commands.fix.arms import route_to
 from bisect_nn.commands.fix.known import Knowledge
 from bisect_nn.commands.fix.patch import Patch, Plan, WrongNodes, key_of, patched
-from bisect_nn.commands.fix.remedies import Cures, Remedy, places_of, remedies_inside, suspects_in
+from bisect_nn.commands.fix.remedies import Remedy, RemedyFinder, places_of, remedies_inside, suspects_in
 from bisect_nn.commands.fix.results import Change, Cost
 from bisect_nn.commands.fix.rewrites.table import OPENING
 from bisect_nn.commands.fix.trial import Cut, SliceTrial, growth
@@ -103,14 +103,14 @@ class CureRound:
         }
         for (place, task), nodes in sorted(places.items(), key=lambda item: item[0][0][-1]):
             self._on_step(len(place))
-            if not self._open(place):
+            if not self._unchanged(place):
                 task.is_tested = True
             elif trial := self._failing_trial(task, place, nodes):
                 is_random = not self._graph.random.isdisjoint(place)
                 if is_random or not (self._rewrite(task, trial, nodes) or self._convert(task, trial)):
                     self._tie(task, trial)
 
-    def _open(self, nodes: Sequence[int]) -> Nodes:
+    def _unchanged(self, nodes: Sequence[int]) -> Nodes:
         """Those that are still in the model as they were."""
         free = {key_of(node.output) for node in self._model.graph.node} - {patch.key for patch in self._patches}
         free -= self._plan.tied.keys()
@@ -146,7 +146,7 @@ class CureRound:
 
     def _rewrite(self, task: CureTask, trial: SliceTrial, nodes: Sequence[Node]) -> bool:
         finding, owner = task.finding, trial.place[0]
-        remedies = Cures(
+        remedies = RemedyFinder(
             self._knowledge,
             self._plan.pins,
             trial.pair,
@@ -156,7 +156,7 @@ class CureRound:
             first=task.winner,
         )
         inner = remedies_inside(remedies, owner, nodes) if nodes[0].inside else ()
-        offered = itertools.chain(inner, remedies.at(self._open(trial.place), self._open(trial.feeders)))
+        offered = itertools.chain(inner, remedies.at(self._unchanged(trial.place), self._unchanged(trial.feeders)))
         if best := self._best(task, trial, offered):
             remedy, kept = best
             task.winner, task.sides = remedy.rewrite.name, [kept]
@@ -214,7 +214,7 @@ class CureRound:
         return False
 
     def _tie(self, task: CureTask, trial: SliceTrial) -> None:
-        right, nodes = task.sides[0], self._open(trial.place)
+        right, nodes = task.sides[0], self._unchanged(trial.place)
         keys = {i: key_of(self._graph.writes[i]) for i in nodes}
         alone = ((i,) for i in suspects_in(nodes) if len(nodes) > 1 and trial.is_cured_by_tying([keys[i]], right))
         chosen, task.sides = next(alone, nodes), [right]

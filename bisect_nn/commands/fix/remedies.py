@@ -40,7 +40,7 @@ class Remedy:
 
 
 @dataclass(frozen=True)
-class Cures:
+class RemedyFinder:
     knowledge: Knowledge
     spent: Pins  # dims that are pinned already
     pair: Pair
@@ -130,7 +130,7 @@ def places_of(graph: Graph, nodes: Sequence[Node]) -> Iterator[Nodes]:
             yield (i,)
 
 
-def remedies_inside(outer: Cures, index: int, nodes: Sequence[Node]) -> Iterator[Remedy]:
+def remedies_inside(outer: RemedyFinder, index: int, nodes: Sequence[Node]) -> Iterator[Remedy]:
     graph, pair = outer.knowledge.graph, outer.pair
     owner = graph.nodes[index]
     # With no step to run, a loop gives its first iteration only.

@@ -146,7 +146,7 @@ class Repair:
                 return []
             raise
 
-    def _know(self, graph: Graph, feeds: Feeds) -> Knowledge:
+    def _knowledge_of(self, graph: Graph, feeds: Feeds) -> Knowledge:
         if (graph, id(feeds)) not in self._knowledge:
             values = self.pair.believed.record(graph, feeds, self.pair.runner).values
             pinnable = frozenset(dim for dim in self.pinnable if _fits(dim, feeds))
@@ -163,7 +163,7 @@ class Repair:
         for sample in [feeds, *(known for known in self._guiding if known is not feeds)]:
             pending = [task for task in tasks if task.sides and not task.is_tested]
             if pending and any(sample is known for known in self._samples):
-                work = CureRound(self.plan, self._know(self.plan.graph, sample), on_step)
+                work = CureRound(self.plan, self._knowledge_of(self.plan.graph, sample), on_step)
                 try:
                     work.cure(pending)
                 finally:
@@ -187,7 +187,7 @@ class Repair:
         if not (errors and self._open_dims) or any(c.rewrite == simplifying.NAME for c in self.plan.changes):
             return tasks
         old = self.plan.graph
-        new, nodes = simplifying.simplified(self.plan, self._know(old, feeds))
+        new, nodes = simplifying.simplified(self.plan, self._knowledge_of(old, feeds))
         touched = (old.producer.keys() - new.producer.keys()) | {key_of(old.writes[i]) for i in nodes}
         reached = [task for task in errors if not touched.isdisjoint(task.keys)]
         if reached:
@@ -205,7 +205,7 @@ class Repair:
         if failure is None or any(change.rewrite == simplifying.NAME for change in last):
             return False
         self._session.progress.update("work out all sizes", len(self.plan.graph.operators))
-        graph, nodes = simplifying.simplified(self.plan, self._know(self.plan.graph, setback.feeds))
+        graph, nodes = simplifying.simplified(self.plan, self._knowledge_of(self.plan.graph, setback.feeds))
         if not nodes:
             return False
         cures = f"{self.pair.spec(side).public} still fails to {failure.stage}"
@@ -230,7 +230,7 @@ class Repair:
     def _split(self, plan: Plan) -> list[Piece]:
         if not plan.tied:
             return split_fewest(plan.result, {}, self._samples[0])
-        knowledge = self._know(plan.graph, self._samples[0])
+        knowledge = self._knowledge_of(plan.graph, self._samples[0])
         pieces = split_fewest(plan.result, plan.tied, knowledge.values, lambda: knowledge.under(plan.pins))
         if len({piece.home for piece in pieces} - {"both"}) == len(pieces) == 1:
             right = self.pair.spec(next(iter(plan.tied.values()))).public
@@ -239,14 +239,14 @@ class Repair:
         return pieces
 
     def _original(self) -> Original:
-        return Original(self._know(self._session.graph, self._guiding[0]), self.plan.faults, self.pair)
+        return Original(self._knowledge_of(self._session.graph, self._guiding[0]), self.plan.faults, self.pair)
 
     def _prove(self, seed: int) -> Setback | None:
         plan, samples, pieces = self.plan, self._samples, self._split(self.plan)
         prover = Prover(
             self._original(),
             plan,
-            lambda: self._know(plan.graph, samples[0]).under(plan.pins),
+            lambda: self._knowledge_of(plan.graph, samples[0]).under(plan.pins),
             Program(pieces, plan.graph.folder, self.pair),
             self._allows_noise,
             lambda: self._session.progress.update("run the whole result", len(plan.graph.operators)),
@@ -283,11 +283,11 @@ class Repair:
         if findings:
             return findings
         if why or self._allows_noise or setback.mismatch.failure:
-            raise Stuck(f"{self._sentence(setback)}, and no cause was found{why}")
+            raise Stuck(f"{self._setback_sentence(setback)}, and no cause was found{why}")
         self._allows_noise = True
         return []
 
-    def _sentence(self, setback: Setback) -> str:
+    def _setback_sentence(self, setback: Setback) -> str:
         backends, difference = self._session.backends, setback.mismatch.difference
         when = "after the changes" + ("" if setback.pair == self.pair else ", with the open dims left symbolic")
         if difference is None:

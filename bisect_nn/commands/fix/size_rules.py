@@ -27,10 +27,10 @@ class Operands:
     lengths_of: Callable[[str], np.ndarray | None]  # an integer tensor's values, as an array of objects
 
     def dims(self, slot: int = 0) -> list[Length]:
-        return _known(self.dims_of(self.node.input[slot]))
+        return _or_underivable(self.dims_of(self.node.input[slot]))
 
     def value(self, slot: int = 0) -> np.ndarray:
-        return _known(self.lengths_of(self.node.input[slot]))
+        return _or_underivable(self.lengths_of(self.node.input[slot]))
 
     @property
     def values(self) -> list[np.ndarray]:
@@ -49,7 +49,7 @@ class Operands:
         return list(zip(_numbers(axes), starts, ends, _numbers(steps), strict=True))
 
 
-def _known(found: Any) -> Any:
+def _or_underivable(found: Any) -> Any:
     if found is None:
         raise Underivable
     return found
@@ -66,11 +66,11 @@ def _each(function: Callable[..., Any]) -> Callable[[Operands], Any]:
 
 
 def _is_less(a: Length, b: Length) -> bool:
-    return _known(True if least(b - a) > 0 else False if least(a - b) >= 0 else None)
+    return _or_underivable(True if least(b - a) > 0 else False if least(a - b) >= 0 else None)
 
 
 def _is_equal(a: Length, b: Length) -> bool:
-    return _known(True if a == b else False if max(least(a - b), least(b - a)) > 0 else None)
+    return _or_underivable(True if a == b else False if max(least(a - b), least(b - a)) > 0 else None)
 
 
 def _sliced(x: Operands) -> np.ndarray:
@@ -82,12 +82,12 @@ def _sliced(x: Operands) -> np.ndarray:
 
 
 def _cast(x: Operands) -> np.ndarray:
-    return _known(x.value() if x.setting("to") in (onnx.TensorProto.INT64, onnx.TensorProto.INT32) else None)
+    return _or_underivable(x.value() if x.setting("to") in (onnx.TensorProto.INT64, onnx.TensorProto.INT32) else None)
 
 
 def _product(x: Operands) -> Length:
     is_whole = x.value().ndim == 1 and not x.setting("noop_with_empty_axes")
-    return _known(product(x.value()) if is_whole else None)
+    return _or_underivable(product(x.value()) if is_whole else None)
 
 
 # The elements of the first output. They are given its recorded shape, which is known to be fixed.
@@ -132,7 +132,7 @@ def broadcast(a: Sequence[Length], b: Sequence[Length]) -> Dims:
     return [joined(m, n) for m, n in zip([1] * (rank - len(a)) + [*a], [1] * (rank - len(b)) + [*b], strict=True)]
 
 
-def _joined(x: Operands) -> Dims:
+def _concat_dims(x: Operands) -> Dims:
     columns = list(zip(*map(x.dims, range(len(x.node.input))), strict=True))
     axis = x.setting("axis") % len(columns)
     return [sum(c) if k == axis else min(c, key=lambda n: isinstance(n, Formula)) for k, c in enumerate(columns)]
@@ -152,7 +152,7 @@ def slice_position(index: Length, size: Length) -> Length | None:
     return position if position is not None and min(least(position), least(size - position)) >= 0 else None
 
 
-def _cut(x: Operands) -> Dims:
+def _slice_dims(x: Operands) -> Dims:
     dims: Dims = [*x.dims()]
     for axis, start, end, step in x.windows():
         size = x.dims()[axis]
@@ -171,7 +171,7 @@ def _flattened(x: Operands) -> Dims:
 
 def _resized(x: Operands) -> Dims:
     is_plain = not x.setting("axes") and x.setting("keep_aspect_ratio_policy", default=b"stretch") == b"stretch"
-    return _known(x.setting("sizes", 3) if is_plain else None)
+    return _or_underivable(x.setting("sizes", 3) if is_plain else None)
 
 
 # The dims of the first output.
@@ -179,9 +179,9 @@ SHAPE_RULES: dict[str, Callable[[Operands], Dims]] = {
     "Reshape": _reshaped,
     "Expand": lambda x: broadcast(x.dims(), x.value(1).tolist()),
     "ConstantOfShape": lambda x: x.value().tolist(),
-    "Concat": _joined,
+    "Concat": _concat_dims,
     "Range": lambda x: [range_length(*(value.item() for value in x.values))],
-    "Slice": _cut,
+    "Slice": _slice_dims,
     "Flatten": _flattened,
     "Tile": lambda x: [n * k for n, k in zip(x.dims(), x.value(1).tolist(), strict=True)],
     "Resize": _resized,

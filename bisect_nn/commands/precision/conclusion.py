@@ -11,7 +11,7 @@ from bisect_nn.commands.precision.halves import HalfNodes
 from bisect_nn.commands.precision.int8 import Int8
 from bisect_nn.commands.precision.ranking import PRODUCTS, Suspect, explain, shape_of, terms_summed
 from bisect_nn.commands.precision.request import TITLES
-from bisect_nn.commands.precision.results import KeptNode, MixedModel, Point, Samples
+from bisect_nn.commands.precision.results import KeptNode, MixedModel, Samples, TriedModel
 from bisect_nn.commands.precision.search import NOTHING, KeepSearch
 from bisect_nn.commands.precision.trials import KeepTrial
 from bisect_nn.core.errors import listing
@@ -46,7 +46,7 @@ def describe(base: MixedModel, search: KeepSearch, trial: KeepTrial, generated: 
         error_on_b=max(trial.errors_on_b.values()),
         plain_error=plain.error(split.examples) if plain and plain.errors else None,
         minimal=trial is search.found
-        and not any(d and d.has_failure("timeout") for d in _drops(search, trial).values()),
+        and not any(d and d.has_failure("timeout") for d in _trials_without_each(search, trial).values()),
         kept=kept,
         candidates=len(conversion.candidates) + len(conversion.fixed),
         outputs=search.real.yardstick.qualities(runs) if runs else (),
@@ -63,7 +63,7 @@ def describe(base: MixedModel, search: KeepSearch, trial: KeepTrial, generated: 
         quantize_dynamic=arguments if base.to == "int8-dynamic" else None,
         recipes=tuple(search.recipes),
         narrow_arithmetic=narrow_arithmetic(graph, narrow, search.values, search.ranges.extremes.keys()),
-        trials=tuple(_points(search, trial)),
+        trials=tuple(_tried_models(search, trial)),
     )
 
 
@@ -87,14 +87,14 @@ def narrow_weights(model: onnx.ModelProto) -> float | None:
     return sum(math.prod(tensor.dims) for tensor in tensors if tensor.data_type in _NARROW) / total if total else None
 
 
-def _drops(search: KeepSearch, trial: KeepTrial) -> dict[str, KeepTrial | None]:
+def _trials_without_each(search: KeepSearch, trial: KeepTrial) -> dict[str, KeepTrial | None]:
     """For each kept node, the trial without it."""
     known = (search.proof or search.real).trials | search.real.trials
     return {name: known.get((trial.conversion, trial.keep - {name})) for name in trial.keep}
 
 
 def _kept_nodes(search: KeepSearch, trial: KeepTrial) -> Iterator[KeptNode]:
-    conversion, graph, drops = trial.conversion, trial.conversion.graph, _drops(search, trial)
+    conversion, graph, drops = trial.conversion, trial.conversion.graph, _trials_without_each(search, trial)
     for i, node in enumerate(graph.nodes):
         if node.name in conversion.fixed:
             yield KeptNode(graph.describe([i])[0], *conversion.fixed[node.name], None, None)
@@ -106,7 +106,7 @@ def _kept_nodes(search: KeepSearch, trial: KeepTrial) -> Iterator[KeptNode]:
             yield KeptNode(graph.describe([i])[0], cause, why, suspect.error_alone, if_dropped)
 
 
-def _points(search: KeepSearch, result: KeepTrial) -> Iterator[Point]:
+def _tried_models(search: KeepSearch, result: KeepTrial) -> Iterator[TriedModel]:
     """The trials with the result's recipe."""
     recipe = result.conversion.recipe, result.conversion.weights_only
     for judge in filter(None, (search.stand_in, search.real)):
@@ -114,7 +114,8 @@ def _points(search: KeepSearch, result: KeepTrial) -> Iterator[Point]:
             if trial.errors and (trial.conversion.recipe, trial.conversion.weights_only) == recipe:
                 error = trial.error(search.split.examples)
                 is_partial = error > search.limit and not trial.has_run(search.searched)
-                yield Point(len(trial.keep) + len(trial.conversion.fixed), error, is_partial, judge is not search.real)
+                kept = len(trial.keep) + len(trial.conversion.fixed)
+                yield TriedModel(kept, error, is_partial, judge is not search.real)
 
 
 def why_unmet(result: MixedModel, search: KeepSearch, trial: KeepTrial, float32_error: float | None) -> str | None:
@@ -143,13 +144,14 @@ def _why_missed(result: MixedModel, search: KeepSearch, trial: KeepTrial, float3
         return f"{b} cannot run any converted model that was tried. It says: {trial.failure[-300:]}"
     inexact = [q.name for q in result.outputs if q.error == 1 and q.cosine_similarity is None and not result.metric]
     whole = f" {listing(inexact, most=3)} must match exactly, since it holds no floats." if inexact else ""
+    metric = "" if result.metric else " or measure your task with --metric"
     return (
         f"Every model tried misses the limit unless all of it is float32, and the best errs by {number(result.error)}."
-        f"{whole} Raise --max-error{'' if result.metric else ' or measure your task with --metric'}{_others(result)}."
+        f"{whole} Raise --max-error{metric}{_other_formats(result)}."
     )
 
 
-def _others(result: MixedModel) -> str:
+def _other_formats(result: MixedModel) -> str:
     flags = {"int8": ["--to int8-dynamic"], "int8-dynamic": ["--to int8 --weights-only"]}.get(result.to, [])
     if result.to != "int8-dynamic" and not result.weights_only and result.narrow_weights is not None:
         flags.append("--weights-only")
@@ -163,7 +165,7 @@ def warnings(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterat
         yield "The result is nearly all float32, so it gains little. A higher --max-error would convert more."
     if not result.bytes.is_gain and not result.seconds.is_gain:
         speed = f"no faster on {b}" if result.seconds.after and result.seconds.before else "its speed was not measured"
-        yield f"It is no smaller, and {speed}. Keep the float32 model{_others(result)}."
+        yield f"It is no smaller, and {speed}. Keep the float32 model{_other_formats(result)}."
     if result.weights_only and not search.request.weights_only:
         yield f"{b} cannot compute in {TITLES[result.to]}, so only the weights are stored that way."
     if all(run.coverage.untested for run in trial.results.values()):

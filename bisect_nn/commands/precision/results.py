@@ -57,7 +57,7 @@ class BeforeAndAfter:
 
 
 @dataclass(frozen=True)
-class Point:
+class TriedModel:
     """One model that was tried."""
 
     kept: int
@@ -111,7 +111,7 @@ class MixedModel(CommandResult):
     mixed: Footprint | None = None
     narrow_weights: float | None = None
     narrow_arithmetic: float | None = None
-    trials: tuple[Point, ...] = ()
+    trials: tuple[TriedModel, ...] = ()
     named_model: str | None = None  # in `out`: the float32 model that `keep` fits, when the user's own does not
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

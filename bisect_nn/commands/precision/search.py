@@ -179,7 +179,7 @@ class KeepSearch:
         self._rank()
         keep: Keep | None = start
         while self.stand_in and keep is not None:
-            active = self._active()
+            active = self._rehearsal_samples()
             keep = self._fewest(self.stand_in, active, keep)
             if keep is None:
                 if self._is_faithful(NOTHING):
@@ -204,7 +204,7 @@ class KeepSearch:
         """The switchable model could not hold these nodes, and only a slice has shown that they are needed."""
         return any(self._meets(self.real, keep - {name}, self.searched) for name in sorted(self._refused))
 
-    def _active(self) -> list[JudgedSample]:
+    def _rehearsal_samples(self) -> list[JudgedSample]:
         """Each further set of shapes costs the switchable model a compile, so it waits until it matters."""
         self._rehearsed.add(self._worst.shapes)
         is_switching = isinstance(self.stand_in, SwitchingJudge)

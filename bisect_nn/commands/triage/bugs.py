@@ -80,7 +80,7 @@ def group(rows: Sequence[ModelRow], out: Path, baseline: Sequence[Bug], rechecks
         renamed |= successors
         if not hits_of(names[old], rows):  # or else it has turned out to be two bugs, both known
             names[old] |= successors
-    bugs = [_known(olds, shared, today, rows, out) for olds, shared in _overlapping(names)]
+    bugs = [_known_bug(olds, shared, today, rows, out) for olds, shared in _overlapping(names)]
     taken: set[str] = set().union(*names.values())
     # A fingerprint that is not final may be a known bug's in the making, so it cannot count as new.
     rest = [hit for row in rows for hit in row.findings if hit.final or not baseline]
@@ -128,7 +128,9 @@ def _overlapping(names: Mapping[Bug, set[str]]) -> list[tuple[list[Bug], set[str
     return groups
 
 
-def _known(olds: list[Bug], names: set[str], today: Mapping[Bug, Recheck], rows: Sequence[ModelRow], out: Path) -> Bug:
+def _known_bug(
+    olds: list[Bug], names: set[str], today: Mapping[Bug, Recheck], rows: Sequence[ModelRow], out: Path
+) -> Bug:
     """Only the old repro can show a fix: a model that timed out or was removed proves nothing."""
     old = min(olds, key=lambda old: (not today[old].reproduces, today[old].agrees, old.elements))
     recheck = today[old]

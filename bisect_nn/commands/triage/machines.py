@@ -196,11 +196,11 @@ class Cluster:
         if not replies:
             raise Stopped("the last Dask worker has gone")
         self._agreed = next(iter(replies.values()))
-        if len(set(map(_said, replies.values()))) > 1:
-            each = "; ".join(f"{address} has {_said(what)}" for address, what in sorted(replies.items()))
+        if len(set(map(_reply_text, replies.values()))) > 1:
+            each = "; ".join(f"{address} has {_reply_text(what)}" for address, what in sorted(replies.items()))
             raise UsageError(f"The workers must have the same versions of bisect-nn and both backends: {each}.")
         if isinstance(self._agreed, BaseException):
-            raise UsageError(_said(self._agreed))
+            raise UsageError(_reply_text(self._agreed))
         return list(replies.values())
 
     def run(self, work: Work[P, T], folder: Path, settings: Settings, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -221,7 +221,7 @@ class Cluster:
             wait([self._scope.start(step)], _CLOSE_SECONDS)
 
 
-def _said(reply: Builds | BaseException) -> str:
+def _reply_text(reply: Builds | BaseException) -> str:
     if isinstance(reply, BaseException):
         return str(reply) if isinstance(reply, UsageError) else repr(reply)
     return "bisect-nn {} with {} and {}".format(*reply.versions)

@@ -110,7 +110,7 @@ def _contradicted(
             said, true = (onnx.TensorProto.DataType.Name(t).lower() for t in (declared.elem_type, inferred[name]))
             yield name, f"is declared {said}, and is {true}"
         elif name in shapes and declared.HasField("shape") and not _fits(declared.shape, shapes[name], sizes):
-            dims = ", ".join(_written(dim, sizes) for dim in declared.shape.dim)
+            dims = ", ".join(_dim_text(dim, sizes) for dim in declared.shape.dim)
             yield name, f"is declared [{dims}], and is {shapes[name]}"
 
 
@@ -132,7 +132,7 @@ def _fits(declared: onnx.TensorShapeProto, shape: list[int], sizes: dict[str, in
     )
 
 
-def _written(dim: onnx.TensorShapeProto.Dimension, sizes: Mapping[str, int]) -> str:
+def _dim_text(dim: onnx.TensorShapeProto.Dimension, sizes: Mapping[str, int]) -> str:
     if dim.dim_param:
         return f"{dim.dim_param}={sizes[dim.dim_param]}" if dim.dim_param in sizes else dim.dim_param
     return str(dim.dim_value) if dim.HasField("dim_value") else "?"

@@ -45,7 +45,7 @@ class Remedies:
                     for outcome in _at_each_place(finding, diagnosis):
                         bad |= dict.fromkeys(self._bad_records(outcome, side))
             self._bad += [(side, lines) for lines in bad]
-            notes += [f"{self._kernel_with(side, lines[0])} {_removal(lines)}" for lines in bad]
+            notes += [f"{self._kernel_with(side, lines[0])} {_removal_sentence(lines)}" for lines in bad]
             notes += [] if bad else [self._kernel_with(side, lines[0]) for lines in result.coverage.records.values()]
         if evidence.origin.switch:
             side, switch = evidence.origin.switch
@@ -124,7 +124,7 @@ def _at_each_place(finding: Finding, diagnosis: Diagnosis) -> Iterator[Outcome]:
             yield cause.pair.judge(cut(cause.graph, nodes, cause.recording.values))
 
 
-def _removal(lines: Sequence[int]) -> str:
+def _removal_sentence(lines: Sequence[int]) -> str:
     if len(lines) > MOST_TRIED_RECORDS:
         return f"Its next fastest are bad too. Removing all its {len(lines)} records ends the fault."
     later = ", ".join(map(str, lines[1:]))

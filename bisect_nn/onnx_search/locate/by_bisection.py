@@ -67,7 +67,7 @@ def bisect_region(search: Search, ledger: Ledger) -> None:
         window = gallop(order, differs)
         if window is None:
             raise Stuck("the difference goes away when the model is cut")
-        ledger.noise_sites.append(_site(search.graph, window))
+        ledger.noise_sites.append(_noise_site(search.graph, window))
         if is_past_a_tie:
             searched = search.graph.ancestors(prefix[-1], prefix) or [prefix[-1]]
             ledger.mark(searched, State.ROUNDS)  # the shortest prefix that differs holds it, and differs by rounding
@@ -114,7 +114,7 @@ def _minimal(prober: Prober, nodes: Sequence[int]) -> Nodes:
     return tuple(sorted(kept))
 
 
-def _site(graph: Graph, window: Sequence[int]) -> NoiseSite:
+def _noise_site(graph: Graph, window: Sequence[int]) -> NoiseSite:
     last, rounding = window[0], [i for i in window if graph.nodes[i].op_type in ops.ROUNDING]
     computing = [i for i in rounding if not dequantises(graph, i)]
     drifts = len(window) >= LEAST_NODES_IN_A_DRIFT and last in rounding

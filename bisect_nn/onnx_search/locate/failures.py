@@ -54,7 +54,7 @@ def _record(search: Search, ledger: Ledger, side: SideName, fault: Fault, needed
     results = search.prober.probe(nodes).results
     if results[side].failure is None or results[other(side)].failure:
         return False
-    if _is_the_models(search, ledger, side, fault):
+    if _fails_in_the_model(search, ledger, side, fault):
         ledger.add_failure(fault, needed)
     elif len(nodes) > 1:
         ledger.set_apart(fault, needed)
@@ -65,7 +65,7 @@ def _record(search: Search, ledger: Ledger, side: SideName, fault: Fault, needed
     return True
 
 
-def _is_the_models(search: Search, ledger: Ledger, side: SideName, fault: Fault) -> bool:
+def _fails_in_the_model(search: Search, ledger: Ledger, side: SideName, fault: Fault) -> bool:
     outcome = search.prober.probe(fault.places[0])
     failure = outcome.results[side].failure
     assert failure is not None and ledger.symptom is not None

@@ -47,7 +47,7 @@ def next_step(ledger: Ledger) -> Step | None:
         if not rest.differs:
             return failures.locate
         if not ledger.graph.random.isdisjoint(region):
-            return pin
+            return _pin_random_nodes
         return by_bisection.locate if ledger.scanned.issuperset(region) else by_scan.locate
     if ledger.unexplained:
         return causes.require_explanation
@@ -56,7 +56,7 @@ def next_step(ledger: Ledger) -> Step | None:
     return partial(bodies.search_next, locate_faults) if ledger.unopened else None
 
 
-def pin(search: Search, ledger: Ledger) -> None:
+def _pin_random_nodes(search: Search, ledger: Ledger) -> None:
     graph = search.graph
     for node in sorted(graph.random.intersection(ledger.region)):
         ledger.mark([node], State.PINNED)

@@ -40,7 +40,7 @@ def watch_for(graph: Graph, nodes: Sequence[int], spec: Spec) -> Watch | None:
     op_types = {node.op_type for node in graph.unfolded(graph.nodes[i] for i in nodes)}
     if not isinstance(spec.backend, Watchable) or not spec.backend.can_watch(op_types):
         return None
-    hidden = _heavy(graph, nodes) - graph.output_names
+    hidden = _heavy_tensors(graph, nodes) - graph.output_names
     return Watch([[n for i in part for n in graph.used_writes(i) if n not in hidden] for part in _parts(nodes)])
 
 
@@ -54,7 +54,7 @@ def exposed(
     graph: Graph, nodes: Sequence[int], boundary: Mapping[str, LazyValue], runner: Runner, spec: Spec
 ) -> Batch | None:
     """None when the side cannot run that way."""
-    heavy = _heavy(graph, nodes)
+    heavy = _heavy_tensors(graph, nodes)
     try:
         values, _ = expose(graph, nodes, boundary, runner, [spec], lambda name: name not in heavy, split_on_error=False)
     except Stuck:
@@ -67,7 +67,7 @@ def _parts(nodes: Sequence[int]) -> list[Sequence[int]]:
     return [nodes[start : start + size] for start in range(0, len(nodes), size)]
 
 
-def _heavy(graph: Graph, nodes: Sequence[int]) -> set[str]:
+def _heavy_tensors(graph: Graph, nodes: Sequence[int]) -> set[str]:
     heavy = {name for name, tensor in graph.initializers.items() if math.prod(tensor.dims) > MOST_SHOWN_WEIGHT}
     for node in nodes:
         if graph.constant.issuperset(graph.writes[node]) and not heavy.isdisjoint(graph.reads[node]):

@@ -172,12 +172,12 @@ def weigh_along_axes(site: Site) -> Built:
         factor = of_ones[strongest] if k else 1
         matrix = responses[k][(slice(None), *strongest[:k], slice(None), *strongest[k + 1 :])] / factor
         expected = np.moveaxis(np.tensordot(expected, matrix, (axis, 0)), -1, axis)
-        y = _times(site, y, matrix.astype(y.dtype), axis, site.rank(site.input()))
+        y = _multiplied_along(site, y, matrix.astype(y.dtype), axis, site.rank(site.input()))
     require(probe.is_near(expected, probe.answer))
     return probe.with_offset(y)
 
 
-def _times(site: Site, x: Tensor, matrix: np.ndarray, axis: int, rank: int) -> Tensor:
+def _multiplied_along(site: Site, x: Tensor, matrix: np.ndarray, axis: int, rank: int) -> Tensor:
     """`matrix` has a row for each input position. No element is multiplied by 0, which would spread an infinity."""
     counts = np.count_nonzero(matrix, 0)
     if matrix.all():
@@ -204,5 +204,6 @@ def weigh_all_at_once(site: Site) -> Built:
     require(math.prod(site.shape(x, first)) * math.prod(y.shape[first:]) <= MOST_PROBED_ELEMENTS >> 7)
     matrix = probe.responses(probe.mixed).reshape(math.prod(x.shape[first:]), -1)
     require(probe.is_near(probe.sample.reshape(-1, len(matrix)) @ matrix, probe.answer.reshape(-1, matrix.shape[1])))
-    product = _times(site, site.reshape(x, [0] * first + [len(matrix)]), matrix.astype(x.dtype), first, first + 1)
+    flat = site.reshape(x, [0] * first + [len(matrix)])
+    product = _multiplied_along(site, flat, matrix.astype(x.dtype), first, first + 1)
     return probe.with_offset(site.reshape(product, [0] * first + list(y.shape[first:])))
