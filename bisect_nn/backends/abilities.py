@@ -49,7 +49,7 @@ class Threaded(Protocol):
 
 @runtime_checkable
 class Specialising(Protocol):
-    """It compiles for the sizes that it is fed, and can also leave the model's open dims symbolic."""
+    """A backend that compiles for the sizes that it is fed, and can also leave the model's open dims symbolic."""
 
     is_symbolic: bool
 
@@ -104,7 +104,7 @@ class WritesDumps(Protocol):
 
 @runtime_checkable
 class Followable(Protocol):
-    """Following an importer node by node shows how it holds each tensor, and every node at which it raises."""
+    """An importer that can be followed node by node, to see how it holds each tensor and where it raises."""
 
     def follow_import(self, job: Job, following: Following) -> None: ...
 
@@ -135,7 +135,7 @@ class Following:
 
 @runtime_checkable
 class Watchable(Protocol):
-    """Watching a run shows its inner tensors as they are computed, with no second compile and no change to the model.
+    """A backend that shows a run's inner tensors as they come, with no second compile and no change to the model.
 
     The main process holds a `Watch`. In the worker, a `Witness` reports to it.
     """
@@ -165,7 +165,7 @@ class WatchedRun:
 
 
 class Watch:
-    """Asks for groups of tensors. Each arrives whole and in order, less the tensors that the backend cannot show."""
+    """A request for groups of tensors. Each arrives whole and in order, less those that the backend cannot show."""
 
     def __init__(self, groups: Sequence[Sequence[str]]) -> None:
         self.groups = groups
@@ -184,7 +184,7 @@ class Watch:
             self._changed.notify_all()
 
     def take_from(self, earlier: Watch) -> None:
-        """Of the same run, which has ended."""
+        """Take over the groups of an earlier watch of the same run, which has ended."""
         for values in earlier._arrived if earlier.groups == self.groups else ():
             self.deliver(values)
 
@@ -194,7 +194,7 @@ class Watch:
             self._changed.notify_all()
 
     def failed_at(self) -> str | None:
-        """Waits until nothing more will arrive. The stage at which the run had failed by then."""
+        """The stage at which the run failed, if it did. Waits until nothing more will arrive."""
         with self._changed:
             while not self._is_closed:
                 self._changed.wait(TICK)  # awake, for signals

@@ -52,7 +52,7 @@ class IssueForm:
         return self
 
     def is_feature_request(self, finding: Finding) -> bool:
-        """A limit that the backend ran into by its own doing, in a pass or in a node further up, is still a bug."""
+        """Whether it is only a stated limit. One that a pass or a node further up ran into is still a bug."""
         failure = finding.mismatch.failure
         if failure is None or finding.blame != finding.mismatch.side or finding.origin in ("optimiser", "rewriter"):
             return False

@@ -137,7 +137,7 @@ class Traits:
 
 
 class Backend:
-    """Subclasses implement `version` and `compile`, which run in workers, and `script`. `abilities` has the rest."""
+    """A runtime. Subclasses implement `version` and `compile`, for workers, and `script`. See also `abilities`."""
 
     name: ClassVar[str]
     title: ClassVar[str] = ""
@@ -187,7 +187,7 @@ class Backend:
 
 
 def require_a_relu(backend: Backend, advice: str) -> None:
-    """A device or a package can be there and run nothing, which would look like a fault in every op."""
+    """Raise CannotRun unless it runs one Relu. A set-up that runs nothing would look like a fault in every op."""
     import numpy as np
     import onnx
 

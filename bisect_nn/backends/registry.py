@@ -34,12 +34,12 @@ def built_in() -> dict[str, type[Backend]]:
 
 
 def telemetry_off() -> dict[str, str]:
-    """The variables of every runtime, since a program or a plugin may wrap any of them."""
+    """The variables that switch off every runtime's telemetry, since a program or a plugin may wrap any."""
     return {key: off for kind in built_in().values() for key, off in kind.traits.telemetry_off.items()}
 
 
 def telemetry_setup() -> str:
-    """The same as source, for a script that imports `os`."""
+    """Source that sets the variables of `telemetry_off`, for a script that imports `os`."""
     return "\n".join(f'os.environ["{key}"] = "{off}"' for key, off in telemetry_off().items())
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Rewriter:
-    """`passes` and `rewrite` run in a worker."""
+    """A tool that rewrites a model. `passes` and `rewrite` run in a worker."""
 
     name: ClassVar[str]  # also of its package
     imports: ClassVar[str]  # the module that `statement` needs
@@ -23,15 +23,15 @@ class Rewriter:
     issue_form: ClassVar[IssueForm] = IssueForm()
 
     def passes(self) -> list[str]:
-        """Those that can be left out, the narrowest first."""
+        """The passes that can be left out, the narrowest first."""
         raise NotImplementedError
 
     def rewrite(self, model: onnx.ModelProto, skipped: Sequence[str]) -> onnx.ModelProto:
-        """At the tool's own defaults, less these passes. `model` is used up."""
+        """Rewrite the model at the tool's own defaults, less these passes. `model` is used up."""
         raise NotImplementedError
 
     def statement(self, skipped: Sequence[str]) -> str:
-        """Source that does the same to the variable `model`."""
+        """Source that does what `rewrite` does to the variable `model`."""
         raise NotImplementedError
 
     def advice(self, skipped: Sequence[str]) -> str:

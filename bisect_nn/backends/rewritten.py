@@ -43,7 +43,7 @@ OPTIONS = (
 
 
 class Rewritten(Backend):
-    """It has the runtime's abilities, but for those that go by the names of the model's inner tensors."""
+    """A runtime behind a rewriter. It has the runtime's abilities, but for those that name inner tensors."""
 
     kind: ClassVar[type[Backend]]
     tool: ClassVar[Rewriter]
@@ -119,7 +119,7 @@ class Rewritten(Backend):
         return self.runtime.levels() if isinstance(self.runtime, HasLevels) else []
 
     def levels(self) -> list[tuple[Options, str]]:
-        """The least optimisation has no rewriter either."""
+        """The runtime's levels of optimisation, after a first that also leaves out the rewriter."""
         lower = self.runtime_levels()
         return [(without_tool(lower[0][0] if lower else self.options), f"leave out {self.tool.name}"), *lower]
 
@@ -154,7 +154,7 @@ def require_tool(options: Options) -> None:
 
 
 def without_tool(options: Options) -> Options:
-    """A `version` is the tool's. Its environment stays, as `python`."""
+    """The options less the rewriter's. A `version` is the tool's, and its environment stays as `python`."""
     return {key: value for key, value in options.items() if key not in (REWRITE, SKIP, "version")}
 
 

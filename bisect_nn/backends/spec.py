@@ -49,7 +49,7 @@ class Spec:
 
     @property
     def options(self) -> dict[str, str]:
-        """With `version`, also the `python` of that release's environment, which `items` never holds."""
+        """The options by key. With `version` they hold that release's `python` too, which `items` never does."""
         return dict(self.items) | ({"python": str(self.release.python)} if self.release else {})
 
     @property
@@ -64,7 +64,7 @@ class Spec:
 
     @cached_property
     def release(self) -> Release | None:
-        """What `version` asks for. The pool installs it when the first worker is wanted."""
+        """The release that `version` asks for. The pool installs it when the first worker is wanted."""
         version = dict(self.items).get("version")
         return self.distribution.release(version) if version else None
 
@@ -110,7 +110,7 @@ class Spec:
         return self.backend.runtime_levels() if isinstance(self.backend, rewritten.Rewritten) else self.levels()
 
     def without_rewrites(self, passes: Sequence[str]) -> tuple[Options, str]:
-        """As `without`, for the rewriter's passes."""
+        """Options that leave out these passes of the rewriter, and how a user of the tool does that."""
         assert isinstance(self.backend, rewritten.Rewritten)
         return self.backend.without_rewrites(passes)
 
@@ -141,7 +141,7 @@ class Spec:
 
     @property
     def is_tuned(self) -> bool:
-        """A fault then goes with the exact shapes."""
+        """Whether it applies tuning records, so that a fault goes with the exact shapes."""
         return bool(self.input_files)
 
     @property
@@ -157,7 +157,7 @@ class Spec:
 
     @property
     def believed(self) -> "Spec":
-        """For a side of the believed runtime: the believed side, with the user's code that this one loads."""
+        """The believed side, with the user's code that this side of the same runtime loads."""
         return self.with_options(BELIEVED_SIDE.options | {k: v for k, v in self.items if self._path_kind(k) == "code"})
 
     @property
@@ -237,7 +237,7 @@ def find_backend(name: str) -> tuple[str, type[Backend]]:
 
 
 def parse_spec(text: str, is_users: bool = True) -> Spec:
-    """A user's side that names no environment runs in the active one, if that has its runtime."""
+    """Parse and check a spec. A user's that names no environment runs in the active one, if that has its runtime."""
     name, _, rest = text.strip().partition(":")
     target, found = find_backend(name)
     table = _all_options(found)

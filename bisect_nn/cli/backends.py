@@ -1,4 +1,4 @@
-"""`bisect-nn backends`."""
+"""`bisect-nn backends`: lists the runtimes, their options and the cache of releases."""
 
 import argparse
 from itertools import groupby

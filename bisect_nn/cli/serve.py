@@ -1,4 +1,4 @@
-"""`bisect-nn serve`."""
+"""`bisect-nn serve`: the flags of the page's server."""
 
 import argparse
 import json

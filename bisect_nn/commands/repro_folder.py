@@ -32,7 +32,7 @@ from bisect_nn.run import Run
 
 @dataclass(frozen=True)
 class About:
-    """`repro.json`. A bare folder in ONNX's test layout has none, and gets the defaults."""
+    """The contents of `repro.json`. A bare folder in ONNX's test layout has none, and gets the defaults."""
 
     schema_version: int = REPRO_VERSION
     a: str | None = None
@@ -80,7 +80,7 @@ class ReproFolder:
         return self.path if (self.path / "test_data_set_0").is_dir() else None
 
     def spec(self, side: SideName, has_interpreter: bool = False) -> str:
-        """Put together again from the parts that were vetted, so that no other reading of the text can be run.
+        """A side's spec, rebuilt from the parts that were vetted, so that no other reading of the text can be run.
 
         The user's own interpreter stands in for a recorded one. A `version` is left in, for the user to confirm.
         """
@@ -102,13 +102,13 @@ class ReproFolder:
         return spec_text(name, ((key, value) for key, _, value in options))
 
     def as_recorded(self, side: SideName, settings: Settings) -> SideName:
-        """The user may give the sides in the reverse of the folder's order. This maps either order to the other."""
+        """Map a side between the user's order and the folder's, which may be the reverse."""
         then = [(spec or "").partition(":")[0] for spec in (self.about.a, self.about.b)]
         now = [spec.partition(":")[0].strip() for spec in (settings.a, settings.b)]
         return other(side) if now != then and now[::-1] == then else side
 
     def as_compiled(self, pair: Pair) -> Pair:
-        """With symbolic dims if the fault showed so, also where the user has named the sides anew."""
+        """The pair with symbolic dims if the fault showed so, also where the user has named the sides anew."""
         symbolic, recorded = pair.symbolic or pair, re.split("[:,]", f"{self.about.a},{self.about.b}")
         added = {*symbolic.a.items, *symbolic.b.items} - {*pair.a.items, *pair.b.items}
         return symbolic if any("=".join(option) in recorded for option in added) else pair
@@ -118,7 +118,7 @@ class ReproFolder:
         return self.about.kind == "nondeterministic"
 
     def is_same_fault(self, mismatch: Mismatch, names: Container[str] = ()) -> bool:
-        """As the folder recorded. `names` are those of the model that gave `mismatch`, where it is another one."""
+        """Whether it is the recorded fault. `names` are those of the model that gave it, if that is another one."""
         if (recorded := self.about.mismatch) is None:
             return True
         # An error's words tell it on either side, and the user may have swapped them.
@@ -144,7 +144,7 @@ def _is_vetted(name: str, key: str, value: str) -> bool:
 
 @dataclass(frozen=True)
 class ModelOrRepro:
-    """A repro folder brings its own inputs, sides and tolerance, which serve where the user gives none."""
+    """A model, or a repro folder, whose inputs, sides and tolerance serve where the user gives none."""
 
     model: ModelArgument
     inputs: InputsArgument = None
@@ -157,7 +157,7 @@ class ModelOrRepro:
         return ReproFolder.open(Path(self.model))
 
     def settings(self, command: str, flags: Mapping[str, Any]) -> Settings:
-        """`flags` are those that the user gave to `command`, beside the inputs and shapes."""
+        """The settings from the `flags` that the user gave to `command`, and else from the repro folder."""
         given = {name: value for name, value in flags.items() if value is not None}
         if repro := self.repro:
             stored = {side: repro.spec(side, "python" in given) for side in SIDES if side not in given}
@@ -168,7 +168,7 @@ class ModelOrRepro:
         return Settings(**{name: value for name, value in given.items() if hasattr(Settings, name)})
 
     def command_line(self, command: str, flags: Mapping[str, object]) -> list[str]:
-        """Less the flags that say nothing. Empty for arrays, or a model that no file holds."""
+        """The command, less the flags that say nothing. Empty for arrays, or a model that no file holds."""
         inputs = [] if self.inputs is None else self.inputs if isinstance(self.inputs, list | tuple) else [self.inputs]
         if not all(isinstance(source, str | os.PathLike) for source in (self.model, *inputs)):
             return []

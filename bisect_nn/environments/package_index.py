@@ -56,7 +56,7 @@ class _PipSettings:
 
     @property
     def for_uv(self) -> dict[str, str]:
-        """URLs may hold passwords, so they are no flags. A missing folder is left out, since pip only warns of it."""
+        """The settings as uv's variables, since URLs may hold passwords. A missing folder is left out, as by pip."""
         links = [link if "://" in link else os.path.abspath(os.path.expanduser(link)) for link in self.find_links]
         links = [link for link in links if "://" in link or os.path.exists(link)]
         variables = {
@@ -72,7 +72,7 @@ class _PipSettings:
 
 
 class PackageIndex:
-    """The one that uv's settings name, or else pip's. Each program reads its own settings."""
+    """The index that uv's settings name, or else pip's. Each program reads its own settings."""
 
     def __init__(self, announce: Announce) -> None:
         self._announce, here = announce, Path.cwd()

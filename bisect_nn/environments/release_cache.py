@@ -36,7 +36,7 @@ class CacheContents:
 
 
 class ReleaseCache:
-    """The cache cannot be cleared until this is closed."""
+    """The installed releases. The cache cannot be cleared until this is closed."""
 
     def __init__(self, announce: Announce) -> None:
         self._announce, self._users = announce, _users_lock()
@@ -51,7 +51,7 @@ class ReleaseCache:
         return PackageIndex(self._announce)
 
     def install(self, release: Release) -> None:
-        """Raises Unreachable or Refused."""
+        """Install the release unless it is there. Raises Unreachable or Refused."""
         if is_ready(release):
             return
         home, prefix = release.folder.parent, f".{release.folder.name}."
@@ -91,7 +91,7 @@ class ReleaseCache:
         (site / "own_files_first.pth").write_text(start)
 
     def require(self, release: Release) -> None:
-        """As `install`, with errors that say what to do."""
+        """Install the release, with errors that say what to do."""
         try:
             self.install(release)
         except Unreachable as error:
@@ -106,7 +106,7 @@ class ReleaseCache:
             ) from None
 
     def versions(self, package: str) -> list[str]:
-        """From the index, oldest first. Raises Unreachable or Refused."""
+        """The releases that the index has, oldest first. Raises Unreachable or Refused."""
         self._announce(f"listing the releases of {package}")
         versions, path = self._index.versions(package), _listing_file(package)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -126,12 +126,12 @@ def _users_lock() -> filelock.ReadWriteLock:
 
 
 def is_ready(release: Release) -> bool:
-    """An environment gets its name only once it is whole. Its interpreter is a link, which can go stale."""
+    """Whether it is installed. An environment is named only once whole, but its interpreter's link can go stale."""
     return release.python.exists()
 
 
 def remembered_versions(distribution: Distribution) -> list[str]:
-    """Those that the index had when it was last asked, and those that are installed."""
+    """The releases that the index had when it was last asked, and those that are installed."""
     path = _listing_file(distribution.name)
     versions = {_version_in(folder) for folder in path.parent.glob("[!.]*-*")}
     versions = {version for version in versions if not version.is_prerelease}
@@ -159,7 +159,7 @@ def contents() -> CacheContents:
 
 
 def clear() -> CacheContents:
-    """Returns what was removed."""
+    """Empty the cache. Returns what was removed."""
     with closing(_users_lock()) as users:
         try:
             users.acquire_write(blocking=False)

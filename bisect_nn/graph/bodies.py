@@ -37,7 +37,7 @@ def bodies(graph: Graph, index: int, values: Mapping[str, LazyValue], step: Step
 
 
 def inside_an_if(case: Case) -> Case:
-    """With its nodes in both branches of an If."""
+    """The case with its nodes in both branches of an If."""
     model, condition = walk.copy_of(case.model), "bisect_nn/condition"
     graph = model.graph
     branch = helper.make_graph(graph.node, "branch", [], graph.output)
@@ -62,7 +62,7 @@ class _Opener:
         return fetch_tensor(self.value(name))
 
     def open(self, body: onnx.GraphProto, label: str, fed: dict[str, LazyValue], bound: dict[str, str]) -> Body:
-        """`bound` maps the body's names to tensors outside; captures keep their own names."""
+        """Make a model of a body. `bound` maps its names to tensors outside; captures keep their own names."""
         model, feeds = empty_like(self.graph), dict(fed)
         model.ir_version = max(model.ir_version, 4)
         model.functions.extend(self.graph.model.functions)

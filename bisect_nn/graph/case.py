@@ -36,7 +36,7 @@ class Case:
 
     @cached_property
     def compile_key(self) -> str:
-        """Equal for cases that one compile serves: the same model and input shapes."""
+        """A key that is equal for cases that one compile serves: the same model and input shapes."""
         shapes = [[tensor.shape for tensor in tensors_in(value)] for value in self.feeds.values()]
         return hashlib.sha1(self.model.SerializeToString() + f"{shapes}{self.folder}".encode()).hexdigest()
 
@@ -50,7 +50,7 @@ class Case:
 
 
 class AtAnyShape(Case):
-    """One compile serves every case of this model, whatever it is fed."""
+    """A case whose one compile serves every case of its model, whatever it is fed."""
 
     @cached_property
     def compile_key(self) -> str:

@@ -29,7 +29,7 @@ def uses(case: Case, name: str) -> list[tuple[onnx.NodeProto, int]]:
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """Of the graph, its functions, and the bodies in both."""
+    """The nodes of the graph, its functions, and the bodies in both."""
     for holder in (model.graph, *model.functions):
         yield from walk.nested_nodes(holder.node)
 
@@ -51,7 +51,7 @@ def trips_of(loop: onnx.NodeProto, case: Case) -> float:
 
 
 def open_loops(case: Case) -> list[onnx.NodeProto]:
-    """Those that only their condition ends."""
+    """The Loops that only their condition ends."""
     return [node for node in all_nodes(case.model) if node.op_type == "Loop" and trips_of(node, case) > MOST_TRIPS]
 
 
@@ -118,7 +118,7 @@ def rebuilt(model: onnx.ModelProto, feeds: Mapping, like: Case, keeps_dynamic: b
 
 
 def with_same_shapes(model: onnx.ModelProto, feeds: Mapping, like: Case) -> Case | None:
-    """For a copy of `like` with other values. It needs to be valid only where `like` is, and keeps its annotations."""
+    """A case like `like` with other values. It need be valid only where `like` is, and keeps its annotations."""
     checked = rebuilt(walk.copy_of(model), feeds, like, keeps_dynamic=True)
     if checked is None and rebuilt(walk.copy_of(like.model), like.feeds, like, keeps_dynamic=True):
         return None
@@ -170,7 +170,7 @@ def retyped(case: Case, changes: Callable[[np.dtype], bool], target: type) -> Ca
 
 
 def keeps_meaning_when_widened(case: Case) -> bool:
-    """False when the case rounds on purpose, or holds types that `retyped` does not reach."""
+    """Whether the case neither rounds on purpose, nor holds types that `retyped` does not reach."""
     for node in case.model.graph.node:
         target = next((TensorProto.DataType.Name(a.i) for a in node.attribute if a.name == "to" and a.i), "")
         is_quantised = node.op_type == "DequantizeLinear" or ops.tie_operand(node) is not None

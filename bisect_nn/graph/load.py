@@ -19,7 +19,7 @@ _TOO_DEEP = f"nests If, Loop, Scan or function bodies more than {MAX_NESTING} de
 
 
 def load_graph(source: str | Path | onnx.ModelProto, scratch: Path) -> Graph:
-    """Large weights stay in the model's own weight files, or move to a file under `scratch`."""
+    """Read and check a model. Large weights stay in its own weight files, or move to a file under `scratch`."""
     if isinstance(source, onnx.ModelProto):
         model, path, label = walk.copy_of(source), None, "The model"
     else:

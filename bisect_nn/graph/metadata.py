@@ -1,6 +1,4 @@
-"""What an exporter wrote about the user's code: scopes, stack traces and doc strings. It is shown to the user, and
-removed from a repro.
-"""
+"""What an exporter wrote about the user's code, such as scopes and traces. Reports show it, and repros drop it."""
 
 import re
 
@@ -17,7 +15,7 @@ MOST_FRAMES = 2
 
 
 def exported_from(node: onnx.NodeProto) -> tuple[str, ...]:
-    """The module, and then the innermost lines of source."""
+    """Where a node came from: the module, and then the innermost lines of source."""
     notes = {entry.key: entry.value for entry in node.metadata_props}
     # PyTorch lists the path of each module around the op, and then the op's own name.
     modules = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))[:-1]
@@ -34,7 +32,7 @@ def exported_from(node: onnx.NodeProto) -> tuple[str, ...]:
 
 
 def without_metadata(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """A copy, and the new name of each dim. Dims that shared a name still do, since optimisers rely on that."""
+    """A copy without metadata, and each dim's new name. Dims that shared a name still do, as optimisers need."""
     model, dims = walk.copy_of(model), dict[str, str]()
 
     def strip(message: Message) -> None:

@@ -35,12 +35,12 @@ SATURATING = {"Tanh", "Sigmoid", "Erf", "Gelu", "Softplus", "Mish", "Swish", "El
 
 
 def tie_operand(node: onnx.NodeProto) -> int | None:
-    """For a quantising node, the slot of the float input that decides its rounding."""
+    """The slot of the float input that decides a quantising node's rounding."""
     return QUANTISING.get(node.op_type, 1 if node.op_type.startswith("QLinear") else None)
 
 
 def reduces(scatter: onnx.NodeProto) -> bool:
-    """Only then may it write to one place twice."""
+    """Whether a scatter has a reduction. Only then may it write to one place twice."""
     return any(a.name == "reduction" and a.s != b"none" for a in scatter.attribute)
 
 

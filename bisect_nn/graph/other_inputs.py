@@ -34,7 +34,7 @@ class Refusal:
 
     @cached_property
     def upstream(self) -> Sequence[int]:
-        """Nearest first."""
+        """The refusing node and its ancestors, nearest first, or all nodes when it is not known."""
         everything = range(len(self.graph.nodes))
         return everything if self.node is None else [self.node, *self.graph.ancestors(self.node, everything)]
 
@@ -53,7 +53,7 @@ class Refusal:
         return _distinct(n for a in attributes if a.name == "strides" for n in a.ints)
 
     def likely(self) -> Iterator[Recipe]:
-        """What the other inputs, the error and the nodes nearby point to."""
+        """The recipes that the other inputs, the error and the nodes nearby point to."""
         yield self.recipe
         yield from self._resized([self._sums(group) for group in self.groups])
         yield from self._resized([self._grids(group) for group in self.groups])
@@ -69,7 +69,7 @@ class Refusal:
         yield from self._resized([USUAL_SIDES + USUAL_LENGTHS if image else USUAL_LENGTHS for image in is_image])
 
     def with_ones(self) -> Iterator[Recipe]:
-        """The last resort, since a dim of 1 broadcasts, and so passes where it tests little."""
+        """Recipes with dims of 1. They are the last resort, since a 1 broadcasts, and so tests little."""
         for group in self.groups:
             yield from self._with_sizes(dict.fromkeys(group, 1))
 
@@ -98,7 +98,7 @@ class Refusal:
 
     @cached_property
     def groups(self) -> list[Group]:
-        """An image's sides; a dim by its name; one axis of inputs that look alike, as a cache's do; each axis alone."""
+        """Axes that change together: an image's sides, a named dim, one axis of look-alike inputs, each alone."""
         kinds: list[dict[object, list[Axis]]] = [defaultdict(list) for _ in range(5)]
         for axis in self.recipe.free:
             entry, size = self.graph.inputs[axis[0]], self._size(axis)

@@ -100,7 +100,7 @@ def whole(graph: Graph, feeds: Mapping[str, LazyValue]) -> Case:
 
 
 def showing_shapes(case: Case, names: Iterable[str]) -> Case:
-    """With the shape of each of these tensors as an output, under NAME + SHAPE_OF. That takes no room."""
+    """The case with the shape of each of these tensors as an output, under NAME + SHAPE_OF. That takes no room."""
     model = walk.copy_of(case.model)
     for name in sorted(names):
         model.graph.node.append(helper.make_node("Shape", [name], [name + SHAPE_OF]))
@@ -130,7 +130,7 @@ def add_weight(model: onnx.ModelProto, tensor: onnx.TensorProto, listed: bool = 
 
 
 def as_declared(entry: onnx.ValueInfoProto, value: LazyValue) -> onnx.ValueInfoProto:
-    """A model input keeps its dynamic dims, which steer optimisers. The checker needs a rank."""
+    """A model input with its dynamic dims, which steer optimisers, and with a rank, which the checker needs."""
     return entry if entry.type.tensor_type.HasField("shape") else declare(entry.name, value, entry)
 
 

@@ -57,7 +57,7 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
-    """`nodes` may be the graph's own."""
+    """Replace a graph's nodes. `nodes` may be its own."""
     refill(graph.node, onnx.GraphProto(node=nodes).node)
 
 
@@ -83,7 +83,7 @@ def opset_of(model: onnx.ModelProto, domain: str = "") -> int:
 
 
 def with_output_types(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Exposed tensors are declared by name alone. This adds the types that inference finds."""
+    """The model with inferred types for its outputs, since exposed tensors are declared by name alone."""
     if all(entry.HasField("type") for entry in model.graph.output):
         return model
     return onnx.shape_inference.infer_shapes(model)

@@ -64,7 +64,7 @@ def to_array(tensor: onnx.TensorProto, folder: Path) -> np.ndarray:
 
 
 def mapped_initializers(model: onnx.ModelProto, folder: Path, alignment: int) -> dict[str, np.ndarray]:
-    """The external ones whose type NumPy has, and whose offset is aligned. Writing to them changes no file."""
+    """Map the aligned external weights whose type NumPy has into memory. Writing to them changes no file."""
     files: dict[Path, np.ndarray] = {}
     mapped = {}
     for tensor in (tensor for tensor in model.graph.initializer if tensor.data_location == _EXTERNAL):
@@ -118,7 +118,7 @@ def save(model: onnx.ModelProto, folder: Path, path: Path, keeps_apart: bool = F
 
 
 def check_and_inline_small(model: onnx.ModelProto, folder: Path, model_file: Path | None) -> None:
-    """Refuse weight files that are missing, short or outside the model's folder."""
+    """Inline the small weights, and refuse weight files that are missing, short or outside the model's folder."""
     sizes: dict[Path, int] = {}
     for tensor in external_tensors(model):
         try:

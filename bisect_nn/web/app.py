@@ -90,7 +90,7 @@ def _duration(seconds: float) -> str:
 
 
 def guarded(app: WSGIApplication, token: str) -> WSGIApplication:
-    """The printed URL has the token in its query, and the page's own links have it as their first segment.
+    """Demand the token: in the query of the printed URL, or as the first segment of the page's own links.
 
     A cookie would be sent to every other server on this host, whatever its port.
     """

@@ -25,7 +25,7 @@ _GONE = "What was uploaded here before has been deleted with its run. Choose the
 
 
 class Form:
-    """`values` are the fields as entered. That of a file is the id of its upload, so the form keeps files too."""
+    """A run's fields, with their `values` as entered. That of a file is its upload's id, so files are kept too."""
 
     def __init__(self, site: SiteState, model: StoredModel, values: Mapping[str, str]) -> None:
         self.site, self.model, self.fields = site, model, fields_of(model, site.sides)
@@ -96,7 +96,7 @@ class Form:
         return uploads.described(folder) if folder else ""
 
     def check_offers(self) -> None:
-        """An earlier run, or a page that was left open, may name what this server no longer has."""
+        """Note an error where an earlier run, or a page left open, names what this server no longer has."""
         for name, value in self.chosen.items():
             field = self.fields[name]
             if field.kind in ("file", "files", "kept") and not self.kept(name):
@@ -181,7 +181,7 @@ class Form:
         return files.given
 
     def write_inputs(self, path: Path) -> None:
-        """The inputs that a run of this form starts with, as a zip. There is none if there are `errors` afterwards."""
+        """Write the inputs that a run of this form starts with as a zip, unless there are `errors` afterwards."""
         files = self._files_and_settings()[0]
         self._check(files)
         if not self.errors:
@@ -189,7 +189,7 @@ class Form:
                 child.ask(child.device_inputs, files, path)
 
     def make_run(self) -> StoredRun | None:
-        """None if there are `errors`. It is not saved yet."""
+        """The run that the form describes, not yet saved. None if there are `errors`."""
         (files, arguments), key = self._files_and_settings(), new_id()
         job, folder = self.values["job"], self.site.store.run_folder(key)
         for side in (side for side in SIDES if self.values[side] == DUMP):

@@ -50,7 +50,7 @@ def command_line(run: StoredRun) -> str:
 
 
 def outcome_in(results: Path, job: str) -> RunSummary | None:
-    """None without a report, as after a crash."""
+    """The summary of a job's report. None without one, as after a crash."""
     try:
         return _outcome(json.loads((results / "report.json").read_bytes()), job)
     except (OSError, ValueError, KeyError):

@@ -58,7 +58,7 @@ def _with_map(store: Store, run: StoredRun, links: Iterable[Link]) -> StoredRun:
 
 
 def carried_over(store: Store, earlier: StoredRun, run: StoredRun) -> StoredRun:
-    """The whole mapping for the same arrays. For others only the user's own rows, so that new arrays are matched."""
+    """`run` with the earlier mapping. For other arrays only the user's rows, so that new ones are matched."""
     rows = [
         Link("a" if key[0] == "a" else "b", key[2:], source, "matched" if source else "unmatched", layout)
         for key, (source, layout) in earlier.corrections.items()

@@ -1,4 +1,4 @@
-"""Runs wait here, and go one at a time, since each uses every core."""
+"""The queue of runs. They go one at a time, since each uses every core."""
 
 import threading
 import time
@@ -34,7 +34,7 @@ class Queue:
                 store.save(replace(run, state="cancelled", message=_SERVER_STOPPED))
 
     def look_for_late_results(self) -> None:
-        """A run outlives a server that is killed for long enough to save them, perhaps after the next has started."""
+        """Pick up results that a run saved after its server was killed, perhaps after the next had started."""
         with self._lock:
             for run in self._store.newest_runs():
                 is_cut_short = run.state == "cancelled" and not run.outcome
@@ -42,11 +42,11 @@ class Queue:
                     self._store.runs[run.id] = replace(run, outcome=outcome)
 
     def active(self) -> list[StoredRun]:
-        """The running one first."""
+        """The runs that have not ended, the running one first."""
         return [run for run in reversed(self._store.newest_runs()) if run.is_active]
 
     def cancel(self, run: StoredRun, at_once: bool = False) -> None:
-        """A running job gets time to save what it has found, however often this is asked, unless `at_once`."""
+        """Cancel a run. Unless `at_once`, it gets time to save what it has found, however often this is asked."""
         with self._lock:
             run = self._store.runs[run.id]
             if run.state == "queued":

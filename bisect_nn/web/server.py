@@ -1,4 +1,4 @@
-"""`bisect_nn.serve`. It imports nothing heavy at the top, so that `--help` is quick and needs no extra."""
+"""The page's server. It imports nothing heavy at the top, so that `--help` is quick and needs no extra."""
 
 import os
 import secrets

@@ -34,7 +34,7 @@ def _page_options(name: str) -> list[Option]:
 
 
 class OfferedSides:
-    """`backends` has the name of the backend for each side on offer, and `options` what the page may set for each."""
+    """The sides on offer. `backends` has the backend of each, and `options` what the page may set for each backend."""
 
     def __init__(self, given: Sequence[str], python: str | None, scope: Scope) -> None:
         self._python, self._scope = python, scope
@@ -46,7 +46,7 @@ class OfferedSides:
         self.with_options(Settings.a, {})  # checks `python`
 
     def ask_versions(self) -> "Future[dict[str, str | None]]":
-        """Importing the runtimes takes seconds, so the first page begins it, and the choice of a file hides it."""
+        """Start asking for the runtimes' versions. It takes seconds, which the choice of a file hides."""
         if self._versions is None or (self._versions.done() and self._versions.exception()):
             specs = {key: self._under_python(key) for key in self.backends}
             self._versions = self._scope.start(child.ask, child.versions, specs)

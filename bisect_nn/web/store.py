@@ -174,7 +174,7 @@ class Store:
         return sorted(runs, key=lambda run: -run.created)
 
     def delete_run(self, run: StoredRun) -> None:
-        """With the uploads that no other run uses."""
+        """Delete a run, with the uploads that no other run uses."""
         del self.runs[run.id]
         model = self.models[run.model]
         unused = set(run.form.values()).difference(*(other.form.values() for other in self.newest_runs(model)))

@@ -47,7 +47,7 @@ class ArrivingFile:
         self.path, self.write, self.close = Path(self._file.name), self._file.write, self._file.close
 
     def seek(self, _: int) -> None:
-        """The parser rewinds a file when it has all of it."""
+        """Close the file, since the parser rewinds it only when it has all of it."""
         self.close()
 
 
@@ -122,7 +122,7 @@ def innermost(folder: Path) -> Path:
 
 @lru_cache(1000)
 def described(folder: Path) -> str:
-    """An upload never changes, and a dump may have thousands of files."""
+    """An upload's files in a few words. It never changes, and a dump may have thousands, so this is cached."""
     names = [file.name for file in files_in(folder)]
     return ", ".join(names[:2]) + (f" and {len(names) - 2:,} more" if len(names) > 2 else "")
 
@@ -181,7 +181,7 @@ def model_in(folder: Path) -> Path:
 
 
 def require_no_python(model: Path) -> None:
-    """A job would take such a name for a PyTorch module, and run it."""
+    """Refuse a name that a job would take for a PyTorch module, and run."""
     if is_pytorch(model):
         raise UsageError(
             f"{model.name} names Python, which the page never runs. Upload an .onnx file with a plain name, "

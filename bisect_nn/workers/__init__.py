@@ -1,1 +1,1 @@
-"""Processes and threads."""
+"""Runs backends and tasks in other processes."""

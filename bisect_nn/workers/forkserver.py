@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Order:
-    """To import a backend. With a channel and a lifeline beside it, also to fork a worker."""
+    """An order to import a backend. With a channel and a lifeline beside it, also to fork a worker."""
 
     target: str
     memory: int = 0
@@ -38,7 +38,7 @@ class Ending:
 
 
 def serve(control: socket.socket) -> None:
-    """The first message is the scratch folder."""
+    """Carry out orders until the main process goes. The first message is the scratch folder."""
     gc.disable()  # imports make no garbage, and collecting slows them
     scratch, loaded = receive(control), set()
     named("bisect_nn.workers.worker:perform")  # imported once, for all workers
@@ -107,7 +107,7 @@ def _guard(control: socket.socket, channel_fd: int, lifeline_fd: int, memory: in
 
 
 def resident_bytes(pid: int) -> int:
-    """Of a process and the programs that it started. 0 where there is no /proc."""
+    """The memory of a process and the programs that it started. 0 where there is no /proc."""
     try:
         own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except (OSError, IndexError):

@@ -18,13 +18,13 @@ _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what was freed, and tensors of a few MB add up."""
+    """Give freed memory back to the system. glibc keeps it, and tensors of a few MB add up."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 
 
 def move_to_a_file(buffers: Iterable[tuple[int, int]], folder: Path) -> None:
-    """Each is an address and a length. Their pages keep their addresses and contents, so no user of them can tell."""
+    """Back these buffers, each an address and a length, with a file. Their addresses and contents stay."""
     if sys.platform != "linux":
         return
     with full_disk_explained(), tempfile.NamedTemporaryFile(dir=folder, prefix=_FILE_PREFIX) as file:
@@ -39,7 +39,7 @@ def move_to_a_file(buffers: Iterable[tuple[int, int]], folder: Path) -> None:
 
 
 def page_out_moved() -> None:
-    """They come back from the file when they are next touched, with all that was written into them."""
+    """Drop the moved pages from memory. They come back when next touched, with all that was written into them."""
     # The kernel's list, since a buffer may have been freed, and this would wipe other memory at its address.
     mappings = Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else []
     for addresses, access, *_ in (line.split() for line in mappings if _FILE_PREFIX.encode() in line):

@@ -38,7 +38,7 @@ class Worker:
         self.used = False  # it has been given a model
 
     def kill(self) -> None:
-        """Safe from any thread."""
+        """Have the guard kill the process. Safe from any thread."""
         with contextlib.suppress(OSError):
             self.lifeline.shutdown(socket.SHUT_WR)
 

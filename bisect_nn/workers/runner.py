@@ -85,7 +85,7 @@ class Runner:
         self._lock = threading.Lock()
 
     def version(self, spec: Spec) -> str:
-        """Raises UsageError when the backend is missing or cannot serve its options."""
+        """The backend's version. Raises UsageError when it is missing or cannot serve its options."""
         if spec not in self.pool.versions:
             reply = self._exchange(spec, task(inside.version), _STARTUP_SECONDS)
             if reply.failure:
@@ -137,7 +137,7 @@ class Runner:
         return result
 
     def run_anew(self, spec: Spec, case: Case, attempt: int, until: str = "run", timeout: float = 0) -> Result:
-        """In a new process. Each `attempt` is a question of its own."""
+        """Run the case in a new process. Each `attempt` is a question of its own."""
         key = spec, case.key, until, "anew", attempt
         return self._once(key, lambda: self._run(spec, case, until, timeout, fresh=True))
 
@@ -197,7 +197,7 @@ class Runner:
         return Result(reply.failure, runs, reply.notes, reply.coverage, tuple(took for _, took in reply.value or ()))
 
     def stamp(self, spec: Spec) -> str:
-        """Tells apart two builds of a backend that have the same version."""
+        """A hash that tells apart two builds of a backend that have the same version."""
         return self._exchange(spec, task(inside.stamp), _STARTUP_SECONDS).value or ""
 
     def ask_about(self, spec: Spec, method: str, case: Case) -> Any:

@@ -40,7 +40,7 @@ _NATIVE = re.compile(r"(?:.*/)?((?:src|include)/.*\.(?:cc|cpp|cu|h))")
 
 @dataclass(frozen=True)
 class OnDisk:
-    """A case."""
+    """A case, as the files that a worker reads."""
 
     model: Path
     folder: Path
@@ -116,7 +116,7 @@ def version(backend: Backend) -> str:
 
 
 def ask_about(backend: Backend, method: str, case: OnDisk) -> Any:
-    """For the backend's methods that take a Job."""
+    """Call one of the backend's methods that take a Job."""
     return getattr(backend, method)(_job(case))
 
 
@@ -141,7 +141,7 @@ def converter(backend: Backend, op_type: str, opset: int) -> Source | None:
 
 
 def stamp(backend: Backend) -> str:
-    """Changes when the runtime is rebuilt. A nightly build often keeps its version string."""
+    """A hash that changes when the runtime is rebuilt. A nightly build often keeps its version string."""
     package = backend.package or type(backend).__module__
     home = Path(str(import_module(package).__file__))
     files = set(home.parent.rglob("*.py")) if home.stem == "__init__" else {home}
@@ -172,7 +172,7 @@ def _job(case: OnDisk, until: str = "run", say: Callable[[str | Coverage], None]
 
 
 def run_and_forget(backend: Backend, *args: Any, **kwargs: Any) -> list[tuple[Entries, float]]:
-    """As `run`, and then it holds no compiled model."""
+    """Run as `run` does, and then drop every compiled model."""
     try:
         return run(backend, *args, **kwargs)
     finally:

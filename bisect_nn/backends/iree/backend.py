@@ -118,7 +118,7 @@ class Iree(Backend):
         return {**self.options, "disable": "+".join([*self.disabled, *passes])}, how
 
     def switches(self, op_types: Collection[str]) -> list[Switch]:
-        """Both code generators get the same input, so one that is right clears the stages before them."""
+        """The settings to try. A second code generator that is right clears the stages before it."""
         switches = (
             Switch({"float64": "keep"}, f"iree-compile {_KEEP_FLOAT64}", "the stage input, which demotes float64"),
             Switch({"opset": "17"}, "iree-import-onnx --opset-version 17", "how IREE takes this op at an old opset"),
@@ -146,7 +146,7 @@ BACKEND = Iree
 
 
 def to_mlir(model: Any, opset: Any) -> Any:
-    """As iree-import-onnx does."""
+    """Import the model as iree-import-onnx does."""
     import onnx
     from iree.compiler import ir
     from iree.compiler.extras import onnx_importer
@@ -163,7 +163,7 @@ def to_mlir(model: Any, opset: Any) -> Any:
 
 
 def compile_mlir(source: Any, flags: Any) -> Any:
-    """After a failure, the compiler is stopped after each stage in turn, to name the first that fails."""
+    """Run iree-compile. After a failure, stop it after each stage in turn, to name the first that fails."""
     from iree.compiler.tools.binaries import find_tool
 
     def run(*more: Any) -> Any:
@@ -185,7 +185,7 @@ def load_main(flatbuffer: Any, driver: Any) -> Any:
 
 
 def call_main(main: Any, model: Any, feeds: Any) -> Any:
-    """IREE's integers have no sign, so outputs get back the one that is declared."""
+    """Run the module. IREE's integers have no sign, so outputs get back the one that is declared."""
     import numpy as np
     import onnx
 

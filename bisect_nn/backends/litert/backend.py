@@ -87,7 +87,7 @@ class LiteRt(Backend):
         return of_an_op[-1] if of_an_op else None
 
     def levels(self) -> list[tuple[Options, str]]:
-        """The converter's own layout passes cannot be switched off, so they count as its importer."""
+        """The level with no optional step. The converter's layout passes cannot be left out, so count as import."""
         return [self.without(steps)] if (steps := self._enabled()) else []
 
     def _enabled(self) -> list[str]:
@@ -119,7 +119,7 @@ BACKEND = LiteRt
 
 
 def with_plain_ends(original: Any, shapes: Any) -> Any:
-    """The inputs get these shapes. Inputs and outputs get names that the converter leaves alone."""
+    """A copy whose inputs have these shapes, and whose inputs and outputs have names that the converter keeps."""
     import onnx
 
     model = onnx.ModelProto.FromString(original.SerializeToString())
@@ -185,7 +185,7 @@ def load_runner(converted: Any, delegates: Any) -> Any:
 
 
 def invoke(runner: Any, model: Any, feeds: Any) -> Any:
-    """The converter puts the channels last in inputs of 3 to 5 dims, and in some outputs.
+    """Run the model. The converter puts the channels last in inputs of 3 to 5 dims, and in some outputs.
 
     It does not say which outputs. Where the shape cannot tell, the layout nearer to ONNX's evaluator is taken.
     It holds float16 and some int64 in 32 bits, so these outputs get their declared type back.

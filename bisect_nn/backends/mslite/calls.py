@@ -13,7 +13,7 @@ from typing import Any
 
 
 def spell_out_convs(model: Any) -> Any:
-    """The converter fails on a Conv that leaves its defaults out. Returns whether there was one."""
+    """Write out each Conv's defaults, without which the converter fails. Returns whether any were missing."""
     import onnx
 
     ranks = {tensor.name: len(tensor.dims) for tensor in model.graph.initializer}
@@ -31,7 +31,7 @@ def spell_out_convs(model: Any) -> Any:
 
 
 def fit_ends(model: Any, shapes: Any) -> Any:
-    """The runtime needs static and used inputs, distinct outputs, and at least one kernel.
+    """Give the model static and used inputs, distinct outputs, and at least one kernel, as the runtime needs.
 
     Returns, for each original output, the input or output that holds it now, and its type.
     """
@@ -133,7 +133,7 @@ def convert_with_program(package: Any, folder: Any, optimize: Any, layout: Any) 
 
 
 def predict_with_library(library: Any, names: Any) -> Any:
-    """Through the C API: the `benchmark` program prints only the first values of an output."""
+    """Run the model through the C API: the `benchmark` program prints only the first values of an output."""
     import ctypes
 
     import numpy
@@ -175,7 +175,7 @@ def predict_with_library(library: Any, names: Any) -> Any:
 
 
 def infer(python: Any, folder: Any, names: Any, wanted: Any, layout: Any, feeds: Any, *predictor: Any) -> Any:
-    """MindSpore Lite holds int64 and float16 in 32 bits, so such outputs get their declared type back."""
+    """Run the converted model. It holds int64 and float16 in 32 bits, so such outputs get their declared type back."""
     import numpy as np
     import onnx
 

@@ -125,13 +125,13 @@ class OpenVino(Backend):
         return None if self.uses_device or self.values["threads"] == "1" else Switch({"threads": "1"}, how, RACE)
 
     def raised_at(self, failure: Failure) -> Source | None:
-        """Each layer that passes the error on adds its own line before the first. Of several ops, the first counts."""
+        """The line that raised for the first op that failed. Each layer that passes it on adds its own before it."""
         first_op = _AFTER_AN_OP.join(failure.message.split(_AFTER_AN_OP)[:2])
         lines = re.findall(r"\b(src/[\w/.-]+\.[ch]pp):(\d+)", first_op)
         return Source(lines[-1][0], int(lines[-1][1]), Path(lines[-1][0]).stem) if lines else None
 
     def root_in(self, job: Job) -> str:
-        """The first node that it refuses, or whose shape it knows less of than ONNX does. Else the last one."""
+        """The output of the first node that it refuses, or whose shape it knows less of than ONNX. Else the last."""
         import onnx
         import openvino as ov
 
@@ -177,13 +177,13 @@ def _is_vaguer(shape: Any, inferred: Any) -> bool:
 
 
 def known(core: Any, device: Any, config: Any) -> Any:
-    """Releases before 2024 have no dynamic quantisation, and refuse its property."""
+    """The settings that this release takes. Those before 2024 refuse the one for dynamic quantisation."""
     has_it = "DYNAMIC_QUANTIZATION_GROUP_SIZE" in core.get_property(device, "SUPPORTED_PROPERTIES")
     return {key: value for key, value in config.items() if has_it or key != "DYNAMIC_QUANTIZATION_GROUP_SIZE"}
 
 
 def infer(compiled: Any, feeds: Any) -> Any:
-    """OpenVINO drops unused inputs, renames one that is also an output, and holds types that NumPy lacks as bytes."""
+    """Run it. OpenVINO drops unused inputs, renames one that is an output, and holds types NumPy lacks as bytes."""
     import numpy as np
     import onnx
     import openvino as ov

@@ -317,7 +317,7 @@ def _loadable(job: Job) -> Iterator[bytes | str]:
 
 
 def load_cuda_libraries() -> Any:
-    """The loader does not find those that pip installed."""
+    """Load the CUDA libraries that pip installed, which the loader does not find."""
     import onnxruntime as ort
 
     if hasattr(ort, "preload_dlls"):
@@ -325,7 +325,7 @@ def load_cuda_libraries() -> Any:
 
 
 def run_on_bytes(session: Any, feeds: Any) -> Any:
-    """NumPy lacks some of these dtypes, so the bytes go in and out as they are."""
+    """Run the session on raw bytes, since NumPy lacks some of these dtypes."""
     import onnx
     import onnxruntime as ort
 

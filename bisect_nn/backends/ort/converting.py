@@ -54,7 +54,7 @@ def quantised(
     reduce_range: bool,
     extra_options: Mapping[str, Any],
 ) -> onnx.ModelProto:
-    """What `quantize_static` does after calibrating, with no file written. `model` is used up.
+    """Quantise as `quantize_static` does after calibrating, with no file written. `model` is used up.
 
     It needs its weights in memory, and a declared type for each tensor.
     """
@@ -71,7 +71,7 @@ def quantised(
 
 
 def dynamically_quantised(model: onnx.ModelProto, per_channel: bool, reduce_range: bool) -> onnx.ModelProto:
-    """What `quantize_dynamic` does, with no file written. `model` is used up."""
+    """Quantise as `quantize_dynamic` does, with no file written. `model` is used up."""
     tools = _tools()
     tools.quant_utils.add_infer_metadata(model)
     how = tools.quant_utils.QuantizationMode.IntegerOps, False, tools.QuantType.QInt8, tools.QuantType.QUInt8, None

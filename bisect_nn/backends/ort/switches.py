@@ -87,7 +87,7 @@ def for_ops(provider: str, options: Options, op_types: Collection[str]) -> Itera
 
 
 def log_of(make_session: Callable[[], object]) -> str:
-    """Up to the error, if there is one."""
+    """What ONNX Runtime logs while it makes a session, up to the error if there is one."""
     with tempfile.TemporaryFile() as log:
         saved = os.dup(2)
         os.dup2(log.fileno(), 2)

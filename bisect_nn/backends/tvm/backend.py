@@ -96,7 +96,7 @@ class Tvm(Backend):
         return None if self.is_symbolic or self.tuning else {**self.options, "dims": "symbolic"}
 
     def can_watch(self, op_types: Collection[str]) -> bool:
-        """The calls of a run are known ahead only without branches, and match the ops only without fusion."""
+        """Whether a run's calls are known ahead and match the ops, which takes no branches and no fusion."""
         is_plain = self.on_cpu and self.pipeline == "default" and not self.tuning and not self.is_symbolic
         return is_plain and "If" not in op_types
 

@@ -18,7 +18,7 @@ LEAST_KERNELS_IN_A_PART = 4
 
 @contextlib.contextmanager
 def on_threads(threads: int) -> Iterator[None]:
-    """Around one call of `tvm.compile`."""
+    """Let one call of `tvm.compile` generate its code on this many threads."""
     import tvm
 
     usual = tvm.get_global_func(_BUILD, allow_missing=True)

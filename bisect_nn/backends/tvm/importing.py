@@ -64,7 +64,7 @@ class _Ended(BaseException):
 
 @contextlib.contextmanager
 def followed(following: Following) -> Iterator[None]:
-    """Around one call of `from_onnx`. It only ever gives guesses."""
+    """Report each node of one call of `from_onnx` to `following`. It only ever gives guesses."""
     from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter as kind
 
     check, construct = kind._check_for_unsupported_ops, kind._construct_nodes

@@ -58,7 +58,7 @@ def _test_section(draft: Draft) -> str:
 
 
 def frontend_test(test: TestCase) -> str:
-    """`check_correctness` sets the version of the first opset, and compares with the runtime that is believed here."""
+    """Source of a test for TVM's suite, whose `check_correctness` compares with the believed runtime."""
     opset = test.opsets.get("", test.opsets.get("ai.onnx", 14))
     others = {domain: version for domain, version in test.opsets.items() if domain not in ("", "ai.onnx")}
     imports = ", ".join(f"helper.make_opsetid({d!r}, {v})" for d, v in {"": opset, **others}.items())

@@ -98,13 +98,13 @@ def _imports_neighbours(file: str) -> bool:
 
 
 def has_unnamed_dims(model: onnx.ModelProto) -> bool:
-    """Of those that TVM would take for equal, or refuse."""
+    """Whether the inputs have dims that TVM would take for equal, or refuse."""
     dims = [dim for entry in model.graph.input for dim in entry.type.tensor_type.shape.dim]
     return any(dim.dim_value < 0 for dim in dims) or sum(not (d.dim_param or d.HasField("dim_value")) for d in dims) > 1
 
 
 def with_named_dims(model: Any) -> Any:
-    """TVM takes all unnamed dims for one, and refuses -1."""
+    """A copy with a name for each open dim. TVM takes all unnamed dims for one, and refuses -1."""
     import onnx
 
     named = onnx.ModelProto()
@@ -116,7 +116,7 @@ def with_named_dims(model: Any) -> Any:
 
 
 def skip_passes(names: Any) -> Any:
-    """disabled_pass reaches only the passes in a Sequential. This reaches those that are called directly."""
+    """An instrument that skips passes even if called directly. disabled_pass reaches only those in a Sequential."""
     import tvm
 
     @tvm.instrument.pass_instrument
@@ -128,7 +128,7 @@ def skip_passes(names: Any) -> Any:
 
 
 def pack(value: Any, device: Any) -> Any:
-    """A sequence stays one: TVM would stack it into a tensor."""
+    """An input as TVM takes it. A sequence stays one: TVM would stack it into a tensor."""
     import tvm
 
     if isinstance(value, list):
@@ -137,12 +137,12 @@ def pack(value: Any, device: Any) -> Any:
 
 
 def type_of(expression: Any) -> Any:
-    """Older releases have another name for it."""
+    """The type of a Relax expression, for which older releases have another name."""
     return expression.ty if hasattr(expression, "ty") else getattr(expression, "struct_info", None)
 
 
 def unpack(value: Any, declared: Any = None) -> Any:
-    """An output is a Tensor, an Array, a Shape, nothing, or a Python number, whose dtype only TVM's type tells."""
+    """An output as arrays. It may be a Tensor, Array, Shape, nothing, or a number whose dtype only its type tells."""
     import numpy as np
     import tvm
 

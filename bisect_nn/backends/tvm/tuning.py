@@ -42,7 +42,7 @@ def open_database(folder: Any) -> Any:
 
 
 def fuse_as_tuned(module: Any, target: Any, database: Any) -> Any:
-    """Records match whole fused kernels. TVM's tuning pipeline decomposes ops before it fuses, and others do not."""
+    """Fuse so that the most kernels match a record. TVM's tuning pipeline decomposes ops first, and others do not."""
     import tvm
 
     relax, choices = tvm.relax, []
@@ -61,7 +61,7 @@ def fuse_as_tuned(module: Any, target: Any, database: Any) -> Any:
 
 
 def compile_tuned(fused: Any, target: Any, database: Any) -> Any:
-    """A GPU's default schedules come after the records, since they take every kernel that has none yet."""
+    """Apply the records and compile. A GPU's default schedules come after, since they take every kernel left."""
     import tvm
 
     defaults = [step for step in tvm.relax.pipeline.legalize_passes(target) if step.info.name == "ApplyDefaultSchedule"]
@@ -136,7 +136,7 @@ _remembered = functools.lru_cache(2)(Database)
 
 
 def database_at(folder: Path) -> Database:
-    """Reading one replays every record, which a worker should do once and not for each slice."""
+    """The database in this folder, read once in each worker, since reading it replays every record."""
     states = [(folder / name).stat() for name in (WORKLOADS, RECORDS)]
     return _remembered(folder, tuple((state.st_ino, state.st_size, state.st_mtime_ns) for state in states))
 

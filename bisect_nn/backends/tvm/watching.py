@@ -47,7 +47,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
-        """`from_onnx` throws its importer away, and with it the tensors' names."""
+        """Keep the importer, with the tensors' names, that `from_onnx` would throw away."""
         from tvm.relax.frontend.onnx import onnx_frontend
 
         # On a TVM without this class nothing is remembered, and the import goes on as usual.
@@ -75,7 +75,7 @@ class Tracer:
         return Keep()
 
     def plan(self, imported: Any, names: Collection[str]) -> WatchPlan:
-        """May raise anything on a TVM that is built another way."""
+        """Plan where these tensors show in a run. May raise anything on a TVM that is built another way."""
         (importer,), (lowered,) = self._importers, self._modules
         variables = {binding.value: binding.var for binding in _bindings(imported)}
         retyped = _retyped(imported, lowered)
@@ -139,7 +139,7 @@ class WatchPlan:
 
     @contextlib.contextmanager
     def watching(self, machine: Any, inputs: Sequence[Any], see: See) -> Iterator[None]:
-        """Around one run. Calls `see` for each tensor, before its memory is used again."""
+        """Call `see` for each tensor of one run, before its memory is used again."""
         calls: Counter[str] = Counter()
 
         def on_call(_: Any, function: str, is_before: bool, returned: Any, *arguments: Any) -> None:

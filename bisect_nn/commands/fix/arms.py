@@ -26,7 +26,7 @@ def label_of(node: onnx.NodeProto) -> str:
 
 
 def arms_in(graph: Graph, nodes: Iterable[onnx.NodeProto], route: Route | None = None) -> Iterator[Arm]:
-    """Outer ones first."""
+    """The arms of every If in and below these nodes, outer ones first."""
     for node in nodes:
         if (function := graph.function_of(node)) is not None:
             yield from arms_in(graph, function.node, route)
@@ -39,14 +39,14 @@ def arms_in(graph: Graph, nodes: Iterable[onnx.NodeProto], route: Route | None =
 
 
 def route_to(graph: Graph, owner: int, outputs: Iterable[str]) -> Route:
-    """To the node with these outputs, somewhere inside `owner`."""
+    """The route to the node with these outputs, somewhere inside `owner`."""
     arms = arms_in(graph, [graph.nodes[owner]])
     around = [arm for arm in arms if any(list(n.output) == list(outputs) for n in graph.unfolded(arm.body.node))]
     return max((arm.route for arm in around), key=len, default={})
 
 
 def forced(model: onnx.ModelProto, route: Route) -> onnx.ModelProto:
-    """Each condition is still worked out at run time, so a compiler sees the If as it did."""
+    """The model made to take this route. Conditions are still computed, so a compiler sees each If as it did."""
     if not route:
         return model
     model = walk.copy_of(model)

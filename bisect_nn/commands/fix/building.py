@@ -53,7 +53,7 @@ class Builder:
         self._serial = itertools.count()
 
     def tensor(self, name: str) -> Tensor:
-        """One of the model's own."""
+        """The model's own tensor of this name."""
         raise NotImplementedError
 
     def fresh(self) -> str:
@@ -64,7 +64,7 @@ class Builder:
         return gs.Constant(self.fresh(), np.array(value, dtype, order="C"))
 
     def op(self, op_type: str, *inputs: Any, **settings: Any) -> Tensor:
-        """A number takes the dtype of the tensor beside it. A setting becomes what the opset has for it."""
+        """Add a node. A number takes the dtype of the tensor beside it. A setting takes the opset's form."""
         return self.several(op_type, 1, *inputs, **settings)[0]
 
     def several(self, op_type: str, count: int, *inputs: Any, **settings: Any) -> list[Tensor]:
@@ -107,7 +107,7 @@ class Builder:
         return result
 
     def reshape(self, tensor: Tensor | np.ndarray, shape: Sequence[Length]) -> Tensor:
-        """A 0 among plain numbers copies a dim. A formula that comes to 0 is a size, where the opset can say so."""
+        """Add a Reshape. A plain 0 copies a dim. A formula that comes to 0 is a size, where the opset allows."""
         is_literal = self.opset >= 14 and has_formula(shape) and not {0, -1} & set(shape)
         return self.op("Reshape", tensor, shape=list(shape), allowzero=1 if is_literal else None)
 
@@ -126,7 +126,7 @@ class Builder:
     # follow that form. They lose track of arithmetic on a whole shape, and of the length of a Range.
 
     def sizes(self, lengths: Sequence[Length]) -> Tensor:
-        """For an operand that is a shape."""
+        """The lengths as a vector, for an operand that is a shape."""
         pieces = [
             self.op("Unsqueeze", self._count(n), axes=[0]) if isinstance(n, Formula) else self.constant([n], np.int64)
             for n in lengths
@@ -134,12 +134,12 @@ class Builder:
         return self.op("Concat", *pieces, axis=0) if pieces[1:] else pieces[0]
 
     def numbers(self, lengths: np.ndarray, dtype: Any) -> Tensor:
-        """For an operand that is data. After a Cast, a compiler takes sizes for a tensor like any other."""
+        """The lengths as data. After a Cast, a compiler takes sizes for a tensor like any other."""
         flat = self.cast(self.sizes(lengths.ravel().tolist()), dtype)
         return flat if lengths.ndim == 1 else self.reshape(flat, lengths.shape)
 
     def positions(self, count: Length) -> Any:
-        """0, 1, and so on. An array, when their number is known now."""
+        """The positions 0, 1, and so on. An array, when their number is known now."""
         if not isinstance(count, Formula):
             return np.arange(count)
         ones = self.op("ConstantOfShape", self.sizes([count]), value=self.constant([1], np.int64))

@@ -46,7 +46,7 @@ class CureTask:
 
 
 def sides_to_keep(finding: Finding, pair: Pair, keep: SideName | None) -> list[SideName]:
-    """The likelier first. The second counts only if both sides give its result once the op is rewritten."""
+    """The sides whose result may be kept, likelier first. The second counts only if a rewrite makes both give it."""
     if finding.mismatch.side:  # it gives no result, or no steady one
         return [other(finding.mismatch.side)]
     believed = [side for side in SIDES if pair.spec(side).name == pair.believed.spec.name]
@@ -89,12 +89,12 @@ class CureRound:
 
     @property
     def plan(self) -> Plan:
-        """With the changes so far, also after a stop."""
+        """The plan with the changes so far, also after a stop."""
         model = self._model if self._opset is None else converted(self._model, self._opset) or self._model
         return self._plan if model is self._graph.model else replace(self._plan, graph=Graph(model, self._graph.folder))
 
     def cure(self, tasks: Sequence[CureTask]) -> None:
-        """In graph order, since a place's slice may hold an earlier place."""
+        """Cure each place of these findings in graph order, since a place's slice may hold an earlier place."""
         places = {
             (place, task): nodes
             for task in tasks
@@ -258,7 +258,7 @@ def _changed_in_opset_13(node: onnx.NodeProto) -> bool:
 
 
 def converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto | None:
-    """The converter rebuilds the whole model and drops what it does not know, so only its nodes are taken."""
+    """The model at another opset, or None. Only the converter's nodes are taken: it drops what it does not know."""
     try:
         new = version_converter.convert_version(model, opset).graph
     except (*INVALID, version_converter.ConvertError):

@@ -53,7 +53,7 @@ class Knowledge:
         return [name for name in (*names, *self.graph.initializers) if "/fix" in name]
 
     def held(self, name: str) -> LazyValue:
-        """None for a tensor that the run did not record."""
+        """A tensor's recorded or literal value. None for one that the run did not record."""
         return self.values[name] if name in self.values else self.graph.literal_value(name)
 
     def pins_for(self, facts: Collection[Fact], spent: Pins = frozenset()) -> Pins | None:
@@ -93,7 +93,7 @@ class Known:
                 self._derive(index)
 
     def dims(self, name: str) -> list[Length] | None:
-        """None when even the rank may vary."""
+        """A tensor's sizes, as numbers or formulas. None when even the rank may vary."""
         if name not in self.values:
             return self._dims.get(name)
         if (literal := self._graph.literal(name)) is not None:  # a weight may be large, so it is not read

@@ -19,7 +19,7 @@ class AxisSize:
 
 @dataclass(frozen=True)
 class Element:
-    """Of a vector of sizes, such as the `sizes` of a Resize."""
+    """One element of a vector of sizes, such as the `sizes` of a Resize."""
 
     tensor: str
     position: int
@@ -28,7 +28,7 @@ class Element:
 
 @dataclass(frozen=True)
 class Quotient:
-    """Rounded towards zero, as ONNX's Div is."""
+    """A quotient that is rounded towards zero, as ONNX's Div is."""
 
     top: Length
     bottom: Length
@@ -44,7 +44,7 @@ Term: TypeAlias = tuple[tuple[Unknown, ...], int]  # its factors, and its coeffi
 
 @dataclass(frozen=True)
 class Formula:
-    """Equal polynomials have equal terms. Arithmetic gives a plain int where the unknowns cancel."""
+    """A polynomial in unknown sizes. Equal ones have equal terms. Arithmetic gives an int where unknowns cancel."""
 
     terms: tuple[Term, ...]  # the highest degree first
 
@@ -96,7 +96,7 @@ def product(lengths: Iterable[Length]) -> Length:
 
 
 def seen(length: Length) -> int:
-    """Its value in the run that was recorded."""
+    """A length's value in the run that was recorded."""
     return sum(n * math.prod(unknown.seen for unknown in factors) for factors, n in _terms(length))
 
 
@@ -112,7 +112,7 @@ def least(length: Length) -> float:
 
 
 def exact_quotient(top: Length, bottom: Length) -> Length | None:
-    """By long division. None when that leaves a rest."""
+    """The quotient by long division. None when that leaves a rest."""
     if bottom == 0:
         return None
     result: Length = 0
@@ -127,7 +127,7 @@ def exact_quotient(top: Length, bottom: Length) -> Length | None:
 
 
 def quotient(top: Length, bottom: Length) -> Length:
-    """Rounded towards zero."""
+    """The quotient, rounded towards zero."""
     if not isinstance(top, Formula) and not isinstance(bottom, Formula):
         return _truncated(top, bottom)
     exact = exact_quotient(top, bottom)

@@ -45,7 +45,7 @@ class Piece:
 
 
 def split_fewest(graph: Graph, tied: Tied, values: Feeds, known: Callable[[], Known] | None = None) -> list[Piece]:
-    """As `split`, but a few light nodes join the tied ones where that saves a part."""
+    """Cut the model into parts as `split` does, but let a few light nodes join the tied ones to save a part."""
     homes = _homes(graph, tied)
     while fewer := _with_a_part_less(graph, homes):
         homes = fewer
@@ -93,7 +93,7 @@ def _groups(graph: Graph, homes: Sequence[Home]) -> list[tuple[Home, list[int]]]
 
 
 def split(graph: Graph, tied: Tied, values: Feeds, known: Callable[[], Known] | None = None) -> list[Piece]:
-    """`values` gives the types at the cuts. With `known`, a size that may vary is declared as dynamic."""
+    """Cut the model into parts, typed at the cuts by `values`. With `known`, a size that may vary is dynamic."""
     homes = _homes(graph, tied)
     if set(homes) <= {"both"}:
         return [Piece(whole(graph, values).model, "both")]
@@ -139,7 +139,7 @@ def _piece(
 
 
 def declare_dims(entries: Iterable[onnx.ValueInfoProto], model: onnx.ModelProto, known: Known) -> None:
-    """Of a cut model's inputs or outputs. Sizes that are equal get one name, and a sum of others is written as that."""
+    """Declare the dims of a cut model's inputs or outputs. Equal sizes get one name, and a sum is written out."""
     plain = {n for entry in model.graph.input for n in known.dims(entry.name) or () if _is_one_size(n)}
     names: dict[Length, str] = {}
 
@@ -197,7 +197,7 @@ class Program:
         return [_seeded(piece.model) for piece in self.pieces]
 
     def run(self, side: SideName, feeds: Feeds) -> ProgramRun:
-        """Parts that are not tied to a side run on `side`."""
+        """Run the parts in order. Those that are not tied to a side run on `side`."""
         ran = ProgramRun(dict(feeds))
         for piece, seeded in zip(self.pieces, self._seeded, strict=True):
             spec = self.pair.spec(side if piece.home == "both" else piece.home)
@@ -212,7 +212,7 @@ class Program:
         return ran
 
     def seconds(self, side: SideName, feeds: Feeds) -> float | None:
-        """Of one run. None when it fails."""
+        """The time of one run. None when it fails."""
         ran = self.run(side, feeds)
         return None if ran.failure else sum(seconds_per_run(self.pair.runner, *step) or 0 for step in ran.steps)
 

@@ -18,7 +18,7 @@ from bisect_nn.graph.slicing import add_weight
 
 
 def key_of(outputs: Iterable[str]) -> str:
-    """A node is known by its first output, which is unique and outlives slicing and other changes."""
+    """A node's key: its first output, which is unique and outlives slicing and other changes."""
     return next(filter(None, outputs), "")
 
 
@@ -70,7 +70,7 @@ def _drop_orphans(model: onnx.ModelProto, unused_before: set[str]) -> None:
 
 
 def with_plain_dim_names(graph: Graph, dims: Sequence[Dim]) -> Graph:
-    """Compilers take all unnamed dims for one, and read a name such as "past + 1" as a promise."""
+    """Give these dims plain names. Compilers take all unnamed dims for one, and "past + 1" for a promise."""
     model, names = walk.copy_of(graph.model), {dim.label for dim in dims}
     shapes = {entry.name: entry.type.tensor_type.shape for entry in model.graph.input}
     for dim in (dim for dim in dims if re.search(r"[-+*/\[?]", dim.label)):

@@ -51,7 +51,7 @@ class RemedyFinder:
     _met_open_size: set[tuple[Rewrite, Nodes]] = field(default_factory=set, init=False)
 
     def at(self, place: Nodes, feeders: Nodes = ()) -> Iterator[Remedy]:
-        """Those that need another dim pinned come last, fewest dims first."""
+        """The remedies for one place. Those that need another dim pinned come last, fewest dims first."""
         costly, choices = [], sorted(self._choices(place, feeders), key=lambda choice: choice[0].name != self.first)
         for rewrite, nodes in choices:
             if remedy := self.build(rewrite, nodes):
@@ -119,7 +119,7 @@ def suspects_in(chain: Sequence[int]) -> Nodes:
 
 
 def places_of(graph: Graph, nodes: Sequence[Node]) -> Iterator[Nodes]:
-    """For nodes inside a body, each node of this graph that holds or calls it."""
+    """Where these nodes stand in the graph. For nodes inside a body, that is each node that holds or calls it."""
     if len(nodes[0].inside) <= len(graph.inside):
         if all(key_of(node.outputs) in graph.producer for node in nodes):
             yield tuple(sorted(graph.producer[key_of(node.outputs)] for node in nodes))

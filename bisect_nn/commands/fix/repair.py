@@ -35,7 +35,7 @@ ROUNDS_BEFORE_SIMPLIFYING = 2
 
 
 def repaired(session: Session, findings: Sequence[Finding], keep: SideName | None) -> "Repair":
-    """For every size of the open dims or, failing that, for the given one."""
+    """Repair the model for every size of the open dims or, failing that, for the given one."""
     repair = Repair(session, keep)
     repair.run(findings)
     if repair.proof or repair.was_stopped or repair.pinnable <= repair.plan.pins:
@@ -47,7 +47,7 @@ def repaired(session: Session, findings: Sequence[Finding], keep: SideName | Non
 
 
 class Repair:
-    """After `run`, either `proof` is set, or `uncured` says what stands in the way."""
+    """One attempt to fix a model. After `run`, either `proof` is set, or `uncured` says what stands in the way."""
 
     def __init__(self, session: Session, keep: SideName | None, pins: Pins = frozenset()) -> None:
         self._session, self.pair, self._keep = session, session.pair, keep

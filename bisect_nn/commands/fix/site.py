@@ -36,7 +36,7 @@ class Rewrite:
         return not self.op_types or (node.op_type in self.op_types and node.domain in ("", "ai.onnx"))
 
     def apply(self, site: "Site") -> Patch:
-        """Raises NotApplicable."""
+        """The patch that replaces the site's node. Raises NotApplicable."""
         site.widens = self.widens
         require(self.condition(site))
         return site.patch(self.replacement(site))
@@ -55,7 +55,7 @@ def rewrite(
 
 
 class Site(Builder):
-    """Ranks, sizes and values come from one run. Asking for one adds to `facts`, which must hold for every input."""
+    """One node as a rewrite sees it. Asking for a rank, size or value adds to `facts`, which must always hold."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Site(Builder):
         return self.knowledge.under(self._spent)
 
     def tensor(self, name: str) -> Tensor:
-        """One object for each name, or graphsurgeon prints a warning."""
+        """The tensor of this name. There is one object for each, or graphsurgeon prints a warning."""
         if name not in self._tensors:
             found = self._tensors[name] = self._recorded(name)
             if self.widens and found.dtype and found.dtype.name in ("float16", "bfloat16"):
@@ -136,7 +136,7 @@ class Site(Builder):
         return [self.size(tensor, axis) for axis in range(start, self.rank(tensor))]
 
     def length(self, tensor: Tensor, axis: int) -> Length:
-        """Unlike `size` it pins no dim: an open size is read at run time."""
+        """A size as a number or a formula. Unlike `size` it pins no dim: an open size is read at run time."""
         axis %= self.rank(tensor)
         pins = self._spent | self.knowledge.pinnable if self._may_pin else self._spent
         if self.knowledge.under(pins).holds((tensor.name, axis)):
@@ -186,7 +186,7 @@ class Site(Builder):
         return outputs
 
     def patch(self, built: Built) -> Patch:
-        """The replacement writes the node's own outputs, and its last node takes over the name and metadata."""
+        """The patch in which `built` writes the node's outputs. Its last node takes over the name and metadata."""
         results = [built] if isinstance(built, Tensor) else list(built)
         require(all(k < len(results) and results[k] for k in range(len(self.node.output)) if self.uses(k)))
         self._export()

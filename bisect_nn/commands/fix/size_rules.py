@@ -43,7 +43,7 @@ class Operands:
         return next((helper.get_attribute_value(a) for a in self.node.attribute if a.name == name), default)
 
     def windows(self) -> list[tuple[int, Length, Length, int]]:
-        """Of a Slice: each axis with its start, end and step."""
+        """Each axis of a Slice, with its start, end and step."""
         starts, ends = self.setting("starts", 1), self.setting("ends", 2)
         axes, steps = self.setting("axes", 3, range(len(starts))), self.setting("steps", 4, [1] * len(starts))
         return list(zip(_numbers(axes), starts, ends, _numbers(steps), strict=True))

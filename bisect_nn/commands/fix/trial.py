@@ -79,7 +79,7 @@ class SliceTrial:
         return allowed[0]
 
     def holds_at_extremes(self, case: Case, kept: SideName) -> bool:
-        """A change that is exact can still leave a runtime's fault in place at large values, such as an overflow."""
+        """Whether the change holds at large values too. An exact one can still leave an overflow in place."""
         if not (names := self._scalable_inputs()):
             return True
         original = replace(self.case, feeds=extreme(case.feeds, names))
@@ -123,7 +123,7 @@ class SliceTrial:
         return {side: self._seconds(side, case) - self._seconds(side, self.case) for side in SIDES if self.ran_on(side)}
 
     def seconds_of_moving(self, right: SideName) -> dict[SideName, float]:
-        """What it adds to run the place on the right side in place of the other."""
+        """The time that it adds to run the place on the right side in place of the other."""
         wrong = other(right)
         if not self.ran_on(wrong):
             return {}

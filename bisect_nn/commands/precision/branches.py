@@ -14,7 +14,7 @@ MOVES_VALUES = {"Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Fla
 
 
 def other_flags(graph: Graph, samples: Sequence[Mapping[str, LazyValue]]) -> Iterator[dict[str, LazyValue]]:
-    """For each boolean input that all samples set alike, its other value. Exports choose branches with those."""
+    """The other value of each boolean input that all samples set alike. Exports choose branches with those."""
     for name in samples[0] if if_holders(graph) else ():
         values = [feeds[name] for feeds in samples]
         is_flag = all(isinstance(value, TENSOR) and value.dtype == bool and value.size == 1 for value in values)
@@ -23,7 +23,7 @@ def other_flags(graph: Graph, samples: Sequence[Mapping[str, LazyValue]]) -> Ite
 
 
 def loops_entered(graph: Graph, values: Mapping[str, LazyValue]) -> Iterator[Branch]:
-    """`values` are the tensors of one sample. A Loop's body counts as a branch, since it may run no times."""
+    """The Loop bodies that ran on the sample with these tensors. Each is a branch, since it may run no times."""
     for node in graph.nodes:
         if node.op_type == "Loop" and all(fetch_tensor(values[t]).item() > 0 for t in node.input[:2] if t in values):
             yield node.name, "body"

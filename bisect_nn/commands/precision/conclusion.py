@@ -70,7 +70,7 @@ def describe(base: MixedModel, search: KeepSearch, trial: KeepTrial, generated: 
 def narrow_arithmetic(
     graph: Graph, narrow: Collection[str], values: Mapping[str, LazyValue], floats: Collection[str]
 ) -> float:
-    """The share of the multiply-adds. An op that is no product counts one for each element."""
+    """The share of the multiply-adds that is narrow. An op that is no product counts one for each element."""
     work = {}
     for i, node in enumerate(graph.nodes):
         if graph.writes[i] and graph.writes[i][0] in floats and graph.writes[i][0] not in graph.static:
@@ -80,7 +80,7 @@ def narrow_arithmetic(
 
 
 def narrow_weights(model: onnx.ModelProto) -> float | None:
-    """The share of the stored values, apart from scales and zero points. None when it stores none."""
+    """The share of the stored values that is narrow, apart from scales and zero points. None if it stores none."""
     settings = {name for node in model.graph.node for name in node.input[_FIRST_SETTING.get(node.op_type, 99) :]}
     tensors = [t for t in walk.tensors(model) if t.name not in settings and t.data_type in (*_NARROW, t.FLOAT)]
     total = sum(math.prod(tensor.dims) for tensor in tensors)

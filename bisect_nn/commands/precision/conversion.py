@@ -68,7 +68,7 @@ class Conversion(ABC):
 
     @abstractmethod
     def convert(self, graph: Graph, keep: Collection[str]) -> Case:
-        """`graph` is the model, or holds copies of its nodes. The case has no feeds, and lasts until the next call."""
+        """Convert the model, or a graph with copies of its nodes. The case has no feeds, and lasts to the next call."""
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ def fresh_name(wanted: str, taken: set[str]) -> str:
 
 
 def names_in(graph: Graph) -> set[str]:
-    """Of nodes and tensors, also inside bodies."""
+    """The names of all nodes and tensors, also inside bodies."""
     nodes = list(walk.nested_nodes(graph.nodes))
     graphs = [graph.model.graph, *(body for node in nodes for body in walk.subgraphs(node))]
     names = {name for node in nodes for name in (node.name, *node.input, *node.output)}
@@ -188,7 +188,7 @@ def original_name(tensor: str) -> str:
 
 
 def drop_unused(model: onnx.ModelProto) -> None:
-    """The nodes must be in order."""
+    """Remove the nodes and weights that no output needs. The nodes must be in order."""
     graph, outputs = model.graph, {entry.name for entry in model.graph.output}
     walk.set_nodes(graph, walk.needed_nodes(graph.node, outputs))
     needed = outputs.union(*map(walk.reads, graph.node))
@@ -196,7 +196,7 @@ def drop_unused(model: onnx.ModelProto) -> None:
 
 
 def rename_reads(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
-    """Its bodies' captures too."""
+    """Rename a node's inputs, and its bodies' captures too."""
     node.input[:] = [names.get(name, name) for name in node.input]
     for body in walk.subgraphs(node):
         captured = {name: names[name] for name in walk.captures(body) if name in names}

@@ -18,7 +18,7 @@ _WEIGHT_SLOTS = {"Conv": 1, "Gather": 0, "Gemm": 1, "LSTM": 1, "MatMul": 1}
 
 
 class DynamicInt8(Int8):
-    """No node's form depends on its neighbours, so each is quantised once, and a trial only joins the pieces."""
+    """Dynamic int8. No node's form depends on its neighbours, so each is quantised once, and trials join them."""
 
     def __init__(self, graph: Graph, ranges: Ranges, recipe: Int8Recipe) -> None:
         super().__init__(graph, ranges, recipe)

@@ -38,7 +38,7 @@ class Half:
     one_rounding: float  # a little over the root mean square of its relative error
 
     def values(self, x: np.ndarray) -> np.ndarray:
-        """Finite values stay finite, and values other than zero stay so."""
+        """Round to this format. Finite values stay finite, and values other than zero stay so."""
         least = self.least_normal * self.one_rounding * 4
         inside = np.copysign(np.abs(x).clip(np.float32(least), np.float32(self.largest)), x)
         return np.where(np.isfinite(x) & (x != 0), inside, x).astype(helper.tensor_dtype_to_np_dtype(self.element))
@@ -128,7 +128,7 @@ class HalfNodes(HalfConversion):
         return tensor in ranges and ranges.peak(tensor) <= self.half.largest < ranges.likely_peak(tensor)
 
     def takes_half(self, node: onnx.NodeProto, slot: int, is_output: bool = False) -> bool:
-        """An op that ONNX does not define is left to the backend to refuse."""
+        """Whether this slot takes 16 bits. An op that ONNX does not define is left to the backend to refuse."""
         schema = ops.schema_of(node, self.graph.model)
         if schema is None:
             return True

@@ -37,7 +37,7 @@ _PERCENTILES = 99.999, 99.99
 
 @dataclass(frozen=True)
 class Int8Recipe:
-    """The defaults are the quantiser's own."""
+    """The choices within int8. The defaults are the quantiser's own."""
 
     weights_only: bool = False
     per_channel: bool = False
@@ -60,7 +60,7 @@ class Int8Recipe:
             yield replace(base, all_op_types=False, float_outputs=True)
 
     def variations(self) -> Iterator[dict[str, Any]]:
-        """7-bit weights help kernels that saturate, and some backends lack per-channel ones."""
+        """Single changes to try. 7-bit weights help kernels that saturate, and some backends lack per-channel ones."""
         if self.is_calibrated:
             yield from ({"percentile": percentile} for percentile in (None, *_PERCENTILES))
         if not self.weights_only:
@@ -79,7 +79,7 @@ class Int8Recipe:
 
 
 def choose_recipe(start: Int8Recipe, error: Callable[[Int8Recipe], float], enough: float | None) -> Int8Recipe:
-    """The first whose error is at most `enough`, or else the one with the least. One choice is varied at a time.
+    """The first recipe whose error is at most `enough`, or else the best. One choice is varied at a time.
 
     Without `enough` the weak places are known and kept, so `start` gives way only to a better recipe.
     """
@@ -155,7 +155,7 @@ class StaticInt8(Int8):
 
     @property
     def arguments(self) -> dict[str, Any] | None:
-        """For `quantize_static`, which cannot quantise weights alone."""
+        """The recipe as arguments of `quantize_static`. None for weights alone, which that cannot quantise."""
         recipe = self.recipe
         if recipe.weights_only:
             return None

@@ -31,7 +31,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def compiled_once(spec: Spec, case: Case) -> Case:
-    """Samples of many shapes then share one compile, where the backend does not compile for a shape."""
+    """The case, made to share one compile with other shapes where the backend does not compile for a shape."""
     is_general = spec.name == BELIEVED_SIDE.name or spec.is_symbolic
     return AtAnyShape(case.model, case.feeds, case.folder) if is_general else case
 
@@ -43,7 +43,7 @@ class RangeRecorder:
     believed: Believed
 
     def run(self, case: Case) -> Result:
-        """On the side that is believed, or on the first stand-in that knows all its ops."""
+        """Run the case on the believed side, or on the first stand-in that knows all its ops."""
         for spec in self.believed.specs:
             result = Runner(self.runner.pool, self.runner.timeout).run(spec, compiled_once(spec, case))
             if result.failure is None or result.failure.stage == "run":
@@ -70,7 +70,7 @@ def likely_largest(values: Sequence[float], deviations: float) -> float:
 
 
 class Ranges:
-    """Of finite values. A tensor is here if and only if it is float32."""
+    """The range of each tensor's finite values. A tensor is here if and only if it is float32."""
 
     def __init__(self, recorder: RangeRecorder, samples: Sequence[Feeds]) -> None:
         self._recorder, self._samples, graph = recorder, samples, recorder.graph
@@ -113,7 +113,7 @@ class Ranges:
         return max(map(abs, self.extremes[name]))
 
     def likely_peak(self, name: str) -> float:
-        """What a new sample will seldom exceed."""
+        """The magnitude that a new sample will seldom exceed."""
         return max(map(abs, self._with_headroom(name)))
 
     def calibrated(self, percentile: float | None) -> dict[str, Range]:

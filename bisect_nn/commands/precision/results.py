@@ -22,7 +22,7 @@ class KeptNode:
 
 @dataclass(frozen=True)
 class OutputQuality:
-    """The worst over the samples, apart from `top1_agreement`, which is a share of all their rows."""
+    """One output's figures: the worst over the samples, but `top1_agreement` is a share of all their rows."""
 
     name: str
     error: float

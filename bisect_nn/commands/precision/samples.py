@@ -19,7 +19,7 @@ LEAST_UNSEEN = 2
 
 
 class Split:
-    """The unseen samples are in two groups. If one shows a miss, it guides the search, and the other is the test."""
+    """The samples that guide the search, and two unseen groups. One that shows a miss joins, and the other tests."""
 
     def __init__(self, examples: Sequence[JudgedSample], why_no_claim: str | None) -> None:
         self.why_no_claim = why_no_claim
@@ -38,7 +38,7 @@ class Split:
         return [*self.searched, *self.unseen]
 
     def give_to_search(self, group: list[JudgedSample], error: float) -> bool:
-        """False when too few samples would be left to test the next result."""
+        """Let an unseen group guide the search. False when too few samples would be left to test the next result."""
         if not self.why_no_claim and len(self.unseen) - len(group) < LEAST_UNSEEN:
             return False
         self.unseen_groups.remove(group)
@@ -58,7 +58,7 @@ def why_no_claim(session: Session) -> str | None:
 
 
 def note_on_sizes(session: Session) -> list[str]:
-    """Sums grow with a size, and dynamic int8 shares one range across a batch."""
+    """A note if all samples share a size: sums grow with it, and dynamic int8 has one range for a batch."""
     first, *others = ({(dim.label, dim.size) for dim in open_dims(session.graph, each)} for each in session.samples)
     same = dict(sorted(first.intersection(*others)))
     if not same or why_no_claim(session):
@@ -67,7 +67,7 @@ def note_on_sizes(session: Session) -> list[str]:
 
 
 def drop_repeats(session: Session) -> None:
-    """A copy of a sample that guided the search is not unseen."""
+    """Drop repeated samples, since a copy of one that guided the search is not unseen."""
     by_content = {identity([fetch(s.feeds[name]) for name in sorted(s.feeds)]): s for s in session.samples}
     session.samples = list(by_content.values())
 

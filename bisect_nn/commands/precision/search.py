@@ -26,7 +26,7 @@ NOTHING: Keep = frozenset()
 
 
 class KeepSearch:
-    """A slow backend's trials run on a stand-in, and the result is then run for real."""
+    """The search for a keep set. A slow backend's trials run on a stand-in, and the result is then run for real."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class KeepSearch:
 
     @property
     def compiles(self) -> int:
-        """On side b."""
+        """The number of compiles on side b."""
         return self._runner.compiles[self.real.spec] + (self._switching.compiles if self._switching else 0)
 
     def _calibrate(self, recipe: object) -> None:
@@ -292,7 +292,7 @@ class KeepSearch:
         return named([] if len(fewest) == 1 and meets([]) else fewest)
 
     def best_so_far(self) -> KeepTrial | None:
-        """The fewest kept nodes that meet the limit, or else the least error. It may still have to be run for real."""
+        """The trial that meets the limit with the fewest kept, or else errs least. It may be only a rehearsal."""
         trials = [*self.real.trials.values(), *(self.stand_in.trials.values() if self.stand_in else ())]
         trials = [
             trial

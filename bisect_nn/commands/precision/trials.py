@@ -35,14 +35,14 @@ class KeepTrial:
     unrounded: set[JudgedSample] = field(default_factory=set)  # still to be run with explicit rounding
 
     def error(self, examples: Iterable[JudgedSample]) -> float:
-        """The worst of those that have been run."""
+        """The worst error among those of the samples that have been run."""
         return max((self.errors[example] for example in examples if example in self.errors), default=math.inf)
 
     def has_run(self, examples: Iterable[JudgedSample]) -> bool:
         return all(example in self.errors and example not in self.unrounded for example in examples)
 
     def likely_error(self, examples: Iterable[JudgedSample]) -> float:
-        """What a new sample will seldom exceed. The search holds this to the limit, which leaves a margin."""
+        """The error that a new sample will seldom exceed. Holding this to the limit leaves a margin."""
         errors = [self.errors[example] for example in examples if example in self.errors] or [math.inf]
         deviations = 3 + 5 / len(errors)  # the search picks what was lucky on these, which matters most with few
         return max(likely_largest(errors, deviations), max(errors) + LEAST_MARGIN * abs(max(errors)))
@@ -61,7 +61,7 @@ class KeepTrial:
 
 
 def unconverted(error: Stuck) -> Result:
-    """To the search, a model that cannot be made is one that fails."""
+    """A failed result for a model that cannot be made, which to the search is the same."""
     return Result(Failure("error", CONVERT, str(error)))
 
 
@@ -80,7 +80,7 @@ class Judge:
     def measure(
         self, conversion: Conversion, keep: Keep, examples: Sequence[JudgedSample], limit: float = math.inf
     ) -> KeepTrial:
-        """Stops at the first example that misses `limit`, and so starts with those that often do."""
+        """Try a keep set up to the first sample that misses `limit`, starting with those that often do."""
         trial = self.trials.setdefault((conversion, keep), KeepTrial(conversion, keep))
         by_misses = sorted(examples, key=lambda example: -self._misses[example])
         shapes = [example.shapes for example in by_misses]  # a new shape may cost a compile
@@ -125,7 +125,7 @@ class Judge:
 
 
 class SwitchingJudge(Judge):
-    """For 16 bits on a slow backend: one compile of a switchable model serves every keep set."""
+    """A judge for 16 bits on a slow backend: one compile of a switchable model serves every keep set."""
 
     def __init__(self, real: Judge, conversion: HalfNodes, always: Keep, cleanup: ExitStack) -> None:
         super().__init__(real.spec, real._recorder, real.yardstick, real._on_trial)

@@ -66,7 +66,7 @@ class HistoryReader:
         self.alone = own_run if own_run and not own_run.bad else None
 
     def history(self, out: Path, check: Sequence[str]) -> History:
-        """`check` is the command that tests a source build."""
+        """The answer. `check` is the command that tests a source build."""
         search, run, edges = self.search, self.run, self.run or self.alone
         last_good = self._version(edges.before) if edges else None
         first_bad, last_bad = (self._version(run.bad[k]) if run else None for k in (0, -1))

@@ -32,7 +32,7 @@ class Timeline:
 
     @property
     def run(self) -> BadRun | None:
-        """The one that holds the user's build, or else the latest."""
+        """The bad run that holds the user's build, or else the latest."""
         if self.own_run and self.own_run.bad:
             return self.own_run
         return self._around(max(self._marked("bad"))) if self._marked("bad") else None

@@ -86,7 +86,7 @@ class Trials:
 
     @property
     def check_command(self) -> list[str]:
-        """The same test, of whatever the user has built."""
+        """The command that makes the same test of whatever the user has built."""
         spec, stays = self.spec, other(self.of)
         built = spec.with_options({"python": "python"} | {key: value for key, value in spec.items if key != "version"})
         flags = {name: getattr(self.settings, name) for name in (stays, "seed", "rtol", "atol", "timeout")}
@@ -104,7 +104,7 @@ class Trials:
             self.listener(Progress(stage, 0, self.compiles))
 
     def own(self) -> BuildTrial:
-        """The sides as they were given. Raises UsageError unless the side that stays can serve as the measure.
+        """Try the sides as they were given. Raises UsageError unless the side that stays can serve as the measure.
 
         Behind a rewriter it is the tool's releases that vary, unless the runtime has the fault without the tool.
         """
@@ -195,7 +195,7 @@ class Trials:
         return BuildTrial(said, build, mismatch, is_recorded, runs_nothing=True)
 
     def symptom_among(self, own: BuildTrial, releases: list[BuildTrial]) -> Mismatch | None:
-        """The first that counts. An old release that runs no model at all may just not fit this machine."""
+        """The first mismatch that counts. An old release that runs no model at all may just not fit this machine."""
         trials = [own, *(trial for trial in releases if not trial.runs_nothing)]
         mismatches = (trial.mismatch for trial in trials if trial.is_recorded_fault is not False)
         found = next((m for m in mismatches if m and m.side != other(self.of)), None)
@@ -220,7 +220,7 @@ class Trials:
 
 
 def number_of(build: str | None) -> Version | None:
-    """From a runtime's name for itself: `0.28.dev12+g1a2b, commit 1a2b` or `2024.6.0-17404-4c0f47d`.
+    """The version in a runtime's name for itself: `0.28.dev12+g1a2b, commit 1a2b` or `2024.6.0-17404-4c0f47d`.
 
     In `1.32.0, after TOOL 0.7.2` the releases are the tool's.
     """
@@ -271,7 +271,7 @@ class ReleaseSearch:
 
     @property
     def symptom(self) -> Mismatch | None:
-        """Where the user's build is good, the latest release that fails sets it."""
+        """What makes a release bad. Where the user's build is good, the latest release that fails sets it."""
         return self.trials.symptom_among(self.own_trial, [self.done[k] for k in sorted(self.done, reverse=True)])
 
     @property
@@ -282,7 +282,7 @@ class ReleaseSearch:
 
     @property
     def own_position(self) -> float:
-        """Just after the release of its number. A build with no number counts as the newest."""
+        """Where the user's build stands: just after the release of its number, or last if it has none."""
         number = number_of(self.own.version)
         return (bisect_right(self.versions, number, key=Version) if number else len(self.versions)) - 0.5
 

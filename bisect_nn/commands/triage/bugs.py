@@ -1,6 +1,4 @@
-"""Groups findings into bugs, and sets them against an earlier run's. That may come from a stranger, so no link in it is
-followed.
-"""
+"""Groups findings into bugs, and sets them against a baseline. That may be a stranger's, so no link is followed."""
 
 import os
 import shutil
@@ -46,7 +44,7 @@ def _migrated(stored: Triage) -> Triage:
 
 
 def copy_repro(source: Path, target: Path) -> None:
-    """Only plain files and folders: no link, pipe or device."""
+    """Copy only plain files and folders: no link, pipe or device."""
     if source.is_symlink() or source.name in _NOT_CARRIED:
         return
     if source.is_dir():
@@ -70,7 +68,7 @@ class Recheck:
 
 
 def group(rows: Sequence[ModelRow], out: Path, baseline: Sequence[Bug], rechecks: Mapping[str, Recheck]) -> list[Bug]:
-    """Each bug with its smallest repro, as an absolute path."""
+    """Group the findings into bugs, each with its smallest repro as an absolute path."""
     today = {old: rechecks.get(old.fingerprint, Recheck()) for old in baseline}
     names = {old: old.fingerprints | set(today[old].fingerprints) for old in baseline}
     explained: set[str] = set().union(*names.values())

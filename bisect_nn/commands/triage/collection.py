@@ -47,7 +47,7 @@ class Task:
 
     @property
     def folder(self) -> str:
-        """Relative to the output folder. The hash keeps apart names that differ only in unsafe characters."""
+        """Its folder within the output. The hash keeps apart names that differ only in unsafe characters."""
         digest = hashlib.sha256(os.fsencode(self.name)).hexdigest()[:8]
         return f"models/{re.sub(r'[^A-Za-z0-9_-]+', '_', self.name).strip('_-')[-80:]}-{digest}"
 
@@ -84,7 +84,7 @@ class Finder:
         return [match for folder in folders for match in self._matches(folder, parts[at + 1 :])]
 
     def files(self, root: Path) -> list[Path]:
-        """All but hidden ones, and those in bisect-nn's own output."""
+        """The files below `root`, but for hidden ones and those in bisect-nn's own output."""
         return [folder / name for folder, names in self._walk(root) for name in names]
 
     def _walk(self, root: Path) -> Iterator[tuple[Path, list[str]]]:

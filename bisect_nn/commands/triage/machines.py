@@ -32,7 +32,7 @@ _POLL_SECONDS, _CLOSE_SECONDS, _START_SECONDS = 0.2, 5, 600
 
 
 class Local:
-    """`slots` threads may call `run` at once. Each gets a child of its own, warm if one is idle."""
+    """This machine. `slots` threads may call `run` at once. Each gets a child of its own, warm if one is idle."""
 
     def __init__(self, jobs_each: int, memory: int, slots: int = 1) -> None:
         self.jobs_each, self.memory, self.slots = jobs_each, memory or default_memory(), slots
@@ -44,7 +44,7 @@ class Local:
         return [self._call(_START_SECONDS, installed, a, b)]
 
     def run(self, work: Work[P, T], folder: Path, settings: Settings, *args: P.args, **kwargs: P.kwargs) -> T:
-        """`folder` holds what the work reads, and gets what it writes. Raises UsageError when there is no result."""
+        """Do the work in a child, on the files in `folder`. Raises UsageError when there is no result."""
         return self._call(settings.budget or _START_SECONDS, work, folder, settings, *args, **kwargs)
 
     def _call(self, budget: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

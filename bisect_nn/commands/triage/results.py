@@ -73,7 +73,7 @@ class Triage(CommandResult):
 
     @property
     def sides(self) -> str:
-        """A function's side a is its own module."""
+        """The two sides in words. A function's side a is its own module."""
         a, b = (f"{each.spec} {each.version}" for each in self.backends.values())
         kinds = dict.fromkeys("PyTorch" if is_pytorch(row.name) else a for row in self.models)
         return f"{' and '.join(kinds)} against {b}"

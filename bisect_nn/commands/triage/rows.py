@@ -48,7 +48,7 @@ def unjudged(task: Task, message: str, seconds: float = 0.0) -> ModelRow:
 def row_for(
     task: Task, out: Path, aside: Path, builds: Collection[str | None], known: Collection[str], on: Local | Cluster
 ) -> Made:
-    """`builds` are the stamps of the machines that would run it today. A row that is redone moves to `aside`."""
+    """Reuse or make a model's row. `builds` are the stamps of today's machines. A row redone moves to `aside`."""
     began, files = time.time(), _files_of(task)
     key = _task_key(task, files)
     with _row_folder(out / task.folder) as folder, tempfile.TemporaryDirectory(prefix="bisect-nn-") as scratch:

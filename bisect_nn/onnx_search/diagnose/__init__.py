@@ -1,1 +1,1 @@
-"""Cause, blame, passes and fingerprint."""
+"""Works out a fault's cause, blame, passes and fingerprint."""

@@ -39,7 +39,7 @@ class Stale:
         return f"The model's own value_info is at fault, and neither backend: {named}{more}."
 
     def diagnosis(self, graph: Graph, pair: Pair) -> Diagnosis:
-        """Its case is the whole model, since a slice is annotated anew."""
+        """The diagnosis that blames the annotations. Its case is the whole model, since a slice is annotated anew."""
         places = tuple(dict.fromkeys(graph.describe([graph.producer[name]]) for name in self.wrong))
         gone = "the whole model agrees" if self.without.agrees else "this symptom goes, and the sides differ otherwise"
         effect = Effect(True, f"A runtime trusts these annotations. Without them {gone}.")
@@ -53,7 +53,7 @@ class Stale:
         return Diagnosis(cause, evidence, unshrunk, original.case, None, None, None, (), name, is_final=True)
 
     def ledger_with(self, causes: Sequence[Settled]) -> Ledger:
-        """In place of the search's own, which the annotations misled."""
+        """A ledger with these causes, in place of the search's own, which the annotations misled."""
         ledger = Ledger(causes[-1].graph)
         ledger.symptom, ledger.causes = self.whole, list(causes)
         if self.without.agrees:
@@ -64,7 +64,7 @@ class Stale:
 
 
 def find_stale(whole: Outcome, pair: Pair) -> Stale | None:
-    """Both must hold: this run contradicts the annotations, and the symptom goes with them."""
+    """The annotations that this run contradicts, if the symptom goes with them."""
     graph = whole.case.model.graph
     order = {name: k for k, node in enumerate(graph.node) for name in node.output}
     entries = [e for e in (*graph.value_info, *graph.output) if e.name in order and e.type.HasField("tensor_type")]

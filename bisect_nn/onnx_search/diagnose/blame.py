@@ -33,7 +33,7 @@ def tally(votes: Sequence[Vote]) -> Blame:
 
 
 def cast_votes(outcome: Outcome, pair: Pair) -> list[Vote]:
-    """For an outcome whose case is in memory."""
+    """The votes on which side is wrong, for an outcome whose case is in memory."""
     mismatch = outcome.mismatch
     assert mismatch is not None
     if mismatch.side is None:
@@ -125,7 +125,7 @@ def _optimiser_votes(outcome: Outcome, pair: Pair) -> Iterator[Vote]:
 
 
 def cross_examine(votes: Sequence[Vote], outcome: Outcome, pair: Pair) -> Iterator[Vote]:
-    """Before the evaluator alone overrules the believed side: do it and its side share a mistake?"""
+    """Test whether the evaluator shares a mistake with its side, before it alone overrules the believed side."""
     accused = tally(votes)
     if accused not in SIDES or any(v.wrong == accused and not v.voter.startswith(_EVALUATOR) for v in votes):
         return
@@ -163,7 +163,7 @@ def evaluate(case: Case, runner: Runner) -> Outputs | None:
 
 
 def evaluate_in_float64(case: Case, runner: Runner) -> Outputs | None:
-    """None where float64 would change the meaning. The outputs stay float64."""
+    """The evaluator's outputs in float64. None where that dtype would change the meaning."""
     wide = edit.retyped(case, is_float, np.float64) if edit.keeps_meaning_when_widened(case) else None
     return None if wide is None else evaluate(wide, runner)
 
@@ -217,7 +217,7 @@ def validity_problem(case: Case) -> str | None:
 
 
 def precision_loss(outcome: Outcome, blame: Blame, pair: Pair, needs_bits: bool = False) -> Precision | None:
-    """`needs_bits` says that the side is right with a switch that gives its arithmetic more bits."""
+    """Each side's error, if the blamed one only lacks bits. `needs_bits` says that a switch for more cures it."""
     difference = outcome.mismatch and outcome.mismatch.difference
     if not difference or blame not in SIDES or outcome.mismatch is None or outcome.mismatch.side:
         return None

@@ -44,7 +44,7 @@ class Evidence:
 
     @property
     def is_a_setting(self) -> bool:
-        """The side rounds to fewer bits by its own choice, and a switch ends that. No op is at fault."""
+        """Whether the side rounds to fewer bits by its own choice, and a switch ends that. No op is then at fault."""
         return self.precision is not None and self.origin.needs_bits
 
     @property
@@ -66,7 +66,7 @@ class Diagnosis:
     is_final: bool  # no stop cut it short
 
     def is_same_bug(self, other: "Diagnosis") -> bool:
-        """An error's fingerprint leaves out its line, which tells two bugs in one function apart."""
+        """Whether both are one bug. An error's line, which its fingerprint lacks, tells two in a function apart."""
         own, theirs = self.evidence, other.evidence
         if own.is_a_setting or theirs.is_a_setting:
             return own.is_a_setting == theirs.is_a_setting and own.origin.switch == theirs.origin.switch
@@ -81,7 +81,7 @@ class Diagnosis:
 
 
 def diagnose(cause: Settled) -> Diagnosis:
-    """After a stop it says less. Raises Stuck for a fault that the user's model turns out not to have."""
+    """Diagnose a cause, in less detail after a stop. Raises Stuck for a fault that the user's model does not have."""
     evidence = _gather_in_time(cause)
     pair, mismatch, case = evidence.pair, evidence.mismatch, evidence.original.case
     side = mismatch.side or (evidence.blame if evidence.blame in SIDES else None)

@@ -25,7 +25,7 @@ BadRecords = tuple[SideName, tuple[int, ...]]  # lines of one kernel's records, 
 
 
 class Remedies:
-    """`whole` is the run of the user's model. After a stop it says what needs no further run."""
+    """What cures the findings, tried on `whole`, the model's run. After a stop it says what needs no further run."""
 
     def __init__(self, whole: Outcome, pair: Pair) -> None:
         self._whole, self._pair = whole, pair
@@ -33,7 +33,7 @@ class Remedies:
         self._switches: dict[tuple[SideName, str], Pair] = {}
 
     def explained(self, finding: Finding, diagnosis: Diagnosis) -> Finding:
-        """A compiler numbers kernels as it meets them, so a slice's names are not the model's."""
+        """The finding with notes on its cures. They name the model's kernels, which a slice numbers otherwise."""
         evidence, notes = diagnosis.evidence, list[str]()
         for side, result in evidence.original.results.items():
             if not result.coverage.records:
@@ -77,7 +77,7 @@ class Remedies:
         return f"{subject} takes the tuning record on line {line} of the database."
 
     def tried_on_the_model(self, out: Path) -> Iterator[str]:
-        """Runs it with each cure of the findings so far. A database without their bad records goes into `out`."""
+        """Run the model with each cure so far. A database without the findings' bad records goes into `out`."""
         for (side, how), pair in self._switches.items():
             yield f"Side {side} has the switch {how}. {self._result_with(pair)}"
         sides = dict.fromkeys(side for side, _ in self._bad)
@@ -98,7 +98,7 @@ class Remedies:
         return "There was no time to run the whole model with it."
 
     def switch_that_cures(self) -> Iterator[str]:
-        """For a mismatch with no finding."""
+        """A note on the first switch that ends a mismatch with no finding."""
         with suppress(Stopped):
             for side, switch in switches_to_try(self._whole, SIDES, self._pair):
                 if switched(self._pair, side, switch).judge(self._whole.case).agrees:

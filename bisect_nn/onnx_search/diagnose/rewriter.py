@@ -10,7 +10,7 @@ from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 
 
 def is_rewritten_wrongly(outcome: Outcome, side: SideName, pair: Pair) -> bool | None:
-    """None where the judges conflict, or none can run the original."""
+    """Whether the tool changed the model's meaning. None where the judges conflict, or none can run the original."""
     case, runner = outcome.case, pair.runner
     written = runner.ask_about(pair.spec(side), "rewritten", case)
     if written is None:  # the tool itself raised, crashed or hung

@@ -28,7 +28,7 @@ class Chain:
 
     @property
     def bug(self) -> tuple[object, ...]:
-        """Equal for one bug in any model."""
+        """A key that is equal for one bug in any model."""
         return self.roots[0].bug if self.roots else (self.raising.op_type, *self.operands)
 
     def goes_on_in(self, shorter: "Chain | None") -> bool:
@@ -51,7 +51,7 @@ def trace_of(case: Case, spec: Spec, pair: Pair) -> ImportTrace | None:
 
 
 def chain_of(case: Case, spec: Spec, pair: Pair) -> Chain | None:
-    """For a case that fails on this side."""
+    """The chain that leads to a case's failure on this side, if there is one."""
     if (trace := trace_of(case, spec, pair)) is None:
         return None
     nodes, roots, operands = trace.graph.nodes, tuple(trace.roots(trace.raising)), trace.unusual_inputs(trace.raising)
@@ -60,7 +60,7 @@ def chain_of(case: Case, spec: Spec, pair: Pair) -> Chain | None:
 
 
 def root_without_chain(outcome: Outcome, spec: Spec | None, pair: Pair) -> onnx.NodeProto | None:
-    """A lone node, the one that the importer raises at, or the first whose result it has wrong."""
+    """The root: a lone node, the one that the importer raises at, or the first whose result it has wrong."""
     if len(operators := outcome.case.operators) == 1:
         return operators[0]
     if spec and isinstance(spec.backend, FindsRoots):

@@ -1,1 +1,1 @@
-"""Which nodes are at fault, and are they a cause?"""
+"""Finds the nodes that are at fault, and tests whether they are a cause."""

@@ -1,4 +1,4 @@
-"""Outputs that match are evidence only for the nodes whose faults they could have shown."""
+"""Accepts outputs that match as evidence, but only for the nodes whose faults they could have shown."""
 
 from collections.abc import Iterable
 

@@ -22,7 +22,7 @@ Locate = Callable[[Search, Ledger], None]
 
 
 def search_next(locate: Locate, search: Search, ledger: Ledger) -> None:
-    """The node is random, or `outer` is its fault. That gives way to the faults inside that are like it."""
+    """Search the next unopened body. Its node is random, or has a fault, which gives way to like ones inside."""
     node, outer = ledger.unopened.pop(0)
     search.progress.update("search a body")
     found = list(_searched_bodies(locate, search, node, outer))

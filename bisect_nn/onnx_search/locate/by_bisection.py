@@ -36,7 +36,7 @@ def locate(search: Search, ledger: Ledger) -> None:
 
 
 def unsteady_side(case: Case, pair: Pair, specs: Collection[Spec]) -> SideName | None:
-    """One with such a spec that gives other outputs when it runs again."""
+    """A side with one of these specs that gives other outputs when it runs again."""
     again = pair.repeating(case, usual=2)
     for side in (side for side in SIDES if pair.spec(side) in specs):
         runs = [*pair.run(side, case).runs, *again.run(side, case).runs]
@@ -46,7 +46,7 @@ def unsteady_side(case: Case, pair: Pair, specs: Collection[Spec]) -> SideName |
 
 
 def bisect_region(search: Search, ledger: Ledger) -> None:
-    """Returns when the region is empty, agrees or fails."""
+    """Bisect until the region is empty, agrees or fails."""
     is_past_a_tie = False
     while region := ledger.region:
         differs = search.prober.differs(partial(with_dequantisers, search.graph, ledger.unpinned))

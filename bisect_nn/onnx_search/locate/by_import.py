@@ -31,7 +31,7 @@ class _Error:
 
 
 def import_errors(search: Search, ledger: Ledger, side: SideName) -> list[tuple[Fault, list[int]]]:
-    """Each fault, with a node that each of its places needs."""
+    """The faults that a followed import names, each with a node that each of its places needs."""
     trace = _follow(search, side, region := ledger.region)
     if trace is None:
         return []
@@ -41,7 +41,7 @@ def import_errors(search: Search, ledger: Ledger, side: SideName) -> list[tuple[
 
 
 def needed_node(search: Search, side: SideName, nodes: Nodes) -> int:
-    """Of a 1-minimal set, the root where it is known: pinning that cures its other failures too. Else the last."""
+    """The node of a 1-minimal set to pin: the root, which cures its other failures too, or else the last."""
     trace = _follow(search, side, nodes) if len(nodes) > 1 else None
     roots = trace.roots(trace.raising) if trace else []
     return roots[0].node if roots else trace.raising if trace else nodes[-1]
@@ -54,9 +54,9 @@ def paths_from_roots(search: Search, side: SideName, prefix: Sequence[int]) -> l
 
 
 def is_refused_in_the_model(search: Search, ledger: Ledger, side: SideName, fault: Fault) -> bool:
-    """A cut makes constants, inputs and outputs of inner tensors, and may so lead an importer to a new error.
+    """Whether the uncut model has this import error too. A cut can lead an importer to a new one.
 
-    One that cannot be followed gets the nodes with all that lies above them, as far as the located failures.
+    An importer that cannot be followed gets the nodes with all that lies above them, as far as the located failures.
     """
     graph, nodes = search.graph, {node for place in fault.places for node in place}
     if trace := _follow_whole_model(search, side):

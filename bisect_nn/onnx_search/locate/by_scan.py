@@ -24,7 +24,7 @@ MOST_ANCESTORS = 32
 
 
 def locate(search: Search, ledger: Ledger) -> None:
-    """The nodes count as agreeing only if the scan saw them all, and what it found explains the difference."""
+    """Scan for faults. Nodes count as agreeing only if it saw them all, and what it found explains the difference."""
     rest, nodes, scanner, pair = ledger.rest, ledger.region, search.scanner, search.pair
     assert rest is not None
     ledger.scanned.update(nodes)
@@ -54,7 +54,7 @@ def locate(search: Search, ledger: Ledger) -> None:
 
 
 def look_inside(search: Search, ledger: Ledger) -> None:
-    """For outputs that agree. A side of the believed runtime is left out: exposed, it would only repeat that one."""
+    """Scan for faults behind outputs that agree. A side of the believed runtime would repeat it, so is left out."""
     pair, nodes = search.pair, ledger.region
     if search.scanner is None or not search.graph.random.isdisjoint(nodes) or not search.recording.is_believed:
         return
@@ -79,7 +79,7 @@ def suspect_quick_sides(pair: Pair, results: Mapping[SideName, Result], recordin
 
 
 def bisect_against_believed(search: Search, spec: Spec, nodes: Nodes) -> Ledger | None:
-    """For a quick side, where a probe costs milliseconds. None when that did not get to the end."""
+    """Bisect a quick side, where a probe costs milliseconds. None when that did not get to the end."""
     believed, ledger = search.recording.runner, Ledger.of_only(search.graph, nodes)
     progress, stage = replace(search.progress, listener=None), f"{spec.public} against {believed.public}"
     own = replace(search, pair=replace(search.pair, a=believed, b=spec), progress=progress, stage=stage)

@@ -1,4 +1,4 @@
-"""A wrong shape or dtype often makes a later op raise. That is one bug, though the search meets it twice."""
+"""Merges a wrong shape or dtype with the error that it makes a later op raise. The search meets that bug twice."""
 
 from contextlib import suppress
 
@@ -10,7 +10,7 @@ from bisect_nn.onnx_search.probe.symptom import Symptom
 
 
 def merge(search: Search, ledger: Ledger) -> None:
-    """The wrong result stands for both where it is a cause itself. Else the failure does."""
+    """Keep one of each such pair: the wrong result where it is a cause itself, and else the failure."""
     own = [each for each in (*ledger.causes, *ledger.harmless) if each.graph is search.graph]
     for failing in (each for each in own if each in ledger.causes and not each.outcome.differs):
         for wrong in (each for each in own if each.outcome.differs):

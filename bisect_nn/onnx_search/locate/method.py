@@ -15,7 +15,7 @@ MOST_VISITS = 3  # to one state of the ledger. More mean that the steps go round
 
 
 def locate_faults(search: Search, ledger: Ledger) -> None:
-    """Pinning one fault can uncover another, so the steps loop. One that is stuck costs only its own nodes."""
+    """Take steps until none is left, as pinning a fault can uncover another. A stuck one costs only its own nodes."""
     visits: Counter[int] = Counter()
     while step := next_step(ledger):
         visits[state := hash((ledger.state, search.pair))] += 1

@@ -36,7 +36,7 @@ class Batch:
 
 
 def watch_for(graph: Graph, nodes: Sequence[int], spec: Spec) -> Watch | None:
-    """For a run of these nodes. None when this side cannot be watched."""
+    """A watch for a run of these nodes. None when this side cannot be watched."""
     op_types = {node.op_type for node in graph.unfolded(graph.nodes[i] for i in nodes)}
     if not isinstance(spec.backend, Watchable) or not spec.backend.can_watch(op_types):
         return None
@@ -45,7 +45,7 @@ def watch_for(graph: Graph, nodes: Sequence[int], spec: Spec) -> Watch | None:
 
 
 def watched(nodes: Sequence[int], boundary: Mapping[str, LazyValue], watch: Watch) -> Iterator[Batch]:
-    """Waits for each batch. Raises Unseen."""
+    """The batches of a watched run, each as it arrives. Raises Unseen."""
     for k, (part, names, values) in enumerate(zip(_parts(nodes), watch.groups, watch, strict=True)):
         yield Batch(part, values if k else {**boundary, **values}, frozenset(names) - values.keys())
 
@@ -53,7 +53,7 @@ def watched(nodes: Sequence[int], boundary: Mapping[str, LazyValue], watch: Watc
 def exposed(
     graph: Graph, nodes: Sequence[int], boundary: Mapping[str, LazyValue], runner: Runner, spec: Spec
 ) -> Batch | None:
-    """None when the side cannot run that way."""
+    """The tensors of a run that has them all as outputs. None when the side cannot run that way."""
     heavy = _heavy_tensors(graph, nodes)
     try:
         values, _ = expose(graph, nodes, boundary, runner, [spec], lambda name: name not in heavy, split_on_error=False)
@@ -167,7 +167,7 @@ class Scanner:
     def start(
         self, scope: Scope, recording: Callable[[], Recording], on_suspect: Callable[[int], None] = lambda _: None
     ) -> list[Future[Scan | None]]:
-        """A scan is None when its side cannot show its tensors. `recording` may wait until there is one."""
+        """Start each side's scan, which gives None if it cannot show its tensors. `recording` may have to wait."""
         if not self._scans:
             self._scans = [scope.start(self._scan, spec, recording, on_suspect) for spec in self.specs]
         return self._scans

@@ -68,7 +68,7 @@ class Search:
         return self.new_prober(self.stage)
 
     def new_prober(self, stage: str) -> Prober:
-        """Each thread needs its own."""
+        """A new prober, since each thread needs its own."""
         return Prober(self.graph, self.recording, self.pair, self.progress, stage, self.guesser.look_ahead())
 
     def switch_to(self, pair: Pair) -> None:
@@ -111,7 +111,7 @@ class Search:
         return outcome
 
     def doubt(self, reason: object) -> Doubt:
-        """With the smallest slice that has failed since the region was last probed."""
+        """A doubt for this reason, with the smallest slice that has failed since the region was last probed."""
         smallest = self.prober.smallest if "prober" in vars(self) else None
         return Doubt(str(reason), smallest and (self.graph.describe(smallest[0]), smallest[1]))
 
@@ -121,6 +121,6 @@ def dequantises(graph: Graph, node: int) -> bool:
 
 
 def with_dequantisers(graph: Graph, among: set[int], nodes: Sequence[int]) -> list[int]:
-    """With the DequantizeLinear nodes that they read: a backend fuses those into the op."""
+    """The nodes with the DequantizeLinear nodes that they read: a backend fuses those into the op."""
     parents = (p for i in nodes for p in graph.parents(i)) if len(nodes) > 1 else ()
     return list(dict.fromkeys([*nodes, *(p for p in parents if p in among and dequantises(graph, p))]))

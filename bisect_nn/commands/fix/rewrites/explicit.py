@@ -28,7 +28,7 @@ def softmax_axes(site: Site) -> list[int]:
 
 
 def limits_of(dtype: np.dtype) -> tuple[float, float]:
-    """The finite ones, which are what Clip has by default."""
+    """A dtype's finite limits, which are what Clip has by default."""
     info = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     return np.array(info.min).item(), np.array(info.max).item()
 

@@ -10,7 +10,7 @@ from bisect_nn.commands.fix.site import Built, Site, Tensor, always, rewrite
 
 
 def below(site: Site, x: Tensor, limit: object, instead: object, otherwise: Tensor | None = None) -> Tensor:
-    """A comparison with NaN is false, so NaN passes through."""
+    """`instead` where `x` is below the limit, and else `otherwise` or `x`. NaN is not below, so it passes through."""
     return site.op("Where", site.op("Less", x, limit), instead, otherwise or x)
 
 

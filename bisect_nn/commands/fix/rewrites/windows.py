@@ -17,7 +17,7 @@ MOST_TAPS = 32
 
 @dataclass(frozen=True)
 class Window:
-    """Along one axis of the input."""
+    """The window of a convolution or a pool along one axis of the input."""
 
     axis: int
     kernel: int
@@ -32,7 +32,7 @@ class Window:
 
 
 def windows_of(site: Site) -> list[Window]:
-    """With `auto_pad` and `output_shape` turned into the pads that the spec derives from them."""
+    """The node's windows, with `auto_pad` and `output_shape` turned into the pads that the spec derives."""
     count, mode = site.rank(site.input()) - 2, site.setting("auto_pad")
     kernel = site.setting("kernel_shape") or site.shape(site.input(1), 2)
     strides, dilations = (site.setting(name) or [1] * count for name in ("strides", "dilations"))
@@ -89,7 +89,7 @@ def spell_window(site: Site) -> Built:
 
 @rewrite("its padding is done by an op of its own", "Conv", when=lambda site: any(_pads(site)))
 def pad_apart(site: Site) -> Built:
-    """Padding that follows an open size is cut out of the most that it can be."""
+    """Pad before the Conv. Padding that follows an open size is cut out of the most that it can be."""
     x, windows = site.input(), windows_of(site)
     most = [(w.span, w.span) if has_formula([w.begin, w.end]) else (w.begin, w.end) for w in windows]
     y = site.op("Pad", x, pads=[0, 0, *(begin for begin, _ in most), 0, 0, *(end for _, end in most)])
