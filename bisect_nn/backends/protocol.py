@@ -115,8 +115,8 @@ class Option:
     @property
     def hint(self) -> str:
         """The help for the harmless values alone."""
-        choices = ", ".join(choice + " (the default)" * (choice == self.default) for choice in self.choices)
-        return choices or self.help + f" (default: {self.default})" * bool(self.default)
+        choices = ", ".join(f"{each} (the default)" if each == self.default else each for each in self.choices)
+        return choices or (f"{self.help} (default: {self.default})" if self.default else self.help)
 
     @property
     def description(self) -> str:
@@ -137,7 +137,7 @@ class Traits:
 
 
 class Backend:
-    """Subclasses implement `version` and `compile`, which run in workers, and `script`. `abilities` has the rest."""
+    """A runtime. Subclasses implement `version` and `compile`, for workers, and `script`. See also `abilities`."""
 
     name: ClassVar[str]
     title: ClassVar[str] = ""
@@ -158,8 +158,10 @@ class Backend:
         for option in self.option_table:
             if option.is_required and option.key not in options:
                 raise UsageError(f"{self.name} needs {option.help}. Write {self.name}:{option.key}=VALUE.")
-            if option.choices and not option.names and option.key in options:
-                self.choice(option.key, option.choices, option.default)
+            value = options.get(option.key)
+            if option.choices and not option.names and value not in (None, *option.choices):
+                valid = listing(option.choices)
+                raise UsageError(f"{self.name} has no {option.key}={value}. The valid values are {valid}.")
 
     @classmethod
     def load(cls) -> None:
@@ -183,15 +185,9 @@ class Backend:
         """Whether the error says that an op is not implemented."""
         return isinstance(error, NotImplementedError)
 
-    def choice(self, key: str, valid: Sequence[str], default: str) -> str:
-        value = self.options.get(key, default)
-        if value not in valid:
-            raise UsageError(f"{self.name} has no {key}={value}. The valid values are {listing(valid)}.")
-        return value
-
 
 def require_a_relu(backend: Backend, advice: str) -> None:
-    """A device or a package can be there and run nothing, which would look like a fault in every op."""
+    """Raise CannotRun unless it runs one Relu. A set-up that runs nothing would look like a fault in every op."""
     import numpy as np
     import onnx
 

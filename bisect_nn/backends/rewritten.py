@@ -43,7 +43,7 @@ OPTIONS = (
 
 
 class Rewritten(Backend):
-    """It has the runtime's abilities, but for those that go by the names of the model's inner tensors."""
+    """A runtime behind a rewriter. It has the runtime's abilities, but for those that name inner tensors."""
 
     kind: ClassVar[type[Backend]]
     tool: ClassVar[Rewriter]
@@ -119,7 +119,7 @@ class Rewritten(Backend):
         return self.runtime.levels() if isinstance(self.runtime, HasLevels) else []
 
     def levels(self) -> list[tuple[Options, str]]:
-        """The least optimisation has no rewriter either."""
+        """The runtime's levels of optimisation, after a first that also leaves out the rewriter."""
         lower = self.runtime_levels()
         return [(without_tool(lower[0][0] if lower else self.options), f"leave out {self.tool.name}"), *lower]
 
@@ -154,7 +154,7 @@ def require_tool(options: Options) -> None:
 
 
 def without_tool(options: Options) -> Options:
-    """A `version` is the tool's. Its environment stays, as `python`."""
+    """The options less the rewriter's. A `version` is the tool's, and its environment stays as `python`."""
     return {key: value for key, value in options.items() if key not in (REWRITE, SKIP, "version")}
 
 
@@ -183,14 +183,14 @@ class _BesideRuntime(Distribution):
 
 
 @cache
-def behind(name: str, kind: type[Backend]) -> type[Backend]:
+def _class_behind_rewriter(name: str, kind: type[Backend]) -> type[Backend]:
     """The class of this runtime behind this tool."""
     tool = rewriter_named(name)
     facts: dict[str, Any] = {fact: getattr(kind, fact) for fact in ("name", "option_table", "package", "slow")}
     facts |= {
         "options_help": getattr(kind, "options_help", {}),
         "title": f"{kind.title or kind.name} after {name}",
-        "install": f"pip install {tool.distribution.name}" + f"; {kind.install}" * bool(kind.install),
+        "install": f"pip install {tool.distribution.name}" + (f"; {kind.install}" if kind.install else ""),
         "distribution": _BesideRuntime(**vars(tool.distribution), runtime=kind.distribution),
         "issue_form": _EitherForm(tool.issue_form, kind.issue_form),
         "traits": replace(kind.traits, shares_process=False),
@@ -202,4 +202,4 @@ def backend_class(target: str) -> type[Backend]:
     """Imports the class MODULE:CLASS, or puts a rewriter before it for MODULE:CLASS+REWRITER."""
     runtime, _, rewriter = target.partition("+")
     kind = resolve_name(runtime)
-    return behind(rewriter, kind) if rewriter else kind
+    return _class_behind_rewriter(rewriter, kind) if rewriter else kind

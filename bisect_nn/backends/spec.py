@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -49,7 +49,7 @@ class Spec:
 
     @property
     def options(self) -> dict[str, str]:
-        """With `version`, also the `python` of that release's environment, which `items` never holds."""
+        """The options by key. With `version` they hold that release's `python` too, which `items` never does."""
         return dict(self.items) | ({"python": str(self.release.python)} if self.release else {})
 
     @property
@@ -64,7 +64,7 @@ class Spec:
 
     @cached_property
     def release(self) -> Release | None:
-        """What `version` asks for. The pool installs it when the first worker is wanted."""
+        """The release that `version` asks for. The pool installs it when the first worker is wanted."""
         version = dict(self.items).get("version")
         return self.distribution.release(version) if version else None
 
@@ -78,7 +78,7 @@ class Spec:
     def with_options(self, options: Options) -> "Spec":
         implied = "python" if "version" in options else None
         tool = options.get(rewritten.REWRITE)
-        target = self.target.partition("+")[0] + f"+{tool}" * bool(tool)
+        target = self.target.partition("+")[0] + (f"+{tool}" if tool else "")
         return Spec(self.name, target, tuple(sorted(item for item in options.items() if item[0] != implied)))
 
     @property
@@ -90,7 +90,7 @@ class Spec:
         return self.with_options(rewritten.without_tool(self.options))
 
     def option(self, key: str) -> Option | None:
-        return next((row for row in (*options_of(backend_class(self.target)), *EVERY_SIDE) if row.takes(key)), None)
+        return next((row for row in _all_options(backend_class(self.target)) if row.takes(key)), None)
 
     def part(self, module: str) -> Any:
         """A further module of this runtime's folder."""
@@ -110,7 +110,7 @@ class Spec:
         return self.backend.runtime_levels() if isinstance(self.backend, rewritten.Rewritten) else self.levels()
 
     def without_rewrites(self, passes: Sequence[str]) -> tuple[Options, str]:
-        """As `without`, for the rewriter's passes."""
+        """Options that leave out these passes of the rewriter, and how a user of the tool does that."""
         assert isinstance(self.backend, rewritten.Rewritten)
         return self.backend.without_rewrites(passes)
 
@@ -141,7 +141,7 @@ class Spec:
 
     @property
     def is_tuned(self) -> bool:
-        """A fault then goes with the exact shapes."""
+        """Whether it applies tuning records, so that a fault goes with the exact shapes."""
         return bool(self.input_files)
 
     @property
@@ -157,29 +157,34 @@ class Spec:
 
     @property
     def believed(self) -> "Spec":
-        """For a side of the believed runtime: the believed side, with the user's code that this one loads."""
-        return self.with_options(BELIEVED_SIDE.options | {k: v for k, v in self.items if self._names(k) == "code"})
+        """The believed side, with the user's code that this side of the same runtime loads."""
+        return self.with_options(BELIEVED_SIDE.options | {k: v for k, v in self.items if self._path_kind(k) == "code"})
 
     @property
     def public(self) -> str:
         """The spec without the folders of this machine, for files that get passed on."""
         return str(self.with_options({key: self._last_telling_part(key, value) for key, value in self.items}))
 
-    def _names(self, key: str) -> str:
+    def _path_kind(self, key: str) -> str:
         return row.names if (row := self.option(key)) else ""
 
     def _last_telling_part(self, key: str, path: str) -> str:
         """An interpreter is known by its environment: old/bin/python is `old`."""
         *parents, name = path.rstrip("/").split("/")
         homes = [part for part in parents if part not in ("", ".", "..", "bin")]
-        return homes[-1] if homes and self._names(key) == "interpreter" else name
+        return homes[-1] if homes and self._path_kind(key) == "interpreter" else name
 
     @property
     def title(self) -> str:
         return self.backend.title or self.name
 
     def __str__(self) -> str:
-        return self.name + ":" * bool(self.items) + ",".join(f"{key}={value}" for key, value in self.items)
+        return spec_text(self.name, self.items)
+
+
+def spec_text(name: str, options: Iterable[tuple[str, str]]) -> str:
+    listed = ",".join(f"{key}={value}" for key, value in options)
+    return f"{name}:{listed}" if listed else name
 
 
 class _Untyped(Option):
@@ -200,10 +205,14 @@ def options_of(kind: type[Backend]) -> tuple[Option, ...]:
     return tuple({row.key: row for row in (*untyped, *kind.option_table)}.values())
 
 
-def harmless_options(name: str) -> dict[str, str]:
-    """The options that a received repro or the page may set, each with a hint."""
-    rows = (*options_of(find_backend(name)[1]), *EVERY_SIDE)
-    return {row.key: row.hint for row in rows if row.can_be_harmless and not row.key.endswith(".")}
+def _all_options(kind: type[Backend]) -> tuple[Option, ...]:
+    return (*options_of(kind), *EVERY_SIDE)
+
+
+def harmless_options(name: str) -> dict[str, Option]:
+    """The options that a received repro or the page may set, by key."""
+    rows = _all_options(find_backend(name)[1])
+    return {row.key: row for row in rows if row.can_be_harmless and not row.key.endswith(".")}
 
 
 def is_harmless(name: str, key: str, value: str) -> bool:
@@ -228,10 +237,10 @@ def find_backend(name: str) -> tuple[str, type[Backend]]:
 
 
 def parse_spec(text: str, is_users: bool = True) -> Spec:
-    """A user's side that names no environment runs in the active one, if that has its runtime."""
+    """Parse and check a spec. A user's that names no environment runs in the active one, if that has its runtime."""
     name, _, rest = text.strip().partition(":")
     target, found = find_backend(name)
-    table = (*options_of(found), *EVERY_SIDE)
+    table = _all_options(found)
     options: dict[str, str] = {}
     for item in filter(None, rest.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))

@@ -1,6 +1,4 @@
-"""What an exporter wrote about the user's code: scopes, stack traces and doc strings. It is shown to the user, and
-removed from a repro.
-"""
+"""What an exporter wrote about the user's code, such as scopes and traces. Reports show it, and repros drop it."""
 
 import re
 
@@ -17,25 +15,24 @@ MOST_FRAMES = 2
 
 
 def exported_from(node: onnx.NodeProto) -> tuple[str, ...]:
-    """The module, and then the innermost lines of source."""
+    """Where a node came from: the module, and then the innermost lines of source."""
     notes = {entry.key: entry.value for entry in node.metadata_props}
     # PyTorch lists the path of each module around the op, and then the op's own name.
     modules = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))[:-1]
     trace = notes.get("pkg.torch.onnx.stack_trace", "")
     frames = re.findall(r'File "([^"]+)", line (\d+), in (\S+)(?:\n {4,}(.+))?', trace)[-MOST_FRAMES:]
     # Its older exporter writes "path(line): function", innermost first.
-    frames = (
-        frames or [(*f, "") for f in re.findall(r"(?m)^(.+\.py)\((\d+)\): (\S+)", node.doc_string)[:MOST_FRAMES]][::-1]
-    )
+    older = re.findall(r"(?m)^(.+\.py)\((\d+)\): (\S+)", node.doc_string)[:MOST_FRAMES]
+    frames = frames or [(*frame, "") for frame in reversed(older)]
     lines = [
-        f"{path.rpartition('site-packages/')[2]}:{line} in {function}{': ' * bool(code)}{code.strip()}"
+        f"{path.rpartition('site-packages/')[2]}:{line} in {function}{': ' if code else ''}{code.strip()}"
         for path, line, function, code in frames
     ]
     return (*(f"module {module}" for module in modules[-1:] if module), *lines)
 
 
 def without_metadata(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """A copy, and the new name of each dim. Dims that shared a name still do, since optimisers rely on that."""
+    """A copy without metadata, and each dim's new name. Dims that shared a name still do, as optimisers need."""
     model, dims = walk.copy_of(model), dict[str, str]()
 
     def strip(message: Message) -> None:
@@ -46,7 +43,9 @@ def without_metadata(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str,
                 message.ClearField(field.name)
             elif field.message_type is not None:
                 part = getattr(message, field.name)
-                for each in [part] * message.HasField(field.name) if isinstance(part, Message) else part:
+                if isinstance(part, Message):
+                    part = [part] if message.HasField(field.name) else []
+                for each in part:
                     strip(each)
 
     model.ClearField("domain")

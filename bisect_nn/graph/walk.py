@@ -1,6 +1,7 @@
 """Walks over what a model nests: subgraphs, captured names and tensors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import onnx
 
@@ -56,10 +57,24 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def set_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> None:
-    """`nodes` may be the graph's own."""
-    copies = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(copies.node)
+    """Replace a graph's nodes. `nodes` may be its own."""
+    refill(graph.node, onnx.GraphProto(node=nodes).node)
+
+
+def refill(field: Any, items: Sequence[object]) -> None:
+    """Replace the contents of a repeated field."""
+    del field[:]
+    field.extend(items)
+
+
+def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Iterable[str]) -> list[onnx.NodeProto]:
+    """Those of the sorted `nodes` that these tensors depend on."""
+    wanted, kept = set(names), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            kept.append(node)
+            wanted.update(reads(node))
+    return kept[::-1]
 
 
 def opset_of(model: onnx.ModelProto, domain: str = "") -> int:
@@ -68,7 +83,7 @@ def opset_of(model: onnx.ModelProto, domain: str = "") -> int:
 
 
 def with_output_types(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Exposed tensors are declared by name alone. This adds the types that inference finds."""
+    """The model with inferred types for its outputs, since exposed tensors are declared by name alone."""
     if all(entry.HasField("type") for entry in model.graph.output):
         return model
     return onnx.shape_inference.infer_shapes(model)

@@ -17,20 +17,21 @@ MAP = "map.csv"  # in a run's folder: the map that it was given
 _MAPPED_FIELDS = ("a", "b", "a.dump", "b.dump", "model_b")
 
 
-class Editor:
+class MappingEditor:
     def __init__(self, run: StoredRun, path: Path) -> None:
-        links = [
-            msgspec.convert({"status": "unmatched"} | row, Link) for _, row in read_rows(path, ("tensor", "source"))
-        ]
+        rows = read_rows(path, ("tensor", "source"))
+        links = [msgspec.convert({"status": "unmatched"} | row, Link) for _, row in rows]
         self.corrections = run.corrections
         self.sources = sorted({link.source for link in links if link.source and link.status != "wrong"})
         self.unused = [link for link in links if link.status == "unused"]
         # An empty layout would be chosen again by the values, which may undo the user's choice.
-        self.rows = [replace(k, layout=k.layout or "NCHW" * (k.status == "matched")) for k in links if k.tensor]
+        self.rows = [
+            replace(k, layout=k.layout or ("NCHW" if k.status == "matched" else "")) for k in links if k.tensor
+        ]
         self.open = sum(row.status != "matched" for row in self.rows)
 
     @classmethod
-    def of(cls, store: Store, run: StoredRun) -> "Editor | None":
+    def of(cls, store: Store, run: StoredRun) -> "MappingEditor | None":
         if run.is_active or (run.outcome and not run.outcome.is_mapped):
             return None
         paths = store.results(run) / MAPPING, store.folder(run) / MAP
@@ -57,7 +58,7 @@ def _with_map(store: Store, run: StoredRun, links: Iterable[Link]) -> StoredRun:
 
 
 def carried_over(store: Store, earlier: StoredRun, run: StoredRun) -> StoredRun:
-    """The whole mapping for the same arrays. For others only the user's own rows, so that new arrays are matched."""
+    """`run` with the earlier mapping. For other arrays only the user's rows, so that new ones are matched."""
     rows = [
         Link("a" if key[0] == "a" else "b", key[2:], source, "matched" if source else "unmatched", layout)
         for key, (source, layout) in earlier.corrections.items()

@@ -7,15 +7,7 @@ from dataclasses import dataclass
 
 from bisect_nn.backends import registry
 from bisect_nn.backends.protocol import Option
-from bisect_nn.backends.spec import (
-    EVERY_SIDE,
-    Spec,
-    find_backend,
-    harmless_options,
-    is_harmless,
-    options_of,
-    parse_spec,
-)
+from bisect_nn.backends.spec import Spec, find_backend, harmless_options, is_harmless, options_of, parse_spec, spec_text
 from bisect_nn.core.errors import UsageError
 from bisect_nn.core.scope import Scope
 from bisect_nn.core.settings import Settings
@@ -38,12 +30,11 @@ def _needs_a_flag(name: str) -> bool:
 
 
 def _page_options(name: str) -> list[Option]:
-    rows, keys = (*options_of(find_backend(name)[1]), *EVERY_SIDE), harmless_options(name)
-    return [row for row in rows if row.key in keys and row.key != "frontend"]  # the page takes ONNX alone
+    return [row for row in harmless_options(name).values() if row.key != "frontend"]  # the page takes ONNX alone
 
 
 class OfferedSides:
-    """`backends` has the name of the backend for each side on offer, and `options` what the page may set for each."""
+    """The sides on offer. `backends` has the backend of each, and `options` what the page may set for each backend."""
 
     def __init__(self, given: Sequence[str], python: str | None, scope: Scope) -> None:
         self._python, self._scope = python, scope
@@ -55,7 +46,7 @@ class OfferedSides:
         self.with_options(Settings.a, {})  # checks `python`
 
     def ask_versions(self) -> "Future[dict[str, str | None]]":
-        """Importing the runtimes takes seconds, so the first page begins it, and the choice of a file hides it."""
+        """Start asking for the runtimes' versions. It takes seconds, which the choice of a file hides."""
         if self._versions is None or (self._versions.done() and self._versions.exception()):
             specs = {key: self._under_python(key) for key in self.backends}
             self._versions = self._scope.start(child.ask, child.versions, specs)
@@ -85,5 +76,4 @@ class OfferedSides:
                     f"For a program, a library or a file, start the server with --side {name}:KEY=VALUE."
                 )
         merged = {**(self._given[key].options if key in self._given else {}), **options}
-        text = name + ":" * bool(merged) + ",".join(f"{option}={value}" for option, value in merged.items())
-        return parse_spec(self._under_python(text))
+        return parse_spec(self._under_python(spec_text(name, merged.items())))

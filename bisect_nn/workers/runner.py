@@ -31,7 +31,7 @@ from bisect_nn.workers.child import Call, call_of, converse, name_of
 from bisect_nn.workers.forkserver import Ending
 from bisect_nn.workers.memory import return_freed_memory
 from bisect_nn.workers.pool import Pool, Worker
-from bisect_nn.workers.worker import BackendError, Entries, Kept, OnDisk, Seen, StageBegun, Watching, task
+from bisect_nn.workers.worker import BackendError, Entries, OnDisk, Watching, task
 
 T = TypeVar("T")
 # A crash that may be another model's doing is forgiven only after this many good runs in new processes.
@@ -85,7 +85,7 @@ class Runner:
         self._lock = threading.Lock()
 
     def version(self, spec: Spec) -> str:
-        """Raises UsageError when the backend is missing or cannot serve its options."""
+        """The backend's version. Raises UsageError when it is missing or cannot serve its options."""
         if spec not in self.pool.versions:
             reply = self._exchange(spec, task(inside.version), _STARTUP_SECONDS)
             if reply.failure:
@@ -98,7 +98,7 @@ class Runner:
         cause = printed[-1] if failure.kind == "crash" and printed else failure.message
         fix = f" Install it with: {spec.backend.install}" if spec.backend.install else ""
         if "python" in spec.options:  # the stock wheel would replace the user's own build
-            fix = " That interpreter needs numpy, onnx and the backend." * (not spec.release)
+            fix = "" if spec.release else " That interpreter needs numpy, onnx and the backend."
             if spec.options["python"] == active_python(spec.backend.package):
                 fix += f" It is your active one. To test bisect-nn's own copy instead, give --python {sys.executable}"
         return f"The backend {spec} cannot be loaded ({cause}).{fix}"
@@ -137,7 +137,7 @@ class Runner:
         return result
 
     def run_anew(self, spec: Spec, case: Case, attempt: int, until: str = "run", timeout: float = 0) -> Result:
-        """In a new process. Each `attempt` is a question of its own."""
+        """Run the case in a new process. Each `attempt` is a question of its own."""
         key = spec, case.key, until, "anew", attempt
         return self._once(key, lambda: self._run(spec, case, until, timeout, fresh=True))
 
@@ -176,7 +176,7 @@ class Runner:
         size = case.model.ByteSize() + (weights.external_bytes(case.model, case.folder) if files else 0)
         # A pool outlives a run, and weight files can be written again under the same name.
         stamps = [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, files)]
-        key = f"{spec} {case.compile_key} {stamps}{' large' * (size > _LARGE_BYTES)}"
+        key = f"{spec} {case.compile_key} {stamps}{' large' if size > _LARGE_BYTES else ''}"
         watching = Watching(watch.groups, inner.path, self.pool.jobs) if watch else None
 
         def on_seen(entries: Entries | None) -> None:
@@ -197,7 +197,7 @@ class Runner:
         return Result(reply.failure, runs, reply.notes, reply.coverage, tuple(took for _, took in reply.value or ()))
 
     def stamp(self, spec: Spec) -> str:
-        """Tells apart two builds of a backend that have the same version."""
+        """A hash that tells apart two builds of a backend that have the same version."""
         return self._exchange(spec, task(inside.stamp), _STARTUP_SECONDS).value or ""
 
     def ask_about(self, spec: Spec, method: str, case: Case) -> Any:
@@ -238,9 +238,8 @@ class Runner:
         """Run a script in a new process. Returns its exit status, None after `timeout`, and what it printed."""
         log = self._new_pack()
         Path(log.path).touch()
-        ending = self._exchange(
-            BELIEVED_SIDE, call_of(inside.run_script, str(path), Path(log.path)), timeout, True
-        ).ending
+        work = call_of(inside.run_script, str(path), Path(log.path))
+        ending = self._exchange(BELIEVED_SIDE, work, timeout, fresh=True).ending
         return ending.status if ending else None, Path(log.path).read_text(errors="replace")
 
     def _new_pack(self) -> store.Pack:
@@ -297,12 +296,12 @@ class Runner:
             if time.monotonic() > began + _LEFT_TO_FINISH_SECONDS:
                 raise_if_stopped(is_starting=False)
 
-        def on_event(event: StageBegun | Seen | Kept | Coverage | str) -> None:
-            if isinstance(event, StageBegun):
+        def on_event(event: inside.StageBegun | inside.SeenTensors | inside.KeptCompiles | Coverage | str) -> None:
+            if isinstance(event, inside.StageBegun):
                 reply.stage = event.name
                 with self._lock:
                     self.compiles[spec] += event.is_new_compile
-            elif isinstance(event, Kept):
+            elif isinstance(event, inside.KeptCompiles):
                 worker.compiled = event.keys
             elif isinstance(event, Coverage):
                 reply.coverage = event

@@ -40,7 +40,7 @@ _NATIVE = re.compile(r"(?:.*/)?((?:src|include)/.*\.(?:cc|cpp|cu|h))")
 
 @dataclass(frozen=True)
 class OnDisk:
-    """A case."""
+    """A case, as the files that a worker reads."""
 
     model: Path
     folder: Path
@@ -61,12 +61,12 @@ class StageBegun:
 
 
 @dataclass(frozen=True)
-class Seen:
+class SeenTensors:
     entries: Entries | None  # None when nothing more will come
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptCompiles:
     keys: list[str]  # of the models that this worker holds compiled
 
 
@@ -116,7 +116,7 @@ def version(backend: Backend) -> str:
 
 
 def ask_about(backend: Backend, method: str, case: OnDisk) -> Any:
-    """For the backend's methods that take a Job."""
+    """Call one of the backend's methods that take a Job."""
     return getattr(backend, method)(_job(case))
 
 
@@ -141,16 +141,15 @@ def converter(backend: Backend, op_type: str, opset: int) -> Source | None:
 
 
 def stamp(backend: Backend) -> str:
-    """Changes when the runtime is rebuilt. A nightly build often keeps its version string."""
+    """A hash that changes when the runtime is rebuilt. A nightly build often keeps its version string."""
     package = backend.package or type(backend).__module__
     home = Path(str(import_module(package).__file__))
     files = set(home.parent.rglob("*.py")) if home.stem == "__init__" else {home}
     with contextlib.suppress(OSError):
         mapped = re.findall(r"(/\S+\.so[.\d]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
         files |= {path for path in map(Path, mapped) if package in path.name and path.exists()}
-    return hashlib.sha256(
-        repr([(p, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(files)]).encode()
-    ).hexdigest()
+    states = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(files)]
+    return hashlib.sha256(repr(states).encode()).hexdigest()
 
 
 def _print_to(path: Path) -> None:
@@ -173,12 +172,12 @@ def _job(case: OnDisk, until: str = "run", say: Callable[[str | Coverage], None]
 
 
 def run_and_forget(backend: Backend, *args: Any, **kwargs: Any) -> list[tuple[Entries, float]]:
-    """As `run`, and then it holds no compiled model."""
+    """Run as `run` does, and then drop every compiled model."""
     try:
         return run(backend, *args, **kwargs)
     finally:
         _compiled.clear()
-        tell(Kept([]))
+        tell(KeptCompiles([]))
         return_freed_memory()
 
 
@@ -196,7 +195,7 @@ def run(
     except _FarEnough:
         return []
     finally:
-        tell(Kept(list(_compiled)))
+        tell(KeptCompiles(list(_compiled)))
     if until != "run":
         return []
     tell(StageBegun("run"))
@@ -254,10 +253,10 @@ def _run_watched(run: Run, names: list[str], case: OnDisk, watching: Watching) -
         return store.write({name: held}, path)[name]
 
     if isinstance(run, WatchedRun):
-        witness = Witness(watching.groups, save, lambda entries: tell(Seen(entries)))
+        witness = Witness(watching.groups, save, lambda entries: tell(SeenTensors(entries)))
         with contextlib.suppress(Exception):
             return witness.run(run, _feeds(case), names)
-    tell(Seen(None))
+    tell(SeenTensors(None))
     return None
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 
 def spell_out_convs(model: Any) -> Any:
-    """The converter fails on a Conv that leaves its defaults out. Returns whether there was one."""
+    """Write out each Conv's defaults, without which the converter fails. Returns whether any were missing."""
     import onnx
 
     ranks = {tensor.name: len(tensor.dims) for tensor in model.graph.initializer}
@@ -31,7 +31,7 @@ def spell_out_convs(model: Any) -> Any:
 
 
 def fit_ends(model: Any, shapes: Any) -> Any:
-    """The runtime needs static and used inputs, distinct outputs, and at least one kernel.
+    """Give the model static and used inputs, distinct outputs, and at least one kernel, as the runtime needs.
 
     Returns, for each original output, the input or output that holds it now, and its type.
     """
@@ -133,7 +133,7 @@ def convert_with_program(package: Any, folder: Any, optimize: Any, layout: Any) 
 
 
 def predict_with_library(library: Any, names: Any) -> Any:
-    """Through the C API: the `benchmark` program prints only the first values of an output."""
+    """Run the model through the C API: the `benchmark` program prints only the first values of an output."""
     import ctypes
 
     import numpy
@@ -142,7 +142,7 @@ def predict_with_library(library: Any, names: Any) -> Any:
     dtypes = {30: "?", 32: "i1", 33: "i2", 34: "i4", 35: "i8", 37: "u1", 38: "u2", 39: "u4", 40: "u8"}
     dtypes.update({42: "f2", 43: "f4", 44: "f8"})
 
-    class Tensors(ctypes.Structure):
+    class TensorList(ctypes.Structure):
         _fields_ = (("count", size), ("handles", ctypes.POINTER(pointer)))
 
     def call(name: Any, returns: Any, *arguments: Any) -> Any:
@@ -161,11 +161,11 @@ def predict_with_library(library: Any, names: Any) -> Any:
         handles = map(pointer, tensors.handles[: tensors.count])
         return [(call("MSTensorGetName", ctypes.c_char_p, tensor).decode(), memory_of(tensor)) for tensor in handles]
 
-    model, context, outputs = call("MSModelCreate", pointer), call("MSContextCreate", pointer), Tensors()
+    model, context, outputs = call("MSModelCreate", pointer), call("MSContextCreate", pointer), TensorList()
     call("MSContextAddDeviceInfo", None, context, call("MSDeviceInfoCreate", pointer, 0))  # the CPU
     if call("MSModelBuildFromFile", ctypes.c_int, model, b"model.ms", 0, context):
         raise RuntimeError("MSModelBuildFromFile failed")
-    inputs = call("MSModelGetInputs", Tensors, model)
+    inputs = call("MSModelGetInputs", TensorList, model)
     for name, memory in by_name(inputs):
         memory[...] = numpy.load(f"input_{names.index(name)}.npy")
     if call("MSModelPredict", ctypes.c_int, model, inputs, ctypes.byref(outputs), None, None):
@@ -175,7 +175,7 @@ def predict_with_library(library: Any, names: Any) -> Any:
 
 
 def infer(python: Any, folder: Any, names: Any, wanted: Any, layout: Any, feeds: Any, *predictor: Any) -> Any:
-    """MindSpore Lite holds int64 and float16 in 32 bits, so such outputs get their declared type back."""
+    """Run the converted model. It holds int64 and float16 in 32 bits, so such outputs get their declared type back."""
     import numpy as np
     import onnx
 

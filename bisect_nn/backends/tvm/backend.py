@@ -7,6 +7,7 @@ import re
 import runpy
 import sys
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -95,7 +96,7 @@ class Tvm(Backend):
         return None if self.is_symbolic or self.tuning else {**self.options, "dims": "symbolic"}
 
     def can_watch(self, op_types: Collection[str]) -> bool:
-        """The calls of a run are known ahead only without branches, and match the ops only without fusion."""
+        """Whether a run's calls are known ahead and match the ops, which takes no branches and no fusion."""
         is_plain = self.on_cpu and self.pipeline == "default" and not self.tuning and not self.is_symbolic
         return is_plain and "If" not in op_types
 
@@ -249,25 +250,23 @@ class Tvm(Backend):
         started: list[str] = []
 
         @tvm.instrument.pass_instrument
-        class Watch:
+        class NoteStarts:
             def run_before_pass(self, _module: Any, info: Any) -> None:
                 started.append(str(info.name))
 
         if self.file:
-            try:
-                with tvm.transform.PassContext(instruments=[Watch()]):
-                    self._own_passes()(module)
-            except Exception:  # a pass that fails is the last to have started
-                pass
+            # A pass that fails is the last to have started.
+            with suppress(Exception), tvm.transform.PassContext(instruments=[NoteStarts()]):
+                self._own_passes()(module)
         # The last comes first: earlier ones often only prepare the ground.
         fuses = bool(self.tuning) or self.pipeline == "fused" or not self.on_cpu
-        stock = TUNING_PASSES * bool(self.tuning) + FUSING_PASSES * fuses
+        stock = (TUNING_PASSES if self.tuning else ()) + (FUSING_PASSES if fuses else ())
         return [name for name in dict.fromkeys([*stock, *reversed(started)]) if name != "sequential"]
 
     def without(self, passes: Sequence[str]) -> tuple[Options, str]:
         how = f"tvm.transform.PassContext(disabled_pass={list(passes)})"
         options = {**self.options, "disable": "+".join([*self.disabled, *passes])}
-        return options, how + " for a pass in a Sequential; else remove its call" * bool(self.file)
+        return options, f"{how} for a pass in a Sequential; else remove its call" if self.file else how
 
     def without_records(self, lines: Collection[int], folder: Path) -> Options:
         tuning.copy_without(Path(self.options["tuning"]), lines, folder)

@@ -10,7 +10,7 @@ from onnx import defs, helper, version_converter
 from bisect_nn.commands.fix.arms import route_to
 from bisect_nn.commands.fix.known import Knowledge
 from bisect_nn.commands.fix.patch import Patch, Plan, WrongNodes, key_of, patched
-from bisect_nn.commands.fix.remedies import Cures, Remedy, places_of, remedies_inside, suspects_in
+from bisect_nn.commands.fix.remedies import Remedy, RemedyFinder, places_of, remedies_inside, suspects_in
 from bisect_nn.commands.fix.results import Change, Cost
 from bisect_nn.commands.fix.rewrites.table import OPENING
 from bisect_nn.commands.fix.trial import Cut, SliceTrial, growth
@@ -46,7 +46,7 @@ class CureTask:
 
 
 def sides_to_keep(finding: Finding, pair: Pair, keep: SideName | None) -> list[SideName]:
-    """The likelier first. The second counts only if both sides give its result once the op is rewritten."""
+    """The sides whose result may be kept, likelier first. The second counts only if a rewrite makes both give it."""
     if finding.mismatch.side:  # it gives no result, or no steady one
         return [other(finding.mismatch.side)]
     believed = [side for side in SIDES if pair.spec(side).name == pair.believed.spec.name]
@@ -54,7 +54,7 @@ def sides_to_keep(finding: Finding, pair: Pair, keep: SideName | None) -> list[S
         # The reference evaluator has mistakes too, and may have outvoted the believed side alone.
         is_in_a_kernel = finding.origin not in ("optimiser", "rewriter")
         is_doubtful = believed == [finding.blame] and is_in_a_kernel and keep != other(finding.blame)
-        return [other(finding.blame), *[finding.blame] * is_doubtful]
+        return [other(finding.blame), finding.blame] if is_doubtful else [other(finding.blame)]
     if keep or finding.blame == "both":
         return [keep] if keep else []
     return sorted(SIDES, key=lambda side: (side not in believed, pair.spec(side) != pair.believed.spec))
@@ -74,9 +74,8 @@ def note_on_choice(finding: Finding, pair: Pair, keep: SideName | None, kept: Si
 
 def _arithmetic_above(graph: Graph, place: Nodes, fed: set[str]) -> Nodes:
     """The nodes that work out the place's operands from shapes and constants, nearest first."""
-    static = {
-        i for i in graph.operators if graph.static.issuperset(graph.writes[i]) and fed.isdisjoint(graph.writes[i])
-    }
+    tensors = graph.static - fed
+    static = {i for i in graph.operators if tensors.issuperset(graph.writes[i])}
     return tuple(dict.fromkeys(i for node in place for i in graph.ancestors(node, static) if i not in place))
 
 
@@ -90,12 +89,12 @@ class CureRound:
 
     @property
     def plan(self) -> Plan:
-        """With the changes so far, also after a stop."""
+        """The plan with the changes so far, also after a stop."""
         model = self._model if self._opset is None else converted(self._model, self._opset) or self._model
         return self._plan if model is self._graph.model else replace(self._plan, graph=Graph(model, self._graph.folder))
 
     def cure(self, tasks: Sequence[CureTask]) -> None:
-        """In graph order, since a place's slice may hold an earlier place."""
+        """Cure each place of these findings in graph order, since a place's slice may hold an earlier place."""
         places = {
             (place, task): nodes
             for task in tasks
@@ -104,14 +103,14 @@ class CureRound:
         }
         for (place, task), nodes in sorted(places.items(), key=lambda item: item[0][0][-1]):
             self._on_step(len(place))
-            if not self._open(place):
+            if not self._unchanged(place):
                 task.is_tested = True
             elif trial := self._failing_trial(task, place, nodes):
                 is_random = not self._graph.random.isdisjoint(place)
                 if is_random or not (self._rewrite(task, trial, nodes) or self._convert(task, trial)):
                     self._tie(task, trial)
 
-    def _open(self, nodes: Sequence[int]) -> Nodes:
+    def _unchanged(self, nodes: Sequence[int]) -> Nodes:
         """Those that are still in the model as they were."""
         free = {key_of(node.output) for node in self._model.graph.node} - {patch.key for patch in self._patches}
         free -= self._plan.tied.keys()
@@ -147,7 +146,7 @@ class CureRound:
 
     def _rewrite(self, task: CureTask, trial: SliceTrial, nodes: Sequence[Node]) -> bool:
         finding, owner = task.finding, trial.place[0]
-        remedies = Cures(
+        remedies = RemedyFinder(
             self._knowledge,
             self._plan.pins,
             trial.pair,
@@ -157,7 +156,7 @@ class CureRound:
             first=task.winner,
         )
         inner = remedies_inside(remedies, owner, nodes) if nodes[0].inside else ()
-        offered = itertools.chain(inner, remedies.at(self._open(trial.place), self._open(trial.feeders)))
+        offered = itertools.chain(inner, remedies.at(self._unchanged(trial.place), self._unchanged(trial.feeders)))
         if best := self._best(task, trial, offered):
             remedy, kept = best
             task.winner, task.sides = remedy.rewrite.name, [kept]
@@ -176,9 +175,8 @@ class CureRound:
         cures: list[tuple[tuple[bool, bool], Remedy, SideName]] = []
         for remedy in remedies:
             # A pin is no cure for an error that only open dims bring.
-            if remedy.pins != self._plan.pins and (
-                task.pair.is_symbolic or (cures and cures[0][1].pins != remedy.pins)
-            ):
+            has_cheaper_cure = cures and cures[0][1].pins != remedy.pins
+            if remedy.pins != self._plan.pins and (task.pair.is_symbolic or has_cheaper_cure):
                 continue
             self._on_step(len(trial.place))
             case = trial.changed(remedy.patches, remedy.pins)
@@ -216,7 +214,7 @@ class CureRound:
         return False
 
     def _tie(self, task: CureTask, trial: SliceTrial) -> None:
-        right, nodes = task.sides[0], self._open(trial.place)
+        right, nodes = task.sides[0], self._unchanged(trial.place)
         keys = {i: key_of(self._graph.writes[i]) for i in nodes}
         alone = ((i,) for i in suspects_in(nodes) if len(nodes) > 1 and trial.is_cured_by_tying([keys[i]], right))
         chosen, task.sides = next(alone, nodes), [right]
@@ -244,13 +242,13 @@ class CureRound:
 
 def other_opsets(node: onnx.NodeProto, opset: int) -> list[int]:
     """A few opsets in which the op has another definition, later ones first."""
-    versions = {
-        s.since_version for s in defs.get_all_schemas_with_history() if (s.domain, s.name) == ("", node.op_type)
-    }
+    schemas = defs.get_all_schemas_with_history()
+    versions = {s.since_version for s in schemas if (s.domain, s.name) == ("", node.op_type)}
     own = max((version for version in versions if version <= opset), default=0)
     later = sorted(version for version in versions if version > opset)
     common = [COMMON_OPSET] if later and later[0] < COMMON_OPSET else []
-    return list(dict.fromkeys([*later[:2], *common, *[own - 1] * (own > max(min(versions, default=0), 7))]))
+    earlier = [own - 1] if own > max(min(versions, default=0), 7) else []
+    return list(dict.fromkeys([*later[:2], *common, *earlier]))
 
 
 def _changed_in_opset_13(node: onnx.NodeProto) -> bool:
@@ -260,7 +258,7 @@ def _changed_in_opset_13(node: onnx.NodeProto) -> bool:
 
 
 def converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto | None:
-    """The converter rebuilds the whole model and drops what it does not know, so only its nodes are taken."""
+    """The model at another opset, or None. Only the converter's nodes are taken: it drops what it does not know."""
     try:
         new = version_converter.convert_version(model, opset).graph
     except (*INVALID, version_converter.ConvertError):
@@ -275,8 +273,7 @@ def converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto | None:
         if not node.metadata_props and key_of(node.output) in old:
             node.metadata_props.extend(old[key_of(node.output)].metadata_props)
     graph, had = result.graph, {tensor.name for tensor in model.graph.initializer}
-    del graph.node[:]
-    graph.node.extend(new.node)
+    walk.refill(graph.node, new.node)
     graph.initializer.extend(tensor for tensor in new.initializer if tensor.name not in had)
     for entry in result.opset_import:
         entry.version = opset if entry.domain in ("", "ai.onnx") else entry.version

@@ -26,6 +26,7 @@ from bisect_nn.onnx_search.probe.pair import Outputs, Pair
 from bisect_nn.onnx_search.probe.timing import seconds_per_run
 
 Feeds = Mapping[str, LazyValue]
+Tied = Mapping[str, SideName]  # by a node's key, the side that must run it
 _TURNS: tuple[Home, ...] = ("both", "a", "b")
 # To save a part, this many nodes may join the tied ones, unless they are where a model spends its time.
 MOST_TIED_NODES = 16
@@ -43,13 +44,8 @@ class Piece:
         return list(Graph(self.model, Path()).inputs)
 
 
-def split_fewest(
-    graph: Graph,
-    tied: Mapping[str, SideName],
-    values: Mapping[str, LazyValue],
-    known: Callable[[], Known] | None = None,
-) -> list[Piece]:
-    """As `split`, but a few light nodes join the tied ones where that saves a part."""
+def split_fewest(graph: Graph, tied: Tied, values: Feeds, known: Callable[[], Known] | None = None) -> list[Piece]:
+    """Cut the model into parts as `split` does, but let a few light nodes join the tied ones to save a part."""
     homes = _homes(graph, tied)
     while fewer := _with_a_part_less(graph, homes):
         homes = fewer
@@ -57,7 +53,7 @@ def split_fewest(
     return split(graph, moved, values, known)
 
 
-def _homes(graph: Graph, tied: Mapping[str, SideName]) -> list[Home]:
+def _homes(graph: Graph, tied: Tied) -> list[Home]:
     return [tied.get(key_of(names), "both") for names in graph.writes]
 
 
@@ -75,11 +71,8 @@ def _with_a_part_less(graph: Graph, homes: Sequence[Home]) -> list[Home] | None:
         needed = set(graph.all_ancestors(later)).intersection(own) if k + 1 < len(groups) else set(own)
         moved = [neighbour if i in needed else home for i, home in enumerate(homes)]
         is_light = not any(_is_heavy(graph.nodes[i]) for i in needed)
-        if (
-            is_light
-            and len(moved) - moved.count("both") <= MOST_TIED_NODES
-            and len(_groups(graph, moved)) < len(groups)
-        ):
+        are_few = len(moved) - moved.count("both") <= MOST_TIED_NODES
+        if is_light and are_few and len(_groups(graph, moved)) < len(groups):
             return moved
     return None
 
@@ -99,13 +92,8 @@ def _groups(graph: Graph, homes: Sequence[Home]) -> list[tuple[Home, list[int]]]
     return min(map(in_turns, permutations(_TURNS)), key=len)
 
 
-def split(
-    graph: Graph,
-    tied: Mapping[str, SideName],
-    values: Mapping[str, LazyValue],
-    known: Callable[[], Known] | None = None,
-) -> list[Piece]:
-    """`values` gives the types at the cuts. With `known`, a size that may vary is declared as dynamic."""
+def split(graph: Graph, tied: Tied, values: Feeds, known: Callable[[], Known] | None = None) -> list[Piece]:
+    """Cut the model into parts, typed at the cuts by `values`. With `known`, a size that may vary is dynamic."""
     homes = _homes(graph, tied)
     if set(homes) <= {"both"}:
         return [Piece(whole(graph, values).model, "both")]
@@ -127,20 +115,15 @@ def _shape_arithmetic(graph: Graph, homes: Sequence[Home]) -> set[int]:
     """Each part gets its own copy of these, since a compiler cannot take a shape or an axis as an input."""
     shared: set[int] = set()
     for i, node in enumerate(graph.nodes):
-        follows = node.op_type in ops.READS_SHAPE_ONLY or (
-            graph.static.issuperset(graph.writes[i]) and shared.issuperset(graph.parents(i))
-        )
+        is_derived = graph.static.issuperset(graph.writes[i]) and shared.issuperset(graph.parents(i))
+        follows = node.op_type in ops.READS_SHAPE_ONLY or is_derived
         if follows and homes[i] == "both" and graph.output_names.isdisjoint(graph.writes[i]):
             shared.add(i)
     return shared
 
 
 def _piece(
-    graph: Graph,
-    nodes: set[int],
-    outputs: list[str],
-    values: Mapping[str, LazyValue],
-    known: Callable[[], Known] | None,
+    graph: Graph, nodes: set[int], outputs: list[str], values: Feeds, known: Callable[[], Known] | None
 ) -> onnx.ModelProto:
     computed = {name for name, i in graph.producer.items() if i not in graph.literals}
     model = cut(graph, nodes, values, outputs, fed=computed).model
@@ -156,7 +139,7 @@ def _piece(
 
 
 def declare_dims(entries: Iterable[onnx.ValueInfoProto], model: onnx.ModelProto, known: Known) -> None:
-    """Of a cut model's inputs or outputs. Sizes that are equal get one name, and a sum of others is written as that."""
+    """Declare the dims of a cut model's inputs or outputs. Equal sizes get one name, and a sum is written out."""
     plain = {n for entry in model.graph.input for n in known.dims(entry.name) or () if _is_one_size(n)}
     names: dict[Length, str] = {}
 
@@ -214,7 +197,7 @@ class Program:
         return [_seeded(piece.model) for piece in self.pieces]
 
     def run(self, side: SideName, feeds: Feeds) -> ProgramRun:
-        """Parts that are not tied to a side run on `side`."""
+        """Run the parts in order. Those that are not tied to a side run on `side`."""
         ran = ProgramRun(dict(feeds))
         for piece, seeded in zip(self.pieces, self._seeded, strict=True):
             spec = self.pair.spec(side if piece.home == "both" else piece.home)
@@ -229,7 +212,7 @@ class Program:
         return ran
 
     def seconds(self, side: SideName, feeds: Feeds) -> float | None:
-        """Of one run. None when it fails."""
+        """The time of one run. None when it fails."""
         ran = self.run(side, feeds)
         return None if ran.failure else sum(seconds_per_run(self.pair.runner, *step) or 0 for step in ran.steps)
 

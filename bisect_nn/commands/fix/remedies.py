@@ -40,7 +40,7 @@ class Remedy:
 
 
 @dataclass(frozen=True)
-class Cures:
+class RemedyFinder:
     knowledge: Knowledge
     spent: Pins  # dims that are pinned already
     pair: Pair
@@ -51,7 +51,7 @@ class Cures:
     _met_open_size: set[tuple[Rewrite, Nodes]] = field(default_factory=set, init=False)
 
     def at(self, place: Nodes, feeders: Nodes = ()) -> Iterator[Remedy]:
-        """Those that need another dim pinned come last, fewest dims first."""
+        """The remedies for one place. Those that need another dim pinned come last, fewest dims first."""
         costly, choices = [], sorted(self._choices(place, feeders), key=lambda choice: choice[0].name != self.first)
         for rewrite, nodes in choices:
             if remedy := self.build(rewrite, nodes):
@@ -95,7 +95,8 @@ class Cures:
                 log.write(f"bisect-nn: the rewrite {rewrite.name} could not be built:\n{traceback.format_exc()}")
             return None
         finally:
-            self._met_open_size.update([(rewrite, nodes)] * any(site.met_open_size for site in sites))
+            if any(site.met_open_size for site in sites):
+                self._met_open_size.add((rewrite, nodes))
         allowed = max(LEAST_ALLOWED_BYTES, sum(map(weights.length, graph.initializers.values())) // 4)
         if sum(patch.bytes for patch in patches) > allowed:
             return None
@@ -107,10 +108,8 @@ class Cures:
     def _evaluate(self, index: int, first: np.ndarray) -> np.ndarray:
         graph = self.knowledge.graph
         source, result = graph.nodes[index].input[0], graph.nodes[index].output[0]
-        ran = self.pair.run(
-            self.right,
-            cut(graph, [index], {**self.knowledge.values, source: first}, [result], [source], typed_outputs=False),
-        )
+        case = cut(graph, [index], {**self.knowledge.values, source: first}, [result], [source], typed_outputs=False)
+        ran = self.pair.run(self.right, case)
         require(ran.failure is None)
         return fetch_tensor(ran.outputs[result])
 
@@ -120,7 +119,7 @@ def suspects_in(chain: Sequence[int]) -> Nodes:
 
 
 def places_of(graph: Graph, nodes: Sequence[Node]) -> Iterator[Nodes]:
-    """For nodes inside a body, each node of this graph that holds or calls it."""
+    """Where these nodes stand in the graph. For nodes inside a body, that is each node that holds or calls it."""
     if len(nodes[0].inside) <= len(graph.inside):
         if all(key_of(node.outputs) in graph.producer for node in nodes):
             yield tuple(sorted(graph.producer[key_of(node.outputs)] for node in nodes))
@@ -131,7 +130,7 @@ def places_of(graph: Graph, nodes: Sequence[Node]) -> Iterator[Nodes]:
             yield (i,)
 
 
-def remedies_inside(outer: Cures, index: int, nodes: Sequence[Node]) -> Iterator[Remedy]:
+def remedies_inside(outer: RemedyFinder, index: int, nodes: Sequence[Node]) -> Iterator[Remedy]:
     graph, pair = outer.knowledge.graph, outer.pair
     owner = graph.nodes[index]
     # With no step to run, a loop gives its first iteration only.
@@ -153,8 +152,7 @@ def _with_captures_fed(opened: Graph, feeds: Feeds, outer: Graph) -> tuple[Graph
     """An opened body holds captures that follow from shapes as constants, which they are at one size only."""
     model, names = walk.copy_of(opened.model), (opened.initializers.keys() & outer.consumers.keys()) - outer.constant
     fed = {name: opened.literal_value(name) for name in sorted(names)}
-    del model.graph.initializer[:]
-    model.graph.initializer.extend(tensor for name, tensor in opened.initializers.items() if name not in fed)
+    walk.refill(model.graph.initializer, [tensor for name, tensor in opened.initializers.items() if name not in fed])
     model.graph.input.extend(declare(name, value) for name, value in fed.items())
     return Graph(model, opened.folder, opened.inside), {**feeds, **fed}
 

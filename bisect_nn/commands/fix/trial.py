@@ -79,18 +79,16 @@ class SliceTrial:
         return allowed[0]
 
     def holds_at_extremes(self, case: Case, kept: SideName) -> bool:
-        """A change that is exact can still leave a runtime's fault in place at large values, such as an overflow."""
+        """Whether the change holds at large values too. An exact one can still leave an overflow in place."""
         if not (names := self._scalable_inputs()):
             return True
-        feeds = extreme(case.feeds, names)
-        before = self.pair.run(kept, replace(self.case, feeds=feeds))
+        original = replace(self.case, feeds=extreme(case.feeds, names))
+        before = self.pair.run(kept, original)
         if before.failure or not is_finite(before.outputs):
             return True
         pair = replace(self.pair, tolerance=replace(self.pair.tolerance, by_parts=False).times(MARGIN_AT_EXTREMES))
-        results = (pair.run(side, replace(case, feeds=feeds)) for side in SIDES)
-        return all(
-            r.runs and matches(replace(self.case, feeds=feeds), before.outputs, r.outputs, pair) for r in results
-        )
+        results = (pair.run(side, replace(case, feeds=original.feeds)) for side in SIDES)
+        return all(result.runs and matches(original, before.outputs, result.outputs, pair) for result in results)
 
     def _scalable_inputs(self) -> list[str]:
         """None where a value may be a size or a number of steps."""
@@ -125,7 +123,7 @@ class SliceTrial:
         return {side: self._seconds(side, case) - self._seconds(side, self.case) for side in SIDES if self.ran_on(side)}
 
     def seconds_of_moving(self, right: SideName) -> dict[SideName, float]:
-        """What it adds to run the place on the right side in place of the other."""
+        """The time that it adds to run the place on the right side in place of the other."""
         wrong = other(right)
         if not self.ran_on(wrong):
             return {}

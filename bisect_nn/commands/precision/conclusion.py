@@ -11,7 +11,7 @@ from bisect_nn.commands.precision.halves import HalfNodes
 from bisect_nn.commands.precision.int8 import Int8
 from bisect_nn.commands.precision.ranking import PRODUCTS, Suspect, explain, shape_of, terms_summed
 from bisect_nn.commands.precision.request import TITLES
-from bisect_nn.commands.precision.results import KeptNode, MixedModel, Point, Samples
+from bisect_nn.commands.precision.results import KeptNode, MixedModel, Samples, TriedModel
 from bisect_nn.commands.precision.search import NOTHING, KeepSearch
 from bisect_nn.commands.precision.trials import KeepTrial
 from bisect_nn.core.errors import listing
@@ -46,7 +46,7 @@ def describe(base: MixedModel, search: KeepSearch, trial: KeepTrial, generated: 
         error_on_b=max(trial.errors_on_b.values()),
         plain_error=plain.error(split.examples) if plain and plain.errors else None,
         minimal=trial is search.found
-        and not any(d and d.has_failure("timeout") for d in _drops(search, trial).values()),
+        and not any(d and d.has_failure("timeout") for d in _trials_without_each(search, trial).values()),
         kept=kept,
         candidates=len(conversion.candidates) + len(conversion.fixed),
         outputs=search.real.yardstick.qualities(runs) if runs else (),
@@ -63,14 +63,14 @@ def describe(base: MixedModel, search: KeepSearch, trial: KeepTrial, generated: 
         quantize_dynamic=arguments if base.to == "int8-dynamic" else None,
         recipes=tuple(search.recipes),
         narrow_arithmetic=narrow_arithmetic(graph, narrow, search.values, search.ranges.extremes.keys()),
-        trials=tuple(_points(search, trial)),
+        trials=tuple(_tried_models(search, trial)),
     )
 
 
 def narrow_arithmetic(
     graph: Graph, narrow: Collection[str], values: Mapping[str, LazyValue], floats: Collection[str]
 ) -> float:
-    """The share of the multiply-adds. An op that is no product counts one for each element."""
+    """The share of the multiply-adds that is narrow. An op that is no product counts one for each element."""
     work = {}
     for i, node in enumerate(graph.nodes):
         if graph.writes[i] and graph.writes[i][0] in floats and graph.writes[i][0] not in graph.static:
@@ -80,21 +80,21 @@ def narrow_arithmetic(
 
 
 def narrow_weights(model: onnx.ModelProto) -> float | None:
-    """The share of the stored values, apart from scales and zero points. None when it stores none."""
+    """The share of the stored values that is narrow, apart from scales and zero points. None if it stores none."""
     settings = {name for node in model.graph.node for name in node.input[_FIRST_SETTING.get(node.op_type, 99) :]}
     tensors = [t for t in walk.tensors(model) if t.name not in settings and t.data_type in (*_NARROW, t.FLOAT)]
     total = sum(math.prod(tensor.dims) for tensor in tensors)
     return sum(math.prod(tensor.dims) for tensor in tensors if tensor.data_type in _NARROW) / total if total else None
 
 
-def _drops(search: KeepSearch, trial: KeepTrial) -> dict[str, KeepTrial | None]:
+def _trials_without_each(search: KeepSearch, trial: KeepTrial) -> dict[str, KeepTrial | None]:
     """For each kept node, the trial without it."""
     known = (search.proof or search.real).trials | search.real.trials
     return {name: known.get((trial.conversion, trial.keep - {name})) for name in trial.keep}
 
 
 def _kept_nodes(search: KeepSearch, trial: KeepTrial) -> Iterator[KeptNode]:
-    conversion, graph, drops = trial.conversion, trial.conversion.graph, _drops(search, trial)
+    conversion, graph, drops = trial.conversion, trial.conversion.graph, _trials_without_each(search, trial)
     for i, node in enumerate(graph.nodes):
         if node.name in conversion.fixed:
             yield KeptNode(graph.describe([i])[0], *conversion.fixed[node.name], None, None)
@@ -106,7 +106,7 @@ def _kept_nodes(search: KeepSearch, trial: KeepTrial) -> Iterator[KeptNode]:
             yield KeptNode(graph.describe([i])[0], cause, why, suspect.error_alone, if_dropped)
 
 
-def _points(search: KeepSearch, result: KeepTrial) -> Iterator[Point]:
+def _tried_models(search: KeepSearch, result: KeepTrial) -> Iterator[TriedModel]:
     """The trials with the result's recipe."""
     recipe = result.conversion.recipe, result.conversion.weights_only
     for judge in filter(None, (search.stand_in, search.real)):
@@ -114,7 +114,8 @@ def _points(search: KeepSearch, result: KeepTrial) -> Iterator[Point]:
             if trial.errors and (trial.conversion.recipe, trial.conversion.weights_only) == recipe:
                 error = trial.error(search.split.examples)
                 is_partial = error > search.limit and not trial.has_run(search.searched)
-                yield Point(len(trial.keep) + len(trial.conversion.fixed), error, is_partial, judge is not search.real)
+                kept = len(trial.keep) + len(trial.conversion.fixed)
+                yield TriedModel(kept, error, is_partial, judge is not search.real)
 
 
 def why_unmet(result: MixedModel, search: KeepSearch, trial: KeepTrial, float32_error: float | None) -> str | None:
@@ -142,19 +143,19 @@ def _why_missed(result: MixedModel, search: KeepSearch, trial: KeepTrial, float3
     if trial.failure:
         return f"{b} cannot run any converted model that was tried. It says: {trial.failure[-300:]}"
     inexact = [q.name for q in result.outputs if q.error == 1 and q.cosine_similarity is None and not result.metric]
-    whole = f" {listing(inexact, most=3)} must match exactly, since it holds no floats." * bool(inexact)
+    whole = f" {listing(inexact, most=3)} must match exactly, since it holds no floats." if inexact else ""
+    metric = "" if result.metric else " or measure your task with --metric"
     return (
         f"Every model tried misses the limit unless all of it is float32, and the best errs by {number(result.error)}."
-        f"{whole} Raise --max-error{' or measure your task with --metric' * (not result.metric)}{_others(result)}."
+        f"{whole} Raise --max-error{metric}{_other_formats(result)}."
     )
 
 
-def _others(result: MixedModel) -> str:
+def _other_formats(result: MixedModel) -> str:
     flags = {"int8": ["--to int8-dynamic"], "int8-dynamic": ["--to int8 --weights-only"]}.get(result.to, [])
-    flags += ["--weights-only"] * (
-        result.to != "int8-dynamic" and not result.weights_only and result.narrow_weights is not None
-    )
-    return f", or try {' or '.join(flags)}" * bool(flags)
+    if result.to != "int8-dynamic" and not result.weights_only and result.narrow_weights is not None:
+        flags.append("--weights-only")
+    return f", or try {' or '.join(flags)}" if flags else ""
 
 
 def warnings(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterator[str]:
@@ -164,7 +165,7 @@ def warnings(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterat
         yield "The result is nearly all float32, so it gains little. A higher --max-error would convert more."
     if not result.bytes.is_gain and not result.seconds.is_gain:
         speed = f"no faster on {b}" if result.seconds.after and result.seconds.before else "its speed was not measured"
-        yield f"It is no smaller, and {speed}. Keep the float32 model{_others(result)}."
+        yield f"It is no smaller, and {speed}. Keep the float32 model{_other_formats(result)}."
     if result.weights_only and not search.request.weights_only:
         yield f"{b} cannot compute in {TITLES[result.to]}, so only the weights are stored that way."
     if all(run.coverage.untested for run in trial.results.values()):
@@ -186,11 +187,11 @@ def warnings(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterat
 
 
 def notes(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterator[str]:
-    spec, yardstick, examples = search.real.spec, search.real.yardstick, search.split.examples
-    for name, mask in list(yardstick.padded.items())[:1]:
-        others = f" and {len(yardstick.padded) - 1} more" * (len(yardstick.padded) > 1)
+    spec, error_measure, examples = search.real.spec, search.real.yardstick, search.split.examples
+    for name, mask in list(error_measure.padded.items())[:1]:
+        others = f" and {len(error_measure.padded) - 1} more" if len(error_measure.padded) > 1 else ""
         yield f"Padding, where '{mask}' is 0, is left out of the figures for '{name}'{others}."
-    for (name, axis, _), scales in list(yardstick.parts.items())[: 0 if yardstick.metric else 3]:
+    for (name, axis, _), scales in list(error_measure.parts.items())[: 0 if error_measure.metric else 3]:
         least = number(scales.min())
         yield f"Along axis {axis}, '{name}' has parts as small as {least}. Each has its own relative error."
     is_hidden = isinstance(trial.conversion, HalfNodes) and (plain := search.real.trials[search.plain, NOTHING]).errors

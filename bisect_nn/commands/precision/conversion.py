@@ -68,7 +68,7 @@ class Conversion(ABC):
 
     @abstractmethod
     def convert(self, graph: Graph, keep: Collection[str]) -> Case:
-        """`graph` is the model, or holds copies of its nodes. The case has no feeds, and lasts until the next call."""
+        """Convert the model, or a graph with copies of its nodes. The case has no feeds, and lasts to the next call."""
 
 
 @dataclass(frozen=True)
@@ -142,10 +142,8 @@ def _store_constants(model: onnx.ModelProto) -> None:
         if tensor.float_data:  # only raw bytes move to a file
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
     stored = {tensor.name for tensor in graph.initializer}
-    inputs = [entry for entry in graph.input if entry.name not in stored]
     walk.set_nodes(graph, kept)
-    del graph.input[:]
-    graph.input.extend(inputs)
+    walk.refill(graph.input, [entry for entry in graph.input if entry.name not in stored])
     model.ir_version = max(model.ir_version, 4)  # IR 3 lists every weight as an input
 
 
@@ -178,7 +176,7 @@ def fresh_name(wanted: str, taken: set[str]) -> str:
 
 
 def names_in(graph: Graph) -> set[str]:
-    """Of nodes and tensors, also inside bodies."""
+    """The names of all nodes and tensors, also inside bodies."""
     nodes = list(walk.nested_nodes(graph.nodes))
     graphs = [graph.model.graph, *(body for node in nodes for body in walk.subgraphs(node))]
     names = {name for node in nodes for name in (node.name, *node.input, *node.output)}
@@ -190,20 +188,15 @@ def original_name(tensor: str) -> str:
 
 
 def drop_unused(model: onnx.ModelProto) -> None:
-    """The nodes must be in order."""
-    graph, needed, nodes = model.graph, {entry.name for entry in model.graph.output}, []
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            nodes.append(node)
-            needed.update(walk.reads(node))
-    stored = [tensor for tensor in graph.initializer if tensor.name in needed]
-    walk.set_nodes(graph, nodes[::-1])
-    del graph.initializer[:]
-    graph.initializer.extend(stored)
+    """Remove the nodes and weights that no output needs. The nodes must be in order."""
+    graph, outputs = model.graph, {entry.name for entry in model.graph.output}
+    walk.set_nodes(graph, walk.needed_nodes(graph.node, outputs))
+    needed = outputs.union(*map(walk.reads, graph.node))
+    walk.refill(graph.initializer, [tensor for tensor in graph.initializer if tensor.name in needed])
 
 
 def rename_reads(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
-    """Its bodies' captures too."""
+    """Rename a node's inputs, and its bodies' captures too."""
     node.input[:] = [names.get(name, name) for name in node.input]
     for body in walk.subgraphs(node):
         captured = {name: names[name] for name in walk.captures(body) if name in names}

@@ -38,7 +38,7 @@ class Half:
     one_rounding: float  # a little over the root mean square of its relative error
 
     def values(self, x: np.ndarray) -> np.ndarray:
-        """Finite values stay finite, and values other than zero stay so."""
+        """Round to this format. Finite values stay finite, and values other than zero stay so."""
         least = self.least_normal * self.one_rounding * 4
         inside = np.copysign(np.abs(x).clip(np.float32(least), np.float32(self.largest)), x)
         return np.where(np.isfinite(x) & (x != 0), inside, x).astype(helper.tensor_dtype_to_np_dtype(self.element))
@@ -112,10 +112,8 @@ class HalfNodes(HalfConversion):
                 peak, end = f"{ranges.peak(close):.3g}", f"{half.name} ends at {half.largest:.5g}"
                 self.fixed[node.name] = "overflow", f"'{close}' reaches {peak} on the samples, and {end}"
             elif any(map(self.is_float32, tensors)):
-                op_type = self._lacks_half(node)
-                self.offer(
-                    node.name, op_type and f"ONNX's {op_type} needs float32 in opset {walk.opset_of(graph.model)}"
-                )
+                op_type, opset = self._lacks_half(node), walk.opset_of(graph.model)
+                self.offer(node.name, op_type and f"ONNX's {op_type} needs float32 in opset {opset}")
         self.typed_bodies: dict[str, onnx.NodeProto] = {}
         if any(map(walk.subgraphs, graph.nodes)):
             inferred = onnx.shape_inference.infer_shapes(graph.model).graph.node
@@ -130,7 +128,7 @@ class HalfNodes(HalfConversion):
         return tensor in ranges and ranges.peak(tensor) <= self.half.largest < ranges.likely_peak(tensor)
 
     def takes_half(self, node: onnx.NodeProto, slot: int, is_output: bool = False) -> bool:
-        """An op that ONNX does not define is left to the backend to refuse."""
+        """Whether this slot takes 16 bits. An op that ONNX does not define is left to the backend to refuse."""
         schema = ops.schema_of(node, self.graph.model)
         if schema is None:
             return True

@@ -32,7 +32,7 @@ _POLL_SECONDS, _CLOSE_SECONDS, _START_SECONDS = 0.2, 5, 600
 
 
 class Local:
-    """`slots` threads may call `run` at once. Each gets a child of its own, warm if one is idle."""
+    """This machine. `slots` threads may call `run` at once. Each gets a child of its own, warm if one is idle."""
 
     def __init__(self, jobs_each: int, memory: int, slots: int = 1) -> None:
         self.jobs_each, self.memory, self.slots = jobs_each, memory or default_memory(), slots
@@ -44,7 +44,7 @@ class Local:
         return [self._call(_START_SECONDS, installed, a, b)]
 
     def run(self, work: Work[P, T], folder: Path, settings: Settings, *args: P.args, **kwargs: P.kwargs) -> T:
-        """`folder` holds what the work reads, and gets what it writes. Raises UsageError when there is no result."""
+        """Do the work in a child, on the files in `folder`. Raises UsageError when there is no result."""
         return self._call(settings.budget or _START_SECONDS, work, folder, settings, *args, **kwargs)
 
     def _call(self, budget: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -186,10 +186,9 @@ class Cluster:
         return future.result()
 
     def installed(self, a: str, b: str) -> list[Builds]:
+        ask = partial(self.client.run, _installed_on_worker, *self._this_run, a, b, on_error="return")
         try:
-            replies = self._call(
-                lambda: self.client.run(_installed_on_worker, *self._this_run, a, b, on_error="return")
-            )
+            replies = self._call(ask)
         except OSError:
             raise Stopped("the Dask scheduler has gone") from None
         # A worker that has just died says nothing about the others.
@@ -197,11 +196,11 @@ class Cluster:
         if not replies:
             raise Stopped("the last Dask worker has gone")
         self._agreed = next(iter(replies.values()))
-        if len(set(map(_said, replies.values()))) > 1:
-            each = "; ".join(f"{address} has {_said(what)}" for address, what in sorted(replies.items()))
+        if len(set(map(_reply_text, replies.values()))) > 1:
+            each = "; ".join(f"{address} has {_reply_text(what)}" for address, what in sorted(replies.items()))
             raise UsageError(f"The workers must have the same versions of bisect-nn and both backends: {each}.")
         if isinstance(self._agreed, BaseException):
-            raise UsageError(_said(self._agreed))
+            raise UsageError(_reply_text(self._agreed))
         return list(replies.values())
 
     def run(self, work: Work[P, T], folder: Path, settings: Settings, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -222,7 +221,7 @@ class Cluster:
             wait([self._scope.start(step)], _CLOSE_SECONDS)
 
 
-def _said(reply: Builds | BaseException) -> str:
+def _reply_text(reply: Builds | BaseException) -> str:
     if isinstance(reply, BaseException):
         return str(reply) if isinstance(reply, UsageError) else repr(reply)
     return "bisect-nn {} with {} and {}".format(*reply.versions)

@@ -35,11 +35,11 @@ class Stale:
     @property
     def sentence(self) -> str:
         named = "; ".join(f"{name!r} {fault}" for name, fault in list(self.wrong.items())[:MOST_NAMED])
-        more = f"; and {len(self.wrong) - MOST_NAMED} more" * (len(self.wrong) > MOST_NAMED)
+        more = f"; and {len(self.wrong) - MOST_NAMED} more" if len(self.wrong) > MOST_NAMED else ""
         return f"The model's own value_info is at fault, and neither backend: {named}{more}."
 
     def diagnosis(self, graph: Graph, pair: Pair) -> Diagnosis:
-        """Its case is the whole model, since a slice is annotated anew."""
+        """The diagnosis that blames the annotations. Its case is the whole model, since a slice is annotated anew."""
         places = tuple(dict.fromkeys(graph.describe([graph.producer[name]]) for name in self.wrong))
         gone = "the whole model agrees" if self.without.agrees else "this symptom goes, and the sides differ otherwise"
         effect = Effect(True, f"A runtime trusts these annotations. Without them {gone}.")
@@ -53,7 +53,7 @@ class Stale:
         return Diagnosis(cause, evidence, unshrunk, original.case, None, None, None, (), name, is_final=True)
 
     def ledger_with(self, causes: Sequence[Settled]) -> Ledger:
-        """In place of the search's own, which the annotations misled."""
+        """A ledger with these causes, in place of the search's own, which the annotations misled."""
         ledger = Ledger(causes[-1].graph)
         ledger.symptom, ledger.causes = self.whole, list(causes)
         if self.without.agrees:
@@ -64,7 +64,7 @@ class Stale:
 
 
 def find_stale(whole: Outcome, pair: Pair) -> Stale | None:
-    """Both must hold: this run contradicts the annotations, and the symptom goes with them."""
+    """The annotations that this run contradicts, if the symptom goes with them."""
     graph = whole.case.model.graph
     order = {name: k for k, node in enumerate(graph.node) for name in node.output}
     entries = [e for e in (*graph.value_info, *graph.output) if e.name in order and e.type.HasField("tensor_type")]
@@ -83,8 +83,7 @@ def find_stale(whole: Outcome, pair: Pair) -> Stale | None:
 def _unannotated(case: Case, names: Collection[str], shapes: Mapping[str, list[int]]) -> Case:
     """An output keeps its type, and gets the rank in `shapes`, which ONNX's checker asks for."""
     model = walk.copy_of(case.model)
-    del model.graph.value_info[:]
-    model.graph.value_info.extend(entry for entry in case.model.graph.value_info if entry.name not in names)
+    walk.refill(model.graph.value_info, [entry for entry in case.model.graph.value_info if entry.name not in names])
     for entry in model.graph.output:
         if entry.name in names:
             dims = [None] * len(shapes[entry.name]) if entry.name in shapes else None
@@ -97,9 +96,8 @@ def _contradicted(
 ) -> Iterator[tuple[str, str]]:
     inferred: dict[str, int] = {}
     with suppress(onnx.shape_inference.InferenceError):
-        inferred = {
-            e.name: e.type.tensor_type.elem_type for e in onnx.shape_inference.infer_shapes(bare.model).graph.value_info
-        }
+        typed = onnx.shape_inference.infer_shapes(bare.model).graph.value_info
+        inferred = {entry.name: entry.type.tensor_type.elem_type for entry in typed}
     sizes = {  # of the named dims
         dim.dim_param: size
         for entry in bare.model.graph.input
@@ -112,7 +110,7 @@ def _contradicted(
             said, true = (onnx.TensorProto.DataType.Name(t).lower() for t in (declared.elem_type, inferred[name]))
             yield name, f"is declared {said}, and is {true}"
         elif name in shapes and declared.HasField("shape") and not _fits(declared.shape, shapes[name], sizes):
-            dims = ", ".join(_written(dim, sizes) for dim in declared.shape.dim)
+            dims = ", ".join(_dim_text(dim, sizes) for dim in declared.shape.dim)
             yield name, f"is declared [{dims}], and is {shapes[name]}"
 
 
@@ -134,7 +132,7 @@ def _fits(declared: onnx.TensorShapeProto, shape: list[int], sizes: dict[str, in
     )
 
 
-def _written(dim: onnx.TensorShapeProto.Dimension, sizes: Mapping[str, int]) -> str:
+def _dim_text(dim: onnx.TensorShapeProto.Dimension, sizes: Mapping[str, int]) -> str:
     if dim.dim_param:
         return f"{dim.dim_param}={sizes[dim.dim_param]}" if dim.dim_param in sizes else dim.dim_param
     return str(dim.dim_value) if dim.HasField("dim_value") else "?"

@@ -25,7 +25,7 @@ BadRecords = tuple[SideName, tuple[int, ...]]  # lines of one kernel's records, 
 
 
 class Remedies:
-    """`whole` is the run of the user's model. After a stop it says what needs no further run."""
+    """What cures the findings, tried on `whole`, the model's run. After a stop it says what needs no further run."""
 
     def __init__(self, whole: Outcome, pair: Pair) -> None:
         self._whole, self._pair = whole, pair
@@ -33,7 +33,7 @@ class Remedies:
         self._switches: dict[tuple[SideName, str], Pair] = {}
 
     def explained(self, finding: Finding, diagnosis: Diagnosis) -> Finding:
-        """A compiler numbers kernels as it meets them, so a slice's names are not the model's."""
+        """The finding with notes on its cures. They name the model's kernels, which a slice numbers otherwise."""
         evidence, notes = diagnosis.evidence, list[str]()
         for side, result in evidence.original.results.items():
             if not result.coverage.records:
@@ -45,7 +45,7 @@ class Remedies:
                     for outcome in _at_each_place(finding, diagnosis):
                         bad |= dict.fromkeys(self._bad_records(outcome, side))
             self._bad += [(side, lines) for lines in bad]
-            notes += [f"{self._kernel_with(side, lines[0])} {_removal(lines)}" for lines in bad]
+            notes += [f"{self._kernel_with(side, lines[0])} {_removal_sentence(lines)}" for lines in bad]
             notes += [] if bad else [self._kernel_with(side, lines[0]) for lines in result.coverage.records.values()]
         if evidence.origin.switch:
             side, switch = evidence.origin.switch
@@ -77,13 +77,13 @@ class Remedies:
         return f"{subject} takes the tuning record on line {line} of the database."
 
     def tried_on_the_model(self, out: Path) -> Iterator[str]:
-        """Runs it with each cure of the findings so far. A database without their bad records goes into `out`."""
+        """Run the model with each cure so far. A database without the findings' bad records goes into `out`."""
         for (side, how), pair in self._switches.items():
             yield f"Side {side} has the switch {how}. {self._result_with(pair)}"
         sides = dict.fromkeys(side for side, _ in self._bad)
         for side in sides:
             lines = {line for owner, own in self._bad if owner == side for line in own}
-            name = PRUNED + f"-{side}" * (len(sides) > 1)
+            name = f"{PRUNED}-{side}" if len(sides) > 1 else PRUNED
             yield (
                 f"{name}, in the output folder, is side {side}'s database less {len(lines)} of its records. "
                 f"{self._result_with(self._without(side, lines, out / name))}"
@@ -98,7 +98,7 @@ class Remedies:
         return "There was no time to run the whole model with it."
 
     def switch_that_cures(self) -> Iterator[str]:
-        """For a mismatch with no finding."""
+        """A note on the first switch that ends a mismatch with no finding."""
         with suppress(Stopped):
             for side, switch in switches_to_try(self._whole, SIDES, self._pair):
                 if switched(self._pair, side, switch).judge(self._whole.case).agrees:
@@ -124,8 +124,8 @@ def _at_each_place(finding: Finding, diagnosis: Diagnosis) -> Iterator[Outcome]:
             yield cause.pair.judge(cut(cause.graph, nodes, cause.recording.values))
 
 
-def _removal(lines: Sequence[int]) -> str:
+def _removal_sentence(lines: Sequence[int]) -> str:
     if len(lines) > MOST_TRIED_RECORDS:
         return f"Its next fastest are bad too. Removing all its {len(lines)} records ends the fault."
     later = ", ".join(map(str, lines[1:]))
-    return f"Removing that{f', and the next fastest (line {later}),' * bool(later)} ends the fault."
+    return f"Removing that{f', and the next fastest (line {later}),' if later else ''} ends the fault."

@@ -36,7 +36,7 @@ def locate(search: Search, ledger: Ledger) -> None:
 
 
 def unsteady_side(case: Case, pair: Pair, specs: Collection[Spec]) -> SideName | None:
-    """One with such a spec that gives other outputs when it runs again."""
+    """A side with one of these specs that gives other outputs when it runs again."""
     again = pair.repeating(case, usual=2)
     for side in (side for side in SIDES if pair.spec(side) in specs):
         runs = [*pair.run(side, case).runs, *again.run(side, case).runs]
@@ -46,7 +46,7 @@ def unsteady_side(case: Case, pair: Pair, specs: Collection[Spec]) -> SideName |
 
 
 def bisect_region(search: Search, ledger: Ledger) -> None:
-    """Returns when the region is empty, agrees or fails."""
+    """Bisect until the region is empty, agrees or fails."""
     is_past_a_tie = False
     while region := ledger.region:
         differs = search.prober.differs(partial(with_dequantisers, search.graph, ledger.unpinned))
@@ -61,24 +61,18 @@ def bisect_region(search: Search, ledger: Ledger) -> None:
         order = nearest_first(search.graph, prefix)
         if nodes := locate_around(search.prober, ledger.unpinned, order):
             is_real = search.prober.differs(beyond_rounding=True)
-            ledger.add_fault(
-                Fault(failing_places(search.prober, nodes, ledger.having(State.OPEN, State.ROUNDS), is_real))
-            )
+            places = failing_places(search.prober, nodes, ledger.having(State.OPEN, State.ROUNDS), is_real)
+            ledger.add_fault(Fault(places))
             continue
         window = gallop(order, differs)
         if window is None:
             raise Stuck("the difference goes away when the model is cut")
-        ledger.noise_sites.append(_site(search.graph, window))
+        ledger.noise_sites.append(_noise_site(search.graph, window))
         if is_past_a_tie:
             searched = search.graph.ancestors(prefix[-1], prefix) or [prefix[-1]]
             ledger.mark(searched, State.ROUNDS)  # the shortest prefix that differs holds it, and differs by rounding
         else:  # halving found this one, and halving skips nodes, so nothing before it counts as searched
-            weights = [
-                i
-                for i in region
-                if _dequantises_weight(search.graph, i) and not set(region).isdisjoint(search.graph.children(i))
-            ]
-            ledger.mark(weights, State.ROUNDS)  # it is probed with each node that reads it
+            ledger.mark(_weight_dequantisers(search.graph, region), State.ROUNDS)  # each is probed with its readers
         is_past_a_tie = True
 
 
@@ -105,7 +99,7 @@ def _minimal(prober: Prober, nodes: Sequence[int]) -> Nodes:
     So it stays with its reader, and goes only when neither side's result changes.
     """
     graph = prober.graph
-    weights = [i for i in nodes if _dequantises_weight(graph, i) and not set(nodes).isdisjoint(graph.children(i))]
+    weights = _weight_dequantisers(graph, nodes)
 
     def with_weights(some: Sequence[int]) -> list[int]:
         return [*some, *(i for i in weights if not set(some).isdisjoint(graph.children(i)))]
@@ -120,12 +114,14 @@ def _minimal(prober: Prober, nodes: Sequence[int]) -> Nodes:
     return tuple(sorted(kept))
 
 
-def _site(graph: Graph, window: Sequence[int]) -> NoiseSite:
+def _noise_site(graph: Graph, window: Sequence[int]) -> NoiseSite:
     last, rounding = window[0], [i for i in window if graph.nodes[i].op_type in ops.ROUNDING]
     computing = [i for i in rounding if not dequantises(graph, i)]
     drifts = len(window) >= LEAST_NODES_IN_A_DRIFT and last in rounding
     return NoiseSite(min(computing or [last]), None if drifts else last)
 
 
-def _dequantises_weight(graph: Graph, node: int) -> bool:
-    return dequantises(graph, node) and graph.constant.issuperset(graph.reads[node])
+def _weight_dequantisers(graph: Graph, nodes: Sequence[int]) -> list[int]:
+    """Those of `nodes` that dequantise a weight for another of them."""
+    of_weights = (i for i in nodes if dequantises(graph, i) and graph.constant.issuperset(graph.reads[i]))
+    return [i for i in of_weights if not set(nodes).isdisjoint(graph.children(i))]

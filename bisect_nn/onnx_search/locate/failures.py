@@ -54,7 +54,7 @@ def _record(search: Search, ledger: Ledger, side: SideName, fault: Fault, needed
     results = search.prober.probe(nodes).results
     if results[side].failure is None or results[other(side)].failure:
         return False
-    if _is_the_models(search, ledger, side, fault):
+    if _fails_in_the_model(search, ledger, side, fault):
         ledger.add_failure(fault, needed)
     elif len(nodes) > 1:
         ledger.set_apart(fault, needed)
@@ -65,7 +65,7 @@ def _record(search: Search, ledger: Ledger, side: SideName, fault: Fault, needed
     return True
 
 
-def _is_the_models(search: Search, ledger: Ledger, side: SideName, fault: Fault) -> bool:
+def _fails_in_the_model(search: Search, ledger: Ledger, side: SideName, fault: Fault) -> bool:
     outcome = search.prober.probe(fault.places[0])
     failure = outcome.results[side].failure
     assert failure is not None and ledger.symptom is not None
@@ -78,9 +78,7 @@ def _is_the_models(search: Search, ledger: Ledger, side: SideName, fault: Fault)
 
 def _bisect(search: Search, ledger: Ledger, side: SideName, symptom: Symptom) -> Nodes:
     spec, fails = search.pair.spec(side), search.prober.fails_like(symptom)
-    likely: Sequence[int] = (
-        search.scanner.where_it_ended(spec) if search.scanner and symptom.last_stage == "run" else ()
-    )
+    likely = search.scanner.where_it_ended(spec) if search.scanner and symptom.last_stage == "run" else ()
     window = halve(likely if likely and ledger.unpinned.issuperset(likely) and fails(likely) else ledger.region, fails)
     if symptom.kind == "timeout" and len(window) > MOST_NODES_IN_A_HANG:
         raise Stuck(f"{spec.public} is slow on the model as a whole. Raise --timeout")

@@ -15,7 +15,7 @@ MOST_VISITS = 3  # to one state of the ledger. More mean that the steps go round
 
 
 def locate_faults(search: Search, ledger: Ledger) -> None:
-    """Pinning one fault can uncover another, so the steps loop. One that is stuck costs only its own nodes."""
+    """Take steps until none is left, as pinning a fault can uncover another. A stuck one costs only its own nodes."""
     visits: Counter[int] = Counter()
     while step := next_step(ledger):
         visits[state := hash((ledger.state, search.pair))] += 1
@@ -47,7 +47,7 @@ def next_step(ledger: Ledger) -> Step | None:
         if not rest.differs:
             return failures.locate
         if not ledger.graph.random.isdisjoint(region):
-            return pin
+            return _pin_random_nodes
         return by_bisection.locate if ledger.scanned.issuperset(region) else by_scan.locate
     if ledger.unexplained:
         return causes.require_explanation
@@ -56,7 +56,7 @@ def next_step(ledger: Ledger) -> Step | None:
     return partial(bodies.search_next, locate_faults) if ledger.unopened else None
 
 
-def pin(search: Search, ledger: Ledger) -> None:
+def _pin_random_nodes(search: Search, ledger: Ledger) -> None:
     graph = search.graph
     for node in sorted(graph.random.intersection(ledger.region)):
         ledger.mark([node], State.PINNED)

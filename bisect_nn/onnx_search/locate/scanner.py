@@ -36,30 +36,25 @@ class Batch:
 
 
 def watch_for(graph: Graph, nodes: Sequence[int], spec: Spec) -> Watch | None:
-    """For a run of these nodes. None when this side cannot be watched."""
+    """A watch for a run of these nodes. None when this side cannot be watched."""
     op_types = {node.op_type for node in graph.unfolded(graph.nodes[i] for i in nodes)}
     if not isinstance(spec.backend, Watchable) or not spec.backend.can_watch(op_types):
         return None
-    hidden = _heavy(graph, nodes) - graph.output_names
+    hidden = _heavy_tensors(graph, nodes) - graph.output_names
     return Watch([[n for i in part for n in graph.used_writes(i) if n not in hidden] for part in _parts(nodes)])
 
 
 def watched(nodes: Sequence[int], boundary: Mapping[str, LazyValue], watch: Watch) -> Iterator[Batch]:
-    """Waits for each batch. Raises Unseen."""
+    """The batches of a watched run, each as it arrives. Raises Unseen."""
     for k, (part, names, values) in enumerate(zip(_parts(nodes), watch.groups, watch, strict=True)):
         yield Batch(part, values if k else {**boundary, **values}, frozenset(names) - values.keys())
-
-
-def where_it_ended(nodes: Sequence[int], watch: Watch) -> Sequence[int]:
-    """The first nodes that a failed run did not get through."""
-    return next(iter(_parts(nodes)[watch.delivered :]), ())
 
 
 def exposed(
     graph: Graph, nodes: Sequence[int], boundary: Mapping[str, LazyValue], runner: Runner, spec: Spec
 ) -> Batch | None:
-    """None when the side cannot run that way."""
-    heavy = _heavy(graph, nodes)
+    """The tensors of a run that has them all as outputs. None when the side cannot run that way."""
+    heavy = _heavy_tensors(graph, nodes)
     try:
         values, _ = expose(graph, nodes, boundary, runner, [spec], lambda name: name not in heavy, split_on_error=False)
     except Stuck:
@@ -72,7 +67,7 @@ def _parts(nodes: Sequence[int]) -> list[Sequence[int]]:
     return [nodes[start : start + size] for start in range(0, len(nodes), size)]
 
 
-def _heavy(graph: Graph, nodes: Sequence[int]) -> set[str]:
+def _heavy_tensors(graph: Graph, nodes: Sequence[int]) -> set[str]:
     heavy = {name for name, tensor in graph.initializers.items() if math.prod(tensor.dims) > MOST_SHOWN_WEIGHT}
     for node in nodes:
         if graph.constant.issuperset(graph.writes[node]) and not heavy.isdisjoint(graph.reads[node]):
@@ -172,14 +167,15 @@ class Scanner:
     def start(
         self, scope: Scope, recording: Callable[[], Recording], on_suspect: Callable[[int], None] = lambda _: None
     ) -> list[Future[Scan | None]]:
-        """A scan is None when its side cannot show its tensors. `recording` may wait until there is one."""
+        """Start each side's scan, which gives None if it cannot show its tensors. `recording` may have to wait."""
         if not self._scans:
             self._scans = [scope.start(self._scan, spec, recording, on_suspect) for spec in self.specs]
         return self._scans
 
     def where_it_ended(self, spec: Spec) -> Sequence[int]:
-        """A guess at where a run failed. Empty when it was not watched."""
-        return where_it_ended(self.nodes, self.watches[spec]) if spec in self.watches else ()
+        """The first nodes that a failed run did not get through. Empty when it was not watched."""
+        left = _parts(self.nodes)[self.watches[spec].delivered :] if spec in self.watches else []
+        return left[0] if left else ()
 
     def _scan(self, spec: Spec, recording: Callable[[], Recording], on_suspect: Callable[[int], None]) -> Scan | None:
         if watch := self.watches.get(spec):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from bisect_nn.backends.abilities import Watch
 from bisect_nn.backends.spec import Spec
@@ -68,7 +68,7 @@ class Search:
         return self.new_prober(self.stage)
 
     def new_prober(self, stage: str) -> Prober:
-        """Each thread needs its own."""
+        """A new prober, since each thread needs its own."""
         return Prober(self.graph, self.recording, self.pair, self.progress, stage, self.guesser.look_ahead())
 
     def switch_to(self, pair: Pair) -> None:
@@ -79,7 +79,7 @@ class Search:
     def confirm(self, ledger: Ledger, judge: Judge | None = None) -> Outcome:
         """Run the untouched graph on both sides. A slow side is watched, which spares the scan a compile."""
         nodes, case = self.graph.operators, whole(self.graph, self.feeds)
-        outcome = self._run_watched(nodes, self.feeds, judge or (lambda watches: self.pair.judge(case, watches)))
+        outcome = self._run_watched(nodes, self.feeds, judge or partial(self.pair.judge, case))
         ledger.record_rest(outcome)
         if nodes and not outcome.agrees:
             self.progress.log_probe(self.stage, nodes, "fails")
@@ -93,12 +93,10 @@ class Search:
         boundary = {
             name: values[name] for name in reads if name in values and self.graph.producer.get(name) not in inside
         }
-        is_new = not ledger.scanned.issuperset(nodes)
-        outcome = (
-            self._run_watched(nodes, boundary, lambda watches: self.pair.judge(case, watches))
-            if is_new
-            else prober.probe(nodes)
-        )
+        if ledger.scanned.issuperset(nodes):
+            outcome = prober.probe(nodes)
+        else:
+            outcome = self._run_watched(nodes, boundary, partial(self.pair.judge, case))
         prober.remember(nodes, outcome)
         prober.smallest = None
         prober.log(nodes, case, not outcome.agrees and outcome.testable, outcome.agrees, outcome.testable)
@@ -113,7 +111,7 @@ class Search:
         return outcome
 
     def doubt(self, reason: object) -> Doubt:
-        """With the smallest slice that has failed since the region was last probed."""
+        """A doubt for this reason, with the smallest slice that has failed since the region was last probed."""
         smallest = self.prober.smallest if "prober" in vars(self) else None
         return Doubt(str(reason), smallest and (self.graph.describe(smallest[0]), smallest[1]))
 
@@ -123,6 +121,6 @@ def dequantises(graph: Graph, node: int) -> bool:
 
 
 def with_dequantisers(graph: Graph, among: set[int], nodes: Sequence[int]) -> list[int]:
-    """With the DequantizeLinear nodes that they read: a backend fuses those into the op."""
+    """The nodes with the DequantizeLinear nodes that they read: a backend fuses those into the op."""
     parents = (p for i in nodes for p in graph.parents(i)) if len(nodes) > 1 else ()
     return list(dict.fromkeys([*nodes, *(p for p in parents if p in among and dequantises(graph, p))]))

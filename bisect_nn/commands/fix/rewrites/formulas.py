@@ -10,7 +10,7 @@ from bisect_nn.commands.fix.site import Built, Site, Tensor, always, rewrite
 
 
 def below(site: Site, x: Tensor, limit: object, instead: object, otherwise: Tensor | None = None) -> Tensor:
-    """A comparison with NaN is false, so NaN passes through."""
+    """`instead` where `x` is below the limit, and else `otherwise` or `x`. NaN is not below, so it passes through."""
     return site.op("Where", site.op("Less", x, limit), instead, otherwise or x)
 
 
@@ -41,10 +41,8 @@ def _softplus(site: Site, x: Tensor) -> Tensor:
 
 def _round(site: Site, x: Tensor) -> Tensor:
     low = site.op("Floor", x)
-    rest, is_odd = (
-        site.op("Sub", x, low),
-        site.op("Sub", low, site.op("Mul", site.op("Floor", site.op("Div", low, 2)), 2)),
-    )
+    rest = site.op("Sub", x, low)
+    is_odd = site.op("Sub", low, site.op("Mul", site.op("Floor", site.op("Div", low, 2)), 2))
     step = site.op("Where", site.op("Greater", rest, 0.5), site.constant(1, x.dtype), 0)
     return site.op("Add", low, site.op("Where", site.op("Equal", rest, 0.5), is_odd, step))
 

@@ -1,7 +1,7 @@
 """Rewrites of convolutions and pools: explicit padding, and windows that are gathered one tap at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ MOST_TAPS = 32
 
 @dataclass(frozen=True)
 class Window:
-    """Along one axis of the input."""
+    """The window of a convolution or a pool along one axis of the input."""
 
     axis: int
     kernel: int
@@ -32,7 +32,7 @@ class Window:
 
 
 def windows_of(site: Site) -> list[Window]:
-    """With `auto_pad` and `output_shape` turned into the pads that the spec derives from them."""
+    """The node's windows, with `auto_pad` and `output_shape` turned into the pads that the spec derives."""
     count, mode = site.rank(site.input()) - 2, site.setting("auto_pad")
     kernel = site.setting("kernel_shape") or site.shape(site.input(1), 2)
     strides, dilations = (site.setting(name) or [1] * count for name in ("strides", "dilations"))
@@ -44,7 +44,7 @@ def windows_of(site: Site) -> list[Window]:
     for window in given:
         total = _derived_padding(site, window)
         begin = quotient(total + (mode != "SAME_UPPER"), 2)
-        derived.append(Window(window.axis, window.kernel, window.stride, window.dilation, begin, total - begin))
+        derived.append(replace(window, begin=begin, end=total - begin))
     return derived
 
 
@@ -89,7 +89,7 @@ def spell_window(site: Site) -> Built:
 
 @rewrite("its padding is done by an op of its own", "Conv", when=lambda site: any(_pads(site)))
 def pad_apart(site: Site) -> Built:
-    """Padding that follows an open size is cut out of the most that it can be."""
+    """Pad before the Conv. Padding that follows an open size is cut out of the most that it can be."""
     x, windows = site.input(), windows_of(site)
     most = [(w.span, w.span) if has_formula([w.begin, w.end]) else (w.begin, w.end) for w in windows]
     y = site.op("Pad", x, pads=[0, 0, *(begin for begin, _ in most), 0, 0, *(end for _, end in most)])
@@ -123,9 +123,8 @@ def transposed_as_conv(site: Site) -> Built:
         count = (size - 1) * w.stride + extra + 2 * w.span - 1 - w.begin - w.end
         at = calc("Add", site.positions(count), w.begin + 1 - w.span)
         source = calc("Div", at, w.stride)
-        is_element = calc(
-            "And", calc("Less", at, calc("Add", calc("Mul", source, w.stride), 1)), _within(site, at, size * w.stride)
-        )
+        is_on_stride = calc("Less", at, calc("Add", calc("Mul", source, w.stride), 1))
+        is_element = calc("And", is_on_stride, _within(site, at, size * w.stride))
         y = site.take(y, calc("Where", is_element, source, size), w.axis)
     return site.op("Conv", y, weight, site.optional(2), group=groups, dilations=[w.dilation for w in windows])
 
