@@ -25,7 +25,7 @@ from bisect_nn.backends.registry import folders, names, plugins
 from bisect_nn.backends.rewritten import backend_class
 from bisect_nn.core.errors import CannotRun, UsageError, listing
 from bisect_nn.core.results import Failure, Source
-from bisect_nn.core.settings import BELIEVED, EVALUATOR
+from bisect_nn.core.settings import BELIEVED, EVALUATOR, PYTORCH_SIDE
 from bisect_nn.environments.active import active_python
 from bisect_nn.environments.distribution import Distribution, Release
 
@@ -223,6 +223,8 @@ def is_harmless(name: str, key: str, value: str) -> bool:
 def find_backend(name: str) -> tuple[str, type[Backend]]:
     if name == "dump":
         raise UsageError("A dump cannot be sliced and run again. Use `bisect-nn compare MODEL --b dump:path=...`.")
+    if name == PYTORCH_SIDE:
+        raise UsageError("The side pytorch runs a module, not an ONNX file. Give FILE.py:FUNCTION as the model.")
     target = folders().get(name) or plugins().get(name)
     if target is None:
         raise UsageError(f"There is no backend {name!r}. The backends are {listing(names())}.")
@@ -236,11 +238,8 @@ def find_backend(name: str) -> tuple[str, type[Backend]]:
     return target, found
 
 
-def parse_spec(text: str, is_users: bool = True) -> Spec:
-    """Parse and check a spec. A user's that names no environment runs in the active one, if that has its runtime."""
-    name, _, rest = text.strip().partition(":")
-    target, found = find_backend(name)
-    table = _all_options(found)
+def parse_options(name: str, rest: str, table: Sequence[Option]) -> dict[str, str]:
+    """Reads what follows NAME: in a spec."""
     options: dict[str, str] = {}
     for item in filter(None, rest.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
@@ -253,6 +252,14 @@ def parse_spec(text: str, is_users: bool = True) -> Spec:
     for key in (row.key for row in table if row.names == "interpreter" and row.key in options):
         if shutil.which(options[key]) is None:
             raise CannotRun(f"There is no interpreter at {options[key]}. Give one such as VENV/bin/python.")
+    return options
+
+
+def parse_spec(text: str, is_users: bool = True) -> Spec:
+    """Parse and check a spec. A user's that names no environment runs in the active one, if that has its runtime."""
+    name, _, rest = text.strip().partition(":")
+    target, found = find_backend(name)
+    options = parse_options(name, rest, _all_options(found))
     if rewritten.REWRITE in options or rewritten.SKIP in options:
         rewritten.require_tool(options)
     if is_users and not options.keys() & {"python", "version"} and (python := active_python(found.package)):

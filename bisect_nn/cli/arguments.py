@@ -43,6 +43,7 @@ def parser_for(command: str) -> argparse.ArgumentParser:
         allow_abbrev=False,  # an abbreviation would break when a flag is added
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else on stdout")
+    parser.add_argument("--verbose", action="store_true", help="log each step, and why it was taken, to stderr")
     if is_main:
         parser.add_argument("--version", action="version", version=f"bisect-nn {bisect_nn.__version__}")
     return parser

@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 from bisect_nn.cli.arguments import add_model, add_sides, add_tolerance
-from bisect_nn.commands.check import SKIP_COMMIT, Check, check
+from bisect_nn.commands.check import SKIP_COMMIT, check
+from bisect_nn.commands.check_result import Check
 from bisect_nn.core.errors import CannotRun
 from bisect_nn.report import text
-from bisect_nn.report.document import Document, Phrase
+from bisect_nn.report.document import VERDICT_STYLES, Document, Phrase
 from bisect_nn.report.files import json_text
 from bisect_nn.report.terminal import ProgressLine, show
 
@@ -48,7 +49,10 @@ def _skip_commit(reason: str) -> int:
 def describe(result: Check) -> Document:
     both = " and ".join(f"{backend.spec} {backend.version}" for backend in result.backends.values())
     headline, lines = Phrase(f"{both} agree", "good"), []
-    if result.mismatch:
+    if result.mismatch and result.verdict == "noise":
+        headline = Phrase(f"{both} differ only by rounding", VERDICT_STYLES["noise"])
+        lines.append(text.mismatch_sentence(result.mismatch, result.backends))
+    elif result.mismatch:
         headline = Phrase(f"{both} mismatch: {text.mismatch_sentence(result.mismatch, result.backends)}", "bad")
     if result.dims is not None:
         lines.append(f"The given inputs agree. It shows here: {text.dims_label(result.dims)}.")

@@ -2,9 +2,12 @@
 
 import atexit
 import gc
+import logging
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 
 from bisect_nn.cli import commands
@@ -28,10 +31,32 @@ def _dispatch(command: str, words: list[str]) -> int:
     parser = parser_for(command)
     if command in commands.FLAGS:
         commands.FLAGS[command](parser)
-        return commands.call(command, parser.parse_args(words))
-    module = import_module(f"bisect_nn.cli.{command}")
-    module.add_arguments(parser)
-    return module.run(parser.parse_args(words))
+        run = partial(commands.call, command)
+    else:
+        module = import_module(f"bisect_nn.cli.{command}")
+        module.add_arguments(parser)
+        run = module.run
+    arguments = parser.parse_args(words)
+    with _logging_steps() if vars(arguments).pop("verbose") else nullcontext():
+        return run(arguments)
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{record.relativeCreated / 1000:7.2f} s  {plain(record.getMessage())}"
+
+
+@contextmanager
+def _logging_steps() -> Iterator[None]:
+    logger, handler = logging.getLogger("bisect_nn"), logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_PlainFormatter())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
 
 
 def _run(words: list[str], stdout: GuardedStream) -> int:

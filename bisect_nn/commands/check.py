@@ -1,18 +1,20 @@
-"""`bisect_nn.check`: whether a model or a repro folder still mismatches. There is no search."""
+"""`bisect_nn.check`: whether a model or a repro folder still mismatches. It locates nothing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from bisect_nn.commands.check_result import Check
 from bisect_nn.commands.repro_folder import ModelOrRepro, ReproFolder
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck
-from bisect_nn.core.results import SIDES, BackendInfo, CommandResult, Dims, Mismatch, SideName, Tried
+from bisect_nn.core.results import SIDES, Mismatch
 from bisect_nn.core.settings import DEFAULT_TIMEOUT
 from bisect_nn.core.shapes import ShapesArgument
 from bisect_nn.core.tolerance import has_numbers
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.graph.slicing import cut
 from bisect_nn.onnx_search import rounds
+from bisect_nn.onnx_search.method import judge
 from bisect_nn.onnx_search.probe.noise import look_closer
 from bisect_nn.onnx_search.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
 from bisect_nn.onnx_search.session import ModelArgument, Session
@@ -20,27 +22,10 @@ from bisect_nn.pytorch.request import Request
 from bisect_nn.pytorch.script import require_nothing_beside
 from bisect_nn.report.files import write_json
 from bisect_nn.run import Listener, PathArgument, open_run
+from bisect_nn.search.verdict import Judgement
 
 SKIP_COMMIT = 125
 RESULT = "check.json"
-
-
-@dataclass(frozen=True)
-class Check(CommandResult):
-    """`check.json`, field for field."""
-
-    answer = "agrees"
-
-    agrees: bool
-    exit_code: int
-    mismatch: Mismatch | None
-    same_fault: bool | None  # as the repro recorded; None without a mismatch or a repro
-    backends: dict[SideName, BackendInfo]
-    inputs: str  # where the values came from
-    notes: tuple[str, ...]
-    schema_version: int = 1
-    dims: Dims | None = None  # the sizes at which it mismatches; None for the given inputs
-    tried: tuple[Tried, ...] = ()
 
 
 def check(
@@ -78,39 +63,34 @@ def check(
     with open_run(settings, out, [RESULT] if out else [], progress) as run:
         try:
             if request.is_pytorch:
-                found = check_pytorch.checked(run, request)
-                result = Check(not found.mismatch, int(bool(found.mismatch)), same_fault=None, **vars(found))
+                result = check_pytorch.checked(run, request)
+            elif given.repro or git_bisect:
+                result = check_in(given.load(run), given.repro, git_bisect)
             else:
-                result = check_in(given.load(run), given.repro, git_bisect, beyond=not (given.repro or git_bisect))
+                result = _checked(session := given.load(run), judge(session))
         except Stopped:  # half a check says nothing
             raise KeyboardInterrupt from None
         write_json(run.staging / RESULT, result)
         return run.finish(result)
 
 
-def check_in(
-    session: Session, repro: ReproFolder | None = None, git_bisect: bool = False, beyond: bool = False
-) -> Check:
-    """With `beyond`, inputs that agree are not taken for the whole model. A history of one fault must do without that,
-    since another fault at another size would pass for it. Raises CannotRun when nothing can be compared.
+def check_in(session: Session, repro: ReproFolder | None = None, git_bisect: bool = False) -> Check:
+    """Checks the given inputs alone, for the history of one fault: another at another size would pass for it.
+
+    Raises CannotRun when nothing can be compared.
     """
-    mismatch, dims, same_fault = _first_mismatch(session, repro), None, None
-    if beyond and mismatch is None:
-        mismatch, dims = _mismatch_beyond_the_samples(session)
-    if repro and mismatch:
-        side = mismatch.side and repro.as_recorded(mismatch.side, session.settings)
-        same_fault = repro.is_same_fault(replace(mismatch, side=side))
-    return Check(
-        agrees=mismatch is None,
-        exit_code=SKIP_COMMIT if git_bisect and same_fault is False else int(mismatch is not None),
-        mismatch=mismatch,
-        same_fault=same_fault,
-        backends=session.backends,
-        inputs=session.sample.source,
-        notes=(*session.sample.notes, *session.notes, *session.untested),
-        dims=dims,
-        tried=tuple(session.tried),
-    )
+    mismatch = _first_mismatch(session, repro)
+    result = _checked(session, Judgement("diverges" if mismatch else "agree", mismatch))
+    if not (repro and mismatch):
+        return result
+    side = mismatch.side and repro.as_recorded(mismatch.side, session.settings)
+    is_same = repro.is_same_fault(replace(mismatch, side=side))
+    return replace(result, same_fault=is_same, exit_code=SKIP_COMMIT if git_bisect and not is_same else 1)
+
+
+def _checked(session: Session, found: Judgement) -> Check:
+    notes = (*session.sample.notes, *session.notes, *session.untested)
+    return Check.of(found, session.pair.tolerance, session.backends, session.sample.source, notes, tuple(session.tried))
 
 
 def _first_mismatch(session: Session, repro: ReproFolder | None) -> Mismatch | None:
@@ -142,20 +122,6 @@ def _first_mismatch(session: Session, repro: ReproFolder | None) -> Mismatch | N
             "Give other --inputs, or run the search, which also judges the inner tensors."
         )
     return None
-
-
-def _mismatch_beyond_the_samples(session: Session) -> tuple[Mismatch | None, Dims | None]:
-    """On a second run, at other sizes, or compiled with the open dims left symbolic."""
-    first = rounds.Round(session.graph, session.samples[0], session.pair)
-    session.progress.update("try other sizes")
-    other_sizes = (each for group in rounds.at_other_sizes(first, is_noisy=False) for each in group)
-    for each in (*rounds.second_runs(first, first.judge()), *other_sizes):
-        outcome = each.judge()
-        if outcome.testable and not (outcome.differs and session.graph.random):
-            session.note_tried(each, outcome)
-            if mismatch := _mismatch_in(outcome, each.pair):
-                return mismatch, each.dims
-    return None, None
 
 
 def _mismatch_in(outcome: Outcome, pair: Pair) -> Mismatch | None:

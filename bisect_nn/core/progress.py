@@ -1,9 +1,12 @@
 """What a run is doing, for the progress line, and the probes that it made, for the report."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from bisect_nn.core.results import ProbeAnswer, Step
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,12 @@ class ProgressLog:
     steps: list[Step] = field(default_factory=list)
 
     def log_probe(self, stage: str, nodes: Sequence[int], answer: ProbeAnswer) -> None:
+        log.info("%s: %d of the nodes %d to %d: %s", stage, len(nodes), nodes[0], nodes[-1], answer)
         self.steps.append(Step(stage, len(nodes), nodes[0], nodes[-1], answer))
 
     def update(self, stage: str | None = None, nodes_left: int | None = None) -> None:
+        if stage and stage != self.stage:
+            log.info("%s", stage)
         self.stage = stage or self.stage
         self.nodes_left = self.nodes_left if nodes_left is None else nodes_left
         if self.listener:

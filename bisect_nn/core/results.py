@@ -14,6 +14,7 @@ ProbeAnswer = Literal["agrees", "fails", "fails another way", "cannot be tested"
 StageName = Literal["input", "mode", "weights", "capture", "translation", "optimiser", "runtime"]
 Dims = dict[str, int] | Literal["symbolic"]  # sizes for the open dims, or none chosen when the model is compiled
 
+RESULT_OF = "the result of "  # how a tensor without a name is called
 SIDES: tuple[SideName, SideName] = ("a", "b")
 
 
@@ -69,6 +70,34 @@ class Source:
 
 
 @dataclass(frozen=True)
+class CodeLine:
+    """A place in the user's own code."""
+
+    op: str | None
+    module: str  # "" for the top one
+    file: str
+    line: int  # 0 when no line is at fault
+    code: str = ""
+
+    @property
+    def position(self) -> tuple[str, int]:
+        return self.file, self.line
+
+    @property
+    def short_op(self) -> str:
+        """The operator without its namespace and overload: aten.add.Tensor is add."""
+        op = self.op or "an operator"
+        return op.split(".")[1] if "." in op else op
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else "a line that is not known"
+        return f"{place} in {self.module}" if self.module else place
+
+
+NO_LINE = CodeLine(None, "", "", 0)
+
+
+@dataclass(frozen=True)
 class Failure:
     """A backend gave no outputs."""
 
@@ -77,6 +106,7 @@ class Failure:
     message: str
     signal: int | None = None
     traceback: tuple[Source, ...] = ()  # the backend's own frames, outermost first
+    where: CodeLine | None = field(default=None, compare=False, metadata={"json": False})  # if the user's code raised
 
 
 @dataclass(frozen=True)
@@ -117,47 +147,36 @@ class Precision:
 class Retained:
     """What a repro still holds of the user's model, under the repro's names."""
 
-    weights: tuple[str, ...]
-    inputs: tuple[str, ...]
-    settings: tuple[str, ...]  # small operands that act as attributes: shapes, axes, scales
-    names: bool
+    weights: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()  # small operands that act as attributes: shapes, axes, scales
+    names: bool = False
     files: tuple[str, ...] = ()  # copies of the user's own, such as a tuning database
 
 
-@dataclass(frozen=True)
-class PyTorchLine:
-    """Where in the user's module."""
-
-    op: str | None
-    module: str  # "" for the top one
-    file: str
-    line: int  # 0 when no line is at fault
-    code: str = ""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One bug that causes the mismatch."""
 
     kind: Kind
     title: str
-    nodes: tuple[Node, ...]
-    places: tuple[tuple[Node, ...], ...]  # every place with this bug, `nodes` included
+    nodes: tuple[Node, ...] = ()
+    places: tuple[tuple[Node, ...], ...] = ()  # every place with this bug, `nodes` included
     mismatch: Mismatch  # at `nodes`, on identical inputs
     effect: Effect
-    blame: Blame
-    votes: tuple[Vote, ...]
-    origin: Literal["optimiser", "rewriter", "importer or kernel", "unknown"]
-    passes: tuple[str, ...]
-    workaround: str | None
-    precision_loss: Precision | None
-    rounding_sized: bool
-    notes: tuple[str, ...]  # what the backends said of these nodes, such as which kernels were tuned
-    fingerprint: str
-    repro: str | None  # a folder beside report.json; some stages of PyTorch have none
-    repro_elements: int
-    shrunk: bool
-    retained: Retained
+    blame: Blame = "b"
+    votes: tuple[Vote, ...] = ()
+    origin: Literal["optimiser", "rewriter", "importer or kernel", "unknown"] = "unknown"
+    passes: tuple[str, ...] = ()
+    workaround: str | None = None
+    precision_loss: Precision | None = None
+    rounding_sized: bool = False
+    notes: tuple[str, ...] = ()  # what the backends said of these nodes, such as which kernels were tuned
+    fingerprint: str = ""
+    repro: str | None = None  # a folder beside report.json; some stages of PyTorch have none
+    repro_elements: int = 0
+    shrunk: bool = False
+    retained: Retained = Retained()
     root: Node | None = None  # where the fault begins, which may be far above the node that raises
     source: Source | None = None  # the backend's code for the root
     exported_from: tuple[str, ...] = ()  # the user's module and source lines, as the exporter left them on the root
@@ -165,7 +184,7 @@ class Finding:
     fingerprint_is_final: bool = True  # false when a stop cut the diagnosis short
     dims: Dims | None = None  # where it shows, if not on the given inputs
     stage: StageName | None = None  # on the way from PyTorch
-    pytorch: PyTorchLine | None = None
+    pytorch: CodeLine | None = None
 
 
 @dataclass(frozen=True)

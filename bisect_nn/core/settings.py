@@ -8,6 +8,7 @@ DEFAULT_TIMEOUT = 300.0
 DEFAULT_TRIAGE_BUDGET = 1800.0  # for each model
 BELIEVED = "ort:opt=off"  # gives the values that slices are fed with, unless a run is given another
 EVALUATOR = "reference"  # votes on which side is wrong
+PYTORCH_SIDE = "pytorch"  # runs a module, and no file
 STRATEGIES = ("auto", "bisect")
 
 
@@ -41,6 +42,6 @@ class Settings:
 def _under(spec: str, python: str) -> str:
     name, _, options = spec.strip().partition(":")
     keys = {item.partition("=")[0].strip() for item in options.split(",")}
-    if name == "dump" or keys & {"python", "version"}:
+    if name in ("dump", PYTORCH_SIDE) or keys & {"python", "version"}:
         return spec
     return f"{name}:{options}{',' * bool(options)}python={python}"

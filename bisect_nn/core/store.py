@@ -6,7 +6,7 @@ import hashlib
 import math
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -18,6 +18,7 @@ from bisect_nn.core.errors import full_disk_explained
 Value: TypeAlias = "np.ndarray | list[Value] | None"
 # A value whose tensors may still be on disk.
 LazyValue: TypeAlias = "np.ndarray | Stored | list[LazyValue] | list[Value] | None"
+Values: TypeAlias = "Mapping[str, LazyValue]"
 
 
 class Pack:
@@ -34,7 +35,7 @@ class Stored:
     offset: int
     dtype: np.dtype
     shape: tuple[int, ...]
-    pack: Pack | None = None
+    pack: Pack | None = field(default=None, metadata={"sent": False})
 
     @property
     def size(self) -> int:
@@ -79,6 +80,16 @@ def identity(held: LazyValue) -> str:
         content = repr(held.tolist()).encode() if held.dtype.kind in "OUS" else held.tobytes()
         return f"{held.dtype}{held.shape}{hashlib.sha1(content).hexdigest()}"
     return "none" if held is None else f"[{','.join(map(identity, held))}]"
+
+
+def content_of(values: Values) -> str:
+    """A key that is equal for equal contents, wherever they are stored."""
+    return identity([fetch(value) for value in values.values()])
+
+
+def on_disk(values: Values, path: str) -> dict[str, LazyValue]:
+    """Appends to `path` the arrays that are still in memory."""
+    return read(write(values, path))
 
 
 def write(values: Mapping[str, LazyValue], path: str) -> dict[str, Any]:

@@ -5,20 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bisect_nn.core.parts import GAP, scales_in_one_sample
 from bisect_nn.core.results import Difference
 from bisect_nn.core.store import LazyValue, fetch, fetch_tensor, tensors_in
 
 # Of the tensor's scale. Narrower floats, integers, booleans and strings must match exactly.
 DEFAULT_LIMITS = {"float64": 1e-6, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
-# Values this large, and this many binades above the rest, are a mask and do not set the scale.
-HUGE, GAP = 1000.0, 6
+# Values this large, and GAP binades above the rest, are a mask and do not set the scale.
+HUGE = 1000.0
 # Without the mask only rounding residue may be left, which is no scale either.
 LEAST_UNMASKED_SCALE = 1e-3
-# Judged by parts, a part that is 2**GAP times smaller than its tensor has this many times its own largest value as
-# its scale. The least scale leaves room for approximations such as Sigmoid's, whose error is absolute.
-PART_MARGIN, LEAST_PART_SCALE = 10, 0.01
-# Fewer elements than these are small by chance too often. In a tiny tensor each element is a part all the same.
-LEAST_SLICE, RUN_LENGTH, MOST_ELEMENTS_APART = 4, 16, 64
 KINDS_BY_GRAVITY = ("shape", "dtype", "nonfinite", "values")
 
 
@@ -43,21 +39,6 @@ def scale_of(magnitudes: np.ndarray) -> float:
         if above - below > GAP and above > np.log2(HUGE):
             return max(float(magnitudes[magnitudes < 2.0**below].max()), LEAST_UNMASKED_SCALE)
     return largest
-
-
-def part_scales(magnitudes: np.ndarray, whole: float) -> np.ndarray:
-    """For each element, flattened: the scale of the smallest slice along an axis, or run of elements, that holds it."""
-    flat, axes = magnitudes.reshape(-1), range(magnitudes.ndim)
-    smallest = flat
-    if flat.size > MOST_ELEMENTS_APART:
-        runs = np.maximum.reduceat(flat, np.arange(0, flat.size - RUN_LENGTH + 1, RUN_LENGTH))
-        local = runs[np.minimum(np.arange(flat.size) // RUN_LENGTH, runs.size - 1)].reshape(magnitudes.shape)
-        for axis in (k for k in axes if LEAST_SLICE <= flat.size // magnitudes.shape[k] < flat.size):
-            local = np.minimum(local, magnitudes.max(tuple(k for k in axes if k != axis), keepdims=True))
-        smallest = local.reshape(-1)
-    with np.errstate(over="ignore"):
-        own = np.maximum(PART_MARGIN * smallest, min(whole, LEAST_PART_SCALE))
-    return np.where(smallest <= whole / 2**GAP, own, np.maximum(flat, whole))
 
 
 @dataclass(frozen=True)
@@ -92,7 +73,7 @@ def errors_between(a: np.ndarray, b: np.ndarray, by_parts: bool = False) -> Erro
     bulk = scale_of(magnitudes) if is_float(a.dtype) else largest
     scale = np.maximum(magnitudes, bulk) if bulk < largest else bulk or 1.0
     if by_parts and bulk and is_float(a.dtype) and absolute.any():
-        scale = part_scales(magnitudes.reshape(shape), bulk)
+        scale = scales_in_one_sample(magnitudes.reshape(shape), bulk)
     return Errors(absolute, scale, nonfinite if nonfinite is not None and nonfinite.any() else None)
 
 

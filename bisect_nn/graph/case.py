@@ -55,3 +55,8 @@ class AtAnyShape(Case):
     @cached_property
     def compile_key(self) -> str:
         return Case(self.model, {}, self.folder).compile_key
+
+
+def names_in(*cases: Case) -> set[str]:
+    nodes = [node for case in cases for node in walk.nested_nodes(case.model.graph.node)]
+    return {name for node in nodes for name in (node.name, *node.input, *node.output)}

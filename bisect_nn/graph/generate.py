@@ -3,15 +3,14 @@
 import math
 import re
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from bisect_nn.core.errors import UsageError
+from bisect_nn.core.sample import Axis, Fill, Recipe
 from bisect_nn.core.shapes import Shapes
 from bisect_nn.core.store import Value
 from bisect_nn.core.tolerance import is_float
@@ -20,20 +19,6 @@ from bisect_nn.graph.index import Graph
 MAX_GENERATED_BYTES = 1 << 30
 DEFAULT_LENGTH, DEFAULT_IMAGE_SIDE = 16, 224
 _KEEPS_VALUES = {"Cast", "Reshape", "Identity", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "Expand"}
-
-Axis = tuple[str, int]  # of an input
-Fill = tuple[int, ...] | Literal["bits", "counting", "fractions"]  # a tuple's numbers are repeated
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How the inputs that the user left out are made."""
-
-    names: tuple[str, ...]
-    shapes: Shapes  # of every input
-    free: tuple[Axis, ...]  # the dynamic dims whose size the user did not settle
-    seed: int
-    fills: Mapping[str, Fill] = field(default_factory=dict)  # in place of the default values
 
 
 def tensor_inside(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:

@@ -11,7 +11,9 @@ import onnx
 from onnx import numpy_helper
 
 from bisect_nn.core.errors import UsageError, listing
-from bisect_nn.core.results import Node
+from bisect_nn.core.results import CodeLine, Node
+from bisect_nn.core.topology import Topology
+from bisect_nn.core.trace import Op, Trace
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.weights import to_array
 
@@ -20,7 +22,7 @@ Literals = Callable[[str], onnx.TensorProto | None]
 _OMITTED = onnx.helper.make_tensor("", onnx.TensorProto.BOOL, [], [False])
 
 
-class Graph:
+class Graph(Topology):
     def __init__(self, model: onnx.ModelProto, folder: Path, inside: tuple[str, ...] = ()) -> None:
         self.model, self.folder, self.inside = model, folder, inside
         graph = model.graph
@@ -39,22 +41,10 @@ class Graph:
         self.was_sorted = order == sorted(order)
         self.nodes = [nodes[i] for i in order]
         self.reads = [reads[i] for i in order]
-        self.writes = [tuple(name for name in node.output if name) for node in self.nodes]
-        self.producer = {name: i for i, names in enumerate(self.writes) for name in names}
-        self.consumers: dict[str, list[int]] = {}
-        for i, names in enumerate(self.reads):
-            for name in names:
-                self.consumers.setdefault(name, []).append(i)
-        self.output_names = frozenset(self.outputs)
+        self.writes: list[tuple[str, ...]] = [tuple(name for name in node.output if name) for node in self.nodes]
         # A Constant that is written as a number or a list is searched like any op, since an importer may refuse it.
         constants = (i for i, node in enumerate(self.nodes) if node.op_type == "Constant" and not node.input)
         self.literals = {i for i in constants if any(a.name == "value" for a in self.nodes[i].attribute)}
-
-    @cached_property
-    def operators(self) -> Nodes:
-        """The nodes to search. A Constant travels with its readers, unless nothing reads it."""
-        carried = {i for i in self.literals if self.children(i) and self.output_names.isdisjoint(self.writes[i])}
-        return tuple(i for i in range(len(self.nodes)) if i not in carried)
 
     @cached_property
     def random(self) -> frozenset[int]:
@@ -138,28 +128,6 @@ class Graph:
                     seen.add(id(function))
                     pending.append(function.node)
 
-    def used_writes(self, node: int) -> tuple[str, ...]:
-        """The outputs that something reads. A node that nothing reads still shows its first."""
-        used = tuple(name for name in self.writes[node] if name in self.consumers or name in self.output_names)
-        return used or self.writes[node][:1]
-
-    def parents(self, node: int) -> list[int]:
-        found = (self.producer[name] for name in self.reads[node] if name in self.producer)
-        return [i for i in found if i not in self.literals]
-
-    def children(self, node: int) -> list[int]:
-        return [i for name in self.writes[node] for i in self.consumers.get(name, ())]
-
-    def ancestors(self, node: int, among: Iterable[int]) -> list[int]:
-        """Nearest first, without the node itself."""
-        return _reach([node], self.parents, set(among))
-
-    def all_ancestors(self, nodes: Iterable[int], without: Iterable[int] = ()) -> list[int]:
-        return _reach(list(nodes), self.parents, set(self.operators).difference(without))
-
-    def descendants(self, nodes: Iterable[int], among: Iterable[int]) -> list[int]:
-        return _reach(list(nodes), self.children, set(among))
-
     def inputs_behind(self, names: Iterable[str]) -> set[str]:
         """The inputs whose values these tensors depend on."""
         queue, seen = list(names), set[str]()
@@ -168,6 +136,15 @@ class Graph:
                 queue += self.reads[self.producer[name]]
             seen.add(name)
         return seen & self.inputs.keys()
+
+    def as_trace(self) -> Trace:
+        """The graph for code that knows no ONNX. A Constant counts as a weight."""
+        ops, carried = [], set(self.literals).difference(self.operators)
+        for i, node in enumerate(self.nodes):
+            writes = () if i in carried else self.writes[i]
+            ops.append(Op(self.reads[i], writes, CodeLine(node.op_type, "", "", 0), is_random=i in self.random))
+        weights = [*self.initializers, *self.sparse, *(name for i in carried for name in self.writes[i])]
+        return Trace(tuple(ops), tuple(self.inputs), tuple(self.outputs), dict.fromkeys(weights, ""))
 
     def describe(self, nodes: Iterable[int]) -> tuple[Node, ...]:
         protos = (self.nodes[i] for i in nodes)
@@ -181,16 +158,6 @@ def _literals_in(
     own = {node.output[0]: a.t for node in constants for a in node.attribute if a.HasField("t")}
     own |= {tensor.name: tensor for tensor in initializers}
     return lambda name: own[name] if name in own else outer(name)
-
-
-def _reach(start: list[int], neighbours: Callable[[int], list[int]], among: set[int]) -> list[int]:
-    queue, seen = list(start), set(start)
-    for node in queue:
-        for neighbour in neighbours(node):
-            if neighbour in among and neighbour not in seen:
-                seen.add(neighbour)
-                queue.append(neighbour)
-    return queue[len(start) :]
 
 
 def _sort(nodes: list[onnx.NodeProto], reads: list[tuple[str, ...]], given: set[str], outputs: list[str]) -> list[int]:

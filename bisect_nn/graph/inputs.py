@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ import numpy as np
 
 from bisect_nn.core import files
 from bisect_nn.core.errors import UsageError, listing
+from bisect_nn.core.sample import Recipe, Sample
 from bisect_nn.core.shapes import Shapes, ShapesArgument, parse_shapes, show_shapes
-from bisect_nn.core.store import LazyValue
 from bisect_nn.core.tolerance import is_float
-from bisect_nn.graph.generate import Recipe, choose_shapes, dims_of, dtype_of, generate_by, show_dims, show_fill
+from bisect_nn.graph.generate import choose_shapes, dims_of, dtype_of, generate_by, show_dims, show_fill
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.proto_values import read_proto_value
 
@@ -25,23 +25,6 @@ MOST_NAMED_DIMS = 8
 NO_NAMES = ("", "?", "None", "-1")  # what exporters write for a dim that has none
 _BY_DEFAULT = "Dynamic dims were set by default"
 _BY_SEARCH = "The model refused the default dims, and accepts these"
-
-
-@dataclass(frozen=True)
-class Sample:
-    feeds: dict[str, LazyValue]
-    source: str  # for people; holds no folder
-    notes: tuple[str, ...]
-    recipe: Recipe | None = None  # for what was generated, if anything was
-    pinned: frozenset[str] = frozenset()  # the inputs whose shapes `--shapes` gave
-    dims: dict[str, int] | None = None  # of the open dims, when it was resized
-    instead_of: "Sample | None" = None  # the generated values that it replaces, on which outputs showed nothing
-    clash: str = ""  # says which dim it gives two sizes
-
-    @property
-    def is_generated(self) -> bool:
-        """In part at least."""
-        return self.recipe is not None
 
 
 def input_files(models: Sequence[object], inputs: InputsArgument) -> list[Path]:
@@ -73,7 +56,7 @@ def resolve_inputs(graph: Graph, inputs: InputsArgument, shapes: ShapesArgument,
     samples = samples or [(", ".join(labels) or f"generated with seed {seed}", {})]
     return [
         _bind(
-            graph, {**values, **named}, label, f"sample {k + 1} of {len(samples)}, " * (len(samples) > 1), asked, seed
+            graph, {**values, **named}, label, f"sample {k + 1} of {len(samples)}, " if samples[1:] else "", asked, seed
         )
         for k, (label, values) in enumerate(samples)
     ]
@@ -150,7 +133,7 @@ def _read_raw(graph: Graph, name: str, path: Path, asked: Shapes) -> np.ndarray:
     if not unit or (size % unit if is_dynamic else size != unit):
         raise UsageError(
             f"{path} has {size} bytes, and {name!r} as {dtype} {show_dims(dims)} needs "
-            f"{'a multiple of ' * is_dynamic}{unit}. Check the file's dtype and shape."
+            f"{'a multiple of ' if is_dynamic else ''}{unit}. Check the file's dtype and shape."
         )
     return np.fromfile(path, dtype).reshape([d if isinstance(d, int) else -1 for d in dims])
 
@@ -229,7 +212,7 @@ def regenerated(graph: Graph, sample: Sample, recipe: Recipe) -> Sample:
 def _show_sizes(graph: Graph, recipe: Recipe) -> str:
     dims = {name: dims_of(graph.inputs[name]) or [] for name, _ in recipe.free}
     named = dict.fromkeys(f"{dims[name][k]}={recipe.shapes[name][k]}" for name, k in recipe.free if dims[name][k])
-    by_name = f" ({', '.join(named)})" * (0 < len(named) <= MOST_NAMED_DIMS)
+    by_name = f" ({', '.join(named)})" if 0 < len(named) <= MOST_NAMED_DIMS else ""
     return f"{by_name}, as with --shapes " + show_shapes({name: recipe.shapes[name] for name in dims})
 
 

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from bisect_nn.core.sample import Axis, Fill, Recipe
 from bisect_nn.core.tolerance import is_float
 from bisect_nn.graph import walk, weights
-from bisect_nn.graph.generate import Axis, Fill, Recipe, dims_of, dtype_of
+from bisect_nn.graph.generate import dims_of, dtype_of
 from bisect_nn.graph.index import Graph
 
 # What published models were trained at.

@@ -1,26 +1,17 @@
-"""A model's open dims: those that it declares dynamic and `--shapes` does not pin. A sample can be resized in them."""
+"""A model's open dims: those that it declares dynamic and `--shapes` does not pin."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 
-import numpy as np
 import onnx
 
+from bisect_nn.core.sample import Axis, Dim, Sample
 from bisect_nn.core.shapes import show_shapes
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
-from bisect_nn.core.tolerance import is_float
 from bisect_nn.graph import ops, walk
-from bisect_nn.graph.generate import Axis, dims_of, generate
+from bisect_nn.graph.generate import dims_of
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import NO_NAMES, Sample
-
-
-@dataclass(frozen=True, order=True)
-class Dim:
-    label: str  # its name in the model, or INPUT[AXIS] when it has none of its own
-    size: int
-    axes: tuple[Axis, ...]
+from bisect_nn.graph.inputs import NO_NAMES
 
 
 def dynamic_dims(graph: Graph, feeds: Mapping[str, LazyValue]) -> list[Dim]:
@@ -89,66 +80,3 @@ def cannot_grow(graph: Graph) -> set[str]:
     """The inputs that say where a scatter writes. Repeating their values would leave its result undefined."""
     indices = [node.input[1] for node in graph.nodes if node.op_type in ops.SCATTERS and not ops.reduces(node)]
     return graph.inputs_behind(indices)
-
-
-def resized(graph: Graph, sample: Sample, sizes: Mapping[Dim, int]) -> Sample:
-    """Its own values, cropped or repeated, so that ids, masks and ranges stay valid."""
-    feeds, dims = dict(sample.feeds), open_dims(graph, sample)
-    new = {axis: size for dim, size in sizes.items() for axis in dim.axes}
-    open_axes = {axis for dim in dims for axis in dim.axes}
-    for name in {name for name, _ in new}:
-        value = fetch_tensor(feeds[name])
-        shape = tuple(new.get((name, k), size) for k, size in enumerate(value.shape))
-        if not value.size:
-            shapes = {key: each.shape for key, each in feeds.items() if isinstance(each, TENSOR)}
-            feeds |= generate(graph, shapes | {name: shape}, [name], 0)
-            continue
-        for axis in reversed(range(value.ndim)):
-            value = _along(value, axis, shape[axis], may_roll=(name, value.ndim - 1) in open_axes)
-        feeds[name] = value
-    for name, held in feeds.items():
-        feeds[name] = _with_lengths_followed(name, held, sizes)
-    labelled = {dim.label: sizes.get(dim, dim.size) for dim in dims}
-    shown = ", ".join(f"{dim.label}={size}" for dim, size in sizes.items() if size != dim.size)
-    return replace(sample, feeds=feeds, source=f"{sample.source}, resized to {shown}", recipe=None, dims=labelled)
-
-
-def _along(value: np.ndarray, axis: int, size: int, may_roll: bool) -> np.ndarray:
-    old = value.shape[axis]
-    if size <= old:
-        head, tail = (value.take(np.arange(start, start + size), axis) for start in (0, old - size))
-        is_padding = _is_mask(value) and head.any(axis).sum() < tail.any(axis).sum()
-        return tail if is_padding else head
-    if value.dtype.kind in "iu" and old > 1 and (np.diff(value, axis=axis) == 1).all():  # positions go on counting
-        steps = np.arange(size).reshape([-1 if k == axis else 1 for k in range(value.ndim)])
-        return (value.take([0], axis) + steps).astype(value.dtype)
-    may_roll = axis < value.ndim - 1 and (may_roll or value.dtype.itemsize == 1 or is_float(value.dtype))
-    copies = [_varied(value, k, may_roll) for k in range(-(-size // old))]
-    return np.concatenate(copies, axis).take(np.arange(size), axis)
-
-
-def _varied(value: np.ndarray, turn: int, may_roll: bool) -> np.ndarray:
-    """Equal rows would hide a fault that mixes them up."""
-    if not turn or value.dtype.kind in "OUS" or _is_mask(value):
-        return value
-    if is_float(value.dtype) and not np.array_equal(value, np.floor(value), equal_nan=True):
-        return (value * (1 - 0.07 * (1 + (turn - 1) % 7))).astype(value.dtype)
-    is_counting = value.shape[-1] > 1 and (np.diff(value) == 1).all()
-    return np.roll(value, turn, -1) if may_roll and not is_counting else value
-
-
-def _is_mask(value: np.ndarray) -> bool:
-    return value.dtype.kind in "biuf" and bool(((value == 0) | (value == 1)).all())
-
-
-def _with_lengths_followed(name: str, held: LazyValue, sizes: Mapping[Dim, int]) -> LazyValue:
-    """An input that holds the length of each row, or a shape, has to change with that dim."""
-    if not isinstance(held, TENSOR) or held.dtype.kind not in "iu" or len(held.shape) > 1 or not held.size:
-        return held
-    value, is_named = fetch_tensor(held), any(word in name.lower() for word in ("len", "size", "shape"))
-    lengths = {dim.size: size for dim, size in sizes.items() if any(k and own != name for own, k in dim.axes)}
-    if not is_named or not lengths:
-        return held
-    longest = min((old for old in lengths if old >= value.max()), default=None)
-    limit = lengths[longest] if longest and "len" in name.lower() else value.max()
-    return np.array([lengths.get(n, min(n, limit)) for n in value.ravel().tolist()], value.dtype).reshape(value.shape)

@@ -60,7 +60,7 @@ def cut(
     outputs = boundary_outputs(graph, inside) if outputs is None else outputs
     needed = dict.fromkeys(name for i in sorted(inside) for name in graph.reads[i])
     model = empty_like(graph)
-    body, feeds, carried = model.graph, {}, set()
+    body, feeds, carried = model.graph, {}, set[int]()
     for name in needed:
         source = graph.producer.get(name)
         if source in inside:
@@ -68,7 +68,7 @@ def cut(
         if name in graph.inputs and name not in fed:
             body.input.append(as_declared(graph.inputs[name], values[name]))
             feeds[name] = values[name]
-        elif source in graph.literals and name not in fed:
+        elif source is not None and source in graph.literals and name not in fed:
             carried.add(source)
         elif name in graph.sparse:
             body.sparse_initializer.append(graph.sparse[name])

@@ -18,6 +18,7 @@ from bisect_nn.onnx_search.repro.folder import write_case
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.report.bisect_page import ErrorSeries, FindingPicture, write_page
 from bisect_nn.report.files import write_json
+from bisect_nn.search.verdict import exit_code_of
 
 SORTED_COPY = "sorted.onnx"
 
@@ -29,12 +30,11 @@ def write_report(session: Session, ledgers: Sequence[Ledger], found: Sequence[Ve
     telling = next((k for k, ledger in enumerate(ledgers) if verdict_of([ledger]) == verdict), 0)
     ledger, sample = ledgers[telling], session.rounds[telling].sample
     session.sample = sample
-    codes = {"agree": 0, "noise": int(session.pair.tolerance.is_users), "diverges": 1, "unresolved": 3}
     unresolved = _save_open_slice(ledgers, staging)
     harmless = sorted(ledger.harmless, key=lambda each: each.position)
     report = Report(
         verdict=verdict,
-        exit_code=codes[verdict],
+        exit_code=exit_code_of(verdict, session.pair.tolerance),
         model=session.name,
         nodes=len(session.graph.nodes),
         backends=session.backends,
@@ -126,5 +126,6 @@ def _notes(session: Session, ledger: Ledger, found: Sequence[Verified], verdict:
     if len(session.samples) > 1 and verdict == "agree":
         yield f"All {len(session.samples)} samples agree."
     if verdict == "diverges" and (reason := session.scope.stop_reason):
-        unsure = ", and their fingerprints not final" * any(not each.finding.fingerprint_is_final for each in found)
+        are_final = all(each.finding.fingerprint_is_final for each in found)
+        unsure = "" if are_final else ", and their fingerprints not final"
         yield f"The repros may not be fully shrunk{unsure}: {reason}."

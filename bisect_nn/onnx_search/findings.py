@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bisect_nn.core.errors import Stopped, Stuck
-from bisect_nn.core.results import Finding, Mismatch
+from bisect_nn.core.results import Finding
 from bisect_nn.core.scope import Scope, overtime, result_of
 from bisect_nn.environments.machine import environment
 from bisect_nn.graph import weights
@@ -23,8 +23,8 @@ from bisect_nn.onnx_search.repro.issue import write_issue
 from bisect_nn.onnx_search.rounds import Round
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.onnx_search.shrink.driver import shrink
-from bisect_nn.onnx_search.shrink.private import retained
 from bisect_nn.onnx_search.shrink.problem import Problem
+from bisect_nn.search.verdict import reproduces
 
 # On top of the probe timeout for each side, for starting up.
 SCRIPT_MARGIN_SECONDS = 60
@@ -159,7 +159,7 @@ def _verified(diagnosis: Diagnosis, session: Session, folder: Path, shrinks: boo
         files = write_repro(folder, repro)
         with overtime():
             status, printed = runner.script(folder / "repro.py", 2 * runner.timeout + SCRIPT_MARGIN_SECONDS)
-        if not reproduces(evidence.mismatch, status, printed):
+        if not reproduces(status, printed, evidence.mismatch):
             continue
         if version is problem:
             write_case(folder / "unshrunk", evidence.original.case, replace(repro, outcome=evidence.original).expected)
@@ -169,11 +169,6 @@ def _verified(diagnosis: Diagnosis, session: Session, folder: Path, shrinks: boo
         return finding
     last_line = (printed.strip().splitlines() or ["nothing"])[-1][:200]
     raise Stuck(f"a fault was seen ({title}), but its repro.py did not reproduce it, and printed: {last_line}")
-
-
-def reproduces(mismatch: Mismatch, status: int | None, printed: str) -> bool:
-    signal = mismatch.failure and mismatch.failure.signal
-    return (bool(signal) and status == -(signal or 0)) or (status == 1 and "REPRODUCED" in printed.splitlines())
 
 
 def _finding(diagnosis: Diagnosis, title: str, folder: str, version: Problem, shrunk: bool) -> Finding:
@@ -197,7 +192,7 @@ def _finding(diagnosis: Diagnosis, title: str, folder: str, version: Problem, sh
         repro=folder,
         repro_elements=version.case.elements,
         shrunk=shrunk,
-        retained=retained(version),
+        retained=version.retained,
         root=diagnosis.root,
         source=diagnosis.source,
         exported_from=diagnosis.exported_from,

@@ -1,13 +1,14 @@
-"""The method."""
+"""The search in an ONNX file: which rounds are run, and in which order."""
 
+import logging
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from bisect_nn.core.errors import Stopped, Stuck
-from bisect_nn.core.results import Report
-from bisect_nn.core.scope import Scope, overtime
+from bisect_nn.core.results import Dims, Mismatch, Report
+from bisect_nn.core.scope import Scope, overtime, raise_if_stopped
 from bisect_nn.onnx_search import rounds
 from bisect_nn.onnx_search.conclusion import write_report
 from bisect_nn.onnx_search.findings import make_findings
@@ -17,11 +18,16 @@ from bisect_nn.onnx_search.locate.ledger import Doubt, Ledger, verdict_of
 from bisect_nn.onnx_search.locate.method import locate_faults
 from bisect_nn.onnx_search.locate.search import Guesser, Search
 from bisect_nn.onnx_search.prefetch import prefetch
-from bisect_nn.onnx_search.probe.noise import look_closer
+from bisect_nn.onnx_search.probe.noise import draws_of, look_closer
+from bisect_nn.onnx_search.probe.pair import Outcome
 from bisect_nn.onnx_search.probe.steadiness import require_no_chance_failure
 from bisect_nn.onnx_search.probe.telling_inputs import into_other_branches
 from bisect_nn.onnx_search.rounds import Round
 from bisect_nn.onnx_search.session import Session
+from bisect_nn.search.rounding import amplifies
+from bisect_nn.search.verdict import Judgement
+
+log = logging.getLogger(__name__)
 
 
 def find_faults(session: Session, known: Collection[str] = ()) -> Report:
@@ -32,7 +38,29 @@ def find_faults(session: Session, known: Collection[str] = ()) -> Report:
     return write_report(session, ledgers, found)  # the verdict follows from the ledgers alone
 
 
-def search_samples(session: Session, guesser: Guesser, beyond: bool = False) -> list[Ledger]:
+class _Mismatched(Exception):
+    """The outputs differ by more than rounding could explain, and nobody has asked where."""
+
+    def __init__(self, mismatch: Mismatch, dims: Dims | None) -> None:
+        self.judgement = Judgement("diverges", mismatch, dims)
+
+
+def judge(session: Session) -> Judgement:
+    """Reaches the verdict of `find_faults`, but searches only where rounding may explain a mismatch."""
+    try:
+        ledgers = search_samples(session, Guesser(), beyond=True, locates=False)
+    except _Mismatched as found:
+        return found.judgement
+    raise_if_stopped()
+    verdict = verdict_of(ledgers)
+    each, ledger = next(pair for pair in zip(session.rounds, ledgers, strict=True) if verdict_of([pair[1]]) == verdict)
+    symptom = ledger.symptom.mismatch if ledger.symptom and verdict != "agree" else None
+    symptom = symptom or next((cause.outcome.mismatch for cause in ledger.causes), None)
+    session.sample = each.sample
+    return Judgement(verdict, symptom, each.dims, ledger.doubt.reason if ledger.doubt else "")
+
+
+def search_samples(session: Session, guesser: Guesser, beyond: bool = False, locates: bool = True) -> list[Ledger]:
     """A ledger for each of `session.rounds`. With `beyond`, samples that agree are not taken for the whole model."""
     ledgers: list[Ledger] = []
     search, pending = None, _rounds_to_search(session, ledgers, beyond)
@@ -43,7 +71,12 @@ def search_samples(session: Session, guesser: Guesser, beyond: bool = False) -> 
             ledgers.append(Ledger(each.graph, each.is_extra))  # all open, which means unresolved
             search = Search(each.graph, each.sample.feeds, each.pair, session.settings.strategy, session.progress)
             search.guesser, search.looks_inside = guesser, each.looks_inside
-            search.confirm(ledgers[-1], None if each.is_extra else partial(session.confirm, each.sample))
+            log.info("a round begins on %s, with the dims %s", each.sample.source, each.dims or "as given")
+            outcome = search.confirm(ledgers[-1], None if each.is_extra else partial(session.confirm, each.sample))
+            if not locates and outcome.mismatch and not _may_be_chance(search, outcome):
+                session.sample = each.sample
+                session.note_tried(each, outcome)
+                raise _Mismatched(outcome.mismatch, each.dims)
             locate_faults(search, ledgers[-1])
             session.note_tried(each, ledgers[-1].symptom)
             search = None
@@ -59,6 +92,16 @@ def search_samples(session: Session, guesser: Guesser, beyond: bool = False) -> 
             if search:
                 causes.settle(search, ledgers[-1])
     return ledgers
+
+
+def _may_be_chance(search: Search, outcome: Outcome) -> bool:
+    if outcome.differing is None or search.graph.random:
+        return outcome.differs
+    try:
+        draws = draws_of(outcome.case, search.recording, search.pair.runner)
+        return amplifies(*outcome.differing, draws, search.pair.tolerance) is not None
+    except Stuck:
+        return False
 
 
 def _agree(ledgers: Sequence[Ledger]) -> bool:

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bisect_nn.core.results import SIDES, Dims
+from bisect_nn.core.sample import Sample
 from bisect_nn.graph import ops
 from bisect_nn.graph.generate import generate_by
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample
 from bisect_nn.graph.sizes import as_shipped, open_dims
 from bisect_nn.graph.slicing import whole
 from bisect_nn.onnx_search.probe.other_sizes import other_sizes
 from bisect_nn.onnx_search.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
-from bisect_nn.onnx_search.probe.telling_inputs import with_other_floats
+from bisect_nn.search.values import in_other_ranges
 
 # A model within both limits is compiled at every size. A larger one gets two more compiles, for two idle cores.
 MOST_SMALL_NODES, MOST_SMALL_ELEMENTS = 40, 200_000
@@ -61,7 +61,7 @@ def more_draws(first: Round, outcome: Outcome) -> Iterator[Round]:
 
 
 def with_other_values(first: Round) -> Iterator[Round]:
-    for sample in with_other_floats(first.sample):
+    for sample in in_other_ranges(first.sample):
         if not first.pair.runner.run(first.pair.believed.spec, whole(first.graph, sample.feeds)).failure:
             yield _extra(first, sample=sample)
 

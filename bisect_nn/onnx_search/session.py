@@ -13,11 +13,12 @@ from bisect_nn.backends.abilities import Watch
 from bisect_nn.backends.spec import REFERENCE, Spec, parse_spec
 from bisect_nn.core.errors import CannotRun, UsageError
 from bisect_nn.core.results import SIDES, BackendInfo, SideName, Tried
+from bisect_nn.core.sample import Sample
 from bisect_nn.core.scope import Scope, in_parallel
 from bisect_nn.core.shapes import ShapesArgument
 from bisect_nn.core.tolerance import Tolerance, largest_error
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import InputsArgument, Sample, input_files, resolve_inputs
+from bisect_nn.graph.inputs import InputsArgument, input_files, resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.sizes import open_dims
 from bisect_nn.graph.slicing import whole
@@ -35,7 +36,7 @@ ModelArgument = str | os.PathLike[str] | onnx.ModelProto
 
 
 @dataclass(frozen=True)
-class Subject:
+class GivenModel:
     """The model that a run is about, and the inputs that it was given."""
 
     name: str
@@ -46,7 +47,7 @@ class Subject:
 class Session:
     """What two sides have shown of one subject so far."""
 
-    def __init__(self, run: Run, subject: Subject) -> None:
+    def __init__(self, run: Run, subject: GivenModel) -> None:
         self.run, self.name, self.graph = run, subject.name, subject.graph
         self.settings, self.runner, self.scope, self.progress = run.settings, run.runner, run.scope, run.progress
         a, b = parse_spec(run.settings.a), parse_spec(run.settings.b)
@@ -74,7 +75,7 @@ class Session:
         run.progress.update("load")
         name, source = ("model", model) if isinstance(model, onnx.ModelProto) else (Path(model).name, Path(model))
         graph = load_graph(source, run.runner.scratch)
-        return cls(run, Subject(name, graph, tuple(resolve_inputs(graph, inputs, shapes, run.settings.seed))))
+        return cls(run, GivenModel(name, graph, tuple(resolve_inputs(graph, inputs, shapes, run.settings.seed))))
 
     def start_backends(self) -> None:
         """Raises UsageError for a backend that is missing or cannot serve its options. The samples are then final."""

@@ -1,1 +1,1 @@
-"""Starts from a PyTorch module. `method.py` is the way in."""
+"""A PyTorch module as a side, and the routes from it. `method.py` is the way in."""

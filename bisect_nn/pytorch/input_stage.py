@@ -1,35 +1,35 @@
 """The first stage: whether the deployed program's input is the example, and what side b makes of it if not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from bisect_nn.core.results import Failure, Mismatch
+from bisect_nn.core.results import NO_LINE, Failure, Mismatch
+from bisect_nn.core.sample import Sample
+from bisect_nn.core.side import mismatch_of
 from bisect_nn.core.store import fetch_tensor
 from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.graph.inputs import InputsArgument
-from bisect_nn.pytorch.faults import NO_LINE, Fault
-from bisect_nn.pytorch.flow import Argument
 from bisect_nn.pytorch.preparation import preparation_of, read_deployed
-from bisect_nn.pytorch.programs import Values
-from bisect_nn.pytorch.routes import Route, mismatch_of
-from bisect_nn.pytorch.samples import names_of
+from bisect_nn.pytorch.routes.base import ModuleRoute
+from bisect_nn.search.stages import Culprit
 
 # What undoing may leave of the outputs' error. An 8-bit image has lost more than the tolerance.
 LEFT_SHARE = 0.1
 
 
 def faults_in(
-    inputs: InputsArgument, feeds: Values, arguments: Sequence[Argument], route: Route, tolerance: Tolerance
-) -> Iterator[Fault | str]:
-    """A fault for each input that changes the outputs, and a note for each that differs without doing so."""
-    deployed = read_deployed(inputs, names_of(arguments, route))
-    wanted = route.outputs(feeds, route.side)
+    inputs: InputsArgument, sample: Sample, route: ModuleRoute, tolerance: Tolerance
+) -> Iterator[Culprit | str]:
+    """Yields a culprit for each input that changes the outputs, and a note for each that differs without doing so."""
+    deployed = read_deployed(inputs, {name: own for names in route.namings[::-1] for own, name in names.items()})
+    feeds, wanted = sample.feeds, route.b.outputs(sample)
     if isinstance(wanted, Failure):
         return  # the search finds out why
 
     def mismatch_with(name: str, value: np.ndarray) -> Mismatch | None:
-        return mismatch_of(wanted, route.outputs({**feeds, name: value}, route.side), tolerance, route.names)
+        return mismatch_of(wanted, route.b.outputs(replace(sample, feeds={**feeds, name: value})), tolerance)
 
     for name, value in deployed.items():
         if (preparation := preparation_of(fetch_tensor(feeds[name]), value)) is None:
@@ -49,4 +49,4 @@ def faults_in(
                 rest = f", but for a relative error of {error:.1g} from the input's fewer bits" if error else ""
                 proof = f"With that undone, side b gives the outputs that it gives on the example{rest}."
                 advice = "Prepare the input in the deployed program as the example is prepared."
-        yield Fault("input", NO_LINE, title, mismatch, advice, proof=proof)
+        yield Culprit.at("input", NO_LINE, title, mismatch, advice, proof)

@@ -1,80 +1,68 @@
 """Opens a search on a PyTorch module, and writes its report."""
 
-import hashlib
-import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 
-from bisect_nn.backends.spec import parse_spec
 from bisect_nn.core.errors import Stopped, Stuck, UsageError
-from bisect_nn.core.files import require_content
-from bisect_nn.core.results import (
-    BackendInfo,
-    Effect,
-    Finding,
-    Harmless,
-    Report,
-    Retained,
-    SideName,
-    StageName,
-    Unresolved,
-    Verdict,
-)
-from bisect_nn.core.scope import overtime
+from bisect_nn.core.results import Finding, Report, StageName, Unresolved
 from bisect_nn.core.store import fetch_tensor
+from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.environments.machine import environment
 from bisect_nn.graph.inputs import input_files
-from bisect_nn.onnx_search.probe.recording import Believed
-from bisect_nn.pytorch import repro, runtime_stage
-from bisect_nn.pytorch.faults import Fault, place
-from bisect_nn.pytorch.inquiry import Inquiry
+from bisect_nn.pytorch.host import Function, Given, Host, users_python
+from bisect_nn.pytorch.input_stage import faults_in
+from bisect_nn.pytorch.inputs import given_samples
+from bisect_nn.pytorch.repro import ReproWriter
 from bisect_nn.pytorch.request import Request
-from bisect_nn.pytorch.routes import OnnxRoute, is_direct
-from bisect_nn.pytorch.source import Function, Given, hosting, users_python
+from bisect_nn.pytorch.routes.base import ModuleRoute
+from bisect_nn.pytorch.routes.onnx_runtime import Unfinished
+from bisect_nn.pytorch.routes.table import parse_side, route_to
+from bisect_nn.pytorch.sides import ModuleSide
 from bisect_nn.report.bisect_page import write_page
 from bisect_nn.report.files import write_json
 from bisect_nn.run import Run
+from bisect_nn.search.fingerprint import fingerprint_from
+from bisect_nn.search.method import RouteSearch
+from bisect_nn.search.stages import Culprit
+from bisect_nn.search.verdict import exit_code_of
 
-MOST_PLACES = 4
 OTHER_INPUTS = "other-inputs.npz"
-_ALWAYS_WALKED: tuple[StageName, ...] = ("capture", "translation", "optimiser", "runtime")
 
 
 def bisect_module(run: Run, request: Request) -> Report:
     """Writes the report and the repros into the run's staging folder."""
-    with inquiring(run, request) as inquiry:
-        report = concluded(inquiry, request)
+    with opened(run, request) as route:
+        report = report_of(route, searched(route, request), request)
     write_json(run.staging / "report.json", report)
     write_page(run.staging / "report.html", report)
     return report
 
 
 @contextmanager
-def inquiring(run: Run, request: Request) -> Iterator[Inquiry]:
-    """The module stays loaded inside it."""
-    side, file = parse_spec(run.settings.b), Path(request.onnx) if request.onnx else None
+def opened(run: Run, request: Request) -> Iterator[ModuleRoute]:
+    """Loads the module, and gives the route to side b."""
+    spec, file = parse_side(run.settings.b), Path(request.onnx) if request.onnx else None
     source: Function | Given
     if request.is_function:
-        source = Function.parse(str(request.model), users_python(run.settings.python, side))
+        source = Function.parse(str(request.model), users_python(run.settings.python, spec))
     else:
         source = Given(request.model, request.inputs, request.export_options)
-    if file and is_direct(side):
-        raise UsageError(f"{side.public} takes the module without ONNX. Leave out --onnx, or frontend=torch.")
-    if file:
-        require_content(file, "model")
-    run.protect([*input_files([file], request.files), *input_files([], request.b_inputs), *side.input_files])
+    (kind := route_to(spec)).prepare(spec, run, file)
+    run.protect([*input_files([file], request.files), *input_files([], request.b_inputs), *spec.input_files])
     run.progress.update("load")
-    if not is_direct(side):
-        run.runner.pool.warm([side, Believed.beside([side]).spec])
     try:
-        with hosting(source, run.runner.scratch, run.runner.log, run.settings.timeout) as host:
-            yield Inquiry(run, host, side, file)
+        with closing(Host(source, run.runner.scratch, run.runner.log, run.settings.timeout)) as host:
+            a = ModuleSide(host)
+            a.require_to_run(a.example)
+            route = kind(a, spec, run, file)
+            _ = route.builds  # which refuses a side that is not installed
+            yield route
     except Stopped:  # before the module was loaded, so there is nothing to report
         if run.scope.was_interrupted:
             raise KeyboardInterrupt from None
@@ -84,114 +72,100 @@ def inquiring(run: Run, request: Request) -> Iterator[Inquiry]:
             shutil.copyfile(run.runner.log, run.staging / "backends.log")
 
 
-def builds_of(inquiry: Inquiry) -> dict[SideName, BackendInfo]:
-    side = inquiry.side
-    version = inquiry.host.compiler_version(side) if is_direct(side) else inquiry.run.runner.version(side)
-    return {
-        "a": BackendInfo("pytorch", "pytorch", inquiry.description.version),
-        "b": BackendInfo(side.name, side.public, version),
-    }
-
-
-def concluded(inquiry: Inquiry, request: Request) -> Report:
-    """Writes the repros into the run's staging folder."""
-    run, side, answer, builds = inquiry.run, inquiry.side, inquiry.answer, builds_of(inquiry)
+def searched(route: ModuleRoute, request: Request, seed: int | None = None, locates: bool = True) -> RouteSearch:
+    """Runs the search as far as it gets. What stops it is its doubt."""
+    settings = route.run.settings
+    tolerance = Tolerance(settings.rtol, settings.atol)
+    search = RouteSearch(route, tolerance, settings.seed if seed is None else seed, route.run.progress, locates)
+    found, a = search.found, route.a
     try:
-        inquiry.carry_out(request.files, request.shapes, request.b_inputs)
+        samples = given_samples(a.example.feeds, route.namings, route.axes, request.files, request.shapes)
+        for sample in samples:
+            a.require_to_run(sample)
+        for each in faults_in(request.b_inputs, samples[0], route, tolerance) if request.b_inputs is not None else ():
+            if isinstance(each, str):
+                found.notes.append(each)
+            else:
+                found.symptom = found.symptom or each.finding.mismatch
+                found.culprits.append(each)
+        search.run(samples)
+        if a.description.trains and not found.symptom:
+            found.notes.append("The module is in training mode. That made no difference to this comparison.")
     except (Stopped, Stuck) as reason:
-        answer.doubt = str(reason)
-    dims = answer.inputs.dims or None if answer.inputs else None
-    findings = [_finding(fault, run, f"finding-{k}", builds) for k, fault in enumerate(answer.faults, 1)]
-    unresolved, harmless = Unresolved(answer.doubt) if answer.doubt else None, tuple[Harmless, ...]()
-    notes = [*(answer.inputs.notes if answer.inputs else ()), *answer.notes]
-    if answer.inputs and answer.inputs.is_made_up and (answer.faults or answer.in_runtime or answer.doubt):
-        arrays = {name: fetch_tensor(value) for name, value in answer.inputs.feeds.items()}
-        np.savez(run.staging / OTHER_INPUTS, allow_pickle=False, **arrays)
-        notes.append(f"The given inputs agree. It shows on other values, which are in {OTHER_INPUTS} by the report.")
-    if (inner := answer.runtime) is not None:
-        findings += runtime_stage.move_files(inner, run.staging, len(findings) + 1)
-        unresolved, harmless, notes = inner.unresolved or unresolved, inner.harmless, [*notes, *inner.notes]
-    findings = [each if each.stage == "input" else replace(each, dims=each.dims or dims) for each in findings]
-    verdict: Verdict = (
-        "diverges" if findings else "unresolved" if answer.doubt else "noise" if answer.noise else "agree"
-    )
+        found.doubt = reason.doubt if isinstance(reason, Unfinished) else Unresolved(str(reason))
+    return search
 
+
+def report_of(route: ModuleRoute, search: RouteSearch, request: Request) -> Report:
+    """Writes the repros into the run's staging folder."""
+    run, found, sample = route.run, search.found, search.found.sample
+    # Those that the search in a file has made come last.
+    culprits = sorted(found.culprits, key=lambda culprit: bool(culprit.finding.nodes))
+    findings = [_finished(each, route, run.staging / f"finding-{k}") for k, each in enumerate(culprits, 1)]
+    dims = sample.dims if sample else None
+    findings = [each if each.stage == "input" else replace(each, dims=each.dims or dims) for each in findings]
+    notes, doubt = [*(sample.notes if sample else ()), *found.notes], found.doubt
+    if sample and sample.is_made_up and (findings or doubt):
+        np.savez(
+            run.staging / OTHER_INPUTS,
+            allow_pickle=False,
+            **{name: fetch_tensor(each) for name, each in sample.feeds.items()},
+        )
+        notes.append(f"The given inputs agree. It shows on other values, which are in {OTHER_INPUTS} by the report.")
+    if doubt and doubt.slice:
+        doubt = replace(doubt, slice=Path(shutil.move(doubt.slice, run.staging)).name)
     counts = run.runner.compiles.copy()
     return Report(
-        verdict=verdict,
-        exit_code={"agree": 0, "noise": int(inquiry.tolerance.is_users), "diverges": 1, "unresolved": 3}[verdict],
-        model=Path(request.model).name if request.is_function else inquiry.description.name,
-        nodes=len(inquiry.route.graph.nodes) if isinstance(inquiry.route, OnnxRoute) else 0,
-        backends=builds,
-        inputs=answer.inputs.source if answer.inputs else "the example",
-        tolerance=str(inquiry.tolerance),
+        verdict=found.verdict,
+        exit_code=exit_code_of(found.verdict, search.tolerance),
+        model=Path(request.model).name if request.is_function else route.a.description.name,
+        nodes=route.nodes,
+        backends=route.builds,
+        inputs=sample.source if sample else "the example",
+        tolerance=str(search.tolerance),
         strategy=run.settings.strategy,
-        symptom=None if verdict == "agree" else answer.symptom,
+        symptom=None if found.verdict == "agree" else found.symptom,
         findings=tuple(findings),
-        harmless=harmless,
-        noise=answer.noise if verdict == "noise" else None,
-        unresolved=unresolved,
-        rest_agrees=unresolved is None,
+        harmless=tuple(found.harmless),
+        noise=found.noise if found.verdict == "noise" else None,
+        unresolved=doubt,
+        rest_agrees=doubt is None,
         notes=tuple(notes),
-        compiles={"a": 0, "b": counts[side], "other": sum(counts.values()) - counts[side]},
+        compiles={"a": 0, "b": counts[route.spec], "other": sum(counts.values()) - counts[route.spec]},
         seconds=run.seconds,
         steps=tuple(run.progress.steps),
         environment=environment(),
         out=run.out,
-        tried=tuple(answer.tried),
-        stages=_stages(findings, unresolved is None, is_direct(side)),
+        tried=tuple(found.tried),
+        stages=_stages(route, findings, doubt is None),
     )
 
 
-def _stages(findings: list[Finding], is_settled: bool, direct: bool) -> dict[str, str]:
-    found = {finding.stage for finding in findings}
-    walked = [stage for stage in _ALWAYS_WALKED if stage != "optimiser" or not direct]
-    shown = [stage for stage in get_args(StageName) if stage in found or stage in walked]
-    return {stage: "differs" if stage in found else "agrees" if is_settled else "not settled" for stage in shown}
+def _stages(route: ModuleRoute, findings: list[Finding], is_settled: bool) -> dict[str, str]:
+    at_fault, others = {finding.stage for finding in findings}, "agrees" if is_settled else "not settled"
+    shown = at_fault | {stage.name for stage in route.stages}
+    return {stage: "differs" if stage in at_fault else others for stage in get_args(StageName) if stage in shown}
 
 
-def _finding(fault: Fault, run: Run, name: str, builds: Mapping[SideName, BackendInfo]) -> Finding:
-    written = None
-    if fault.trial:
-        run.progress.update("verify the repro")
-        with suppress(Stopped, Stuck), overtime():
-            written = repro.write_script(fault, run.staging / name)
-        if written is None:
-            shutil.rmtree(run.staging / name, ignore_errors=True)
-    also = [f"also {place(line)}" for line in fault.also[:MOST_PLACES]]
-    also += [f"and {len(fault.also) - MOST_PLACES} more"] * (len(fault.also) > MOST_PLACES)
-    finding = Finding(
-        kind=fault.mismatch.kind,
-        title=fault.title,
-        nodes=(),
-        places=(),
-        mismatch=fault.mismatch,
-        effect=Effect(True, fault.proof),
-        blame="b",
-        votes=(),
-        origin="optimiser" if fault.stage in ("optimiser", "runtime") else "unknown",
-        passes=fault.passes,
-        workaround=fault.advice,
-        precision_loss=None,
-        rounding_sized=False,
-        notes=(*fault.notes, *["No script could be made that shows it alone."] * bool(fault.trial and not written)),
-        fingerprint=_fingerprint(fault, builds["b"].name),
-        repro=name if written else None,
-        repro_elements=written.elements if written else 0,
-        shrunk=False,
-        retained=written.retained if written else Retained((), (), (), False),
-        exported_from=tuple(also),
-        stage=fault.stage,
-        pytorch=fault.line,
-    )
-    if written:
-        repro.write_issue(fault, finding, written, run.staging / name, builds)
-    return finding
+def _finished(culprit: Culprit, route: ModuleRoute, folder: Path) -> Finding:
+    if culprit.finding.fingerprint:
+        return replace(
+            culprit.finding, repro=Path(shutil.move(culprit.folder, folder)).name if culprit.folder else None
+        )
+    culprit = culprit.saying(fingerprint=_fingerprint(culprit, route))
+    if culprit.excerpt is None:
+        return culprit.finding
+    route.run.progress.update("shrink and verify")
+    with suppress(Stopped, Stuck):
+        if finding := ReproWriter(route, culprit, folder).write(route.builds, route.run.settings.shrink):
+            return finding
+    shutil.rmtree(folder, ignore_errors=True)
+    return replace(culprit.finding, notes=(*culprit.finding.notes, "No script could be made that shows it alone."))
 
 
-def _fingerprint(fault: Fault, side: str) -> str:
+def _fingerprint(culprit: Culprit, route: ModuleRoute) -> str:
     """A tool's bug has the same one in any model. A fault in the user's code goes by its line's text."""
-    trial = fault.trial
-    tool = (side if is_direct(trial.side) else trial.options["dynamo"]) if trial else fault.line.code or fault.title
-    parts = ["pytorch", fault.stage, tool, fault.passes or fault.line.op, bool(fault.mismatch.failure)]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+    finding, side = culprit.finding, culprit.excerpt and culprit.excerpt.side
+    tool = route.tool_of(side) if isinstance(side, ModuleSide) else culprit.line.code or finding.title
+    parts = ["pytorch", finding.stage, tool, finding.passes or culprit.line.op, bool(finding.mismatch.failure)]
+    return fingerprint_from(parts, parts)

@@ -33,7 +33,7 @@ class Preparation:
 
 
 def read_deployed(inputs: InputsArgument, names: Mapping[str, str]) -> dict[str, np.ndarray]:
-    """As they are, whatever their shape and dtype. `names` gives the module's name for each that may be used."""
+    """Reads the arrays as they are, of any shape and dtype. `names` gives the module's name for each allowed one."""
     found: dict[str, np.ndarray] = {}
     for source in [inputs] if isinstance(inputs, str | os.PathLike | Mapping | np.ndarray) else inputs or ():
         if isinstance(source, Mapping | np.ndarray):
@@ -52,10 +52,10 @@ def read_deployed(inputs: InputsArgument, names: Mapping[str, str]) -> dict[str,
 
 
 def preparation_of(example: np.ndarray, deployed: np.ndarray) -> Preparation | None:
-    """None when the two are the same. Of the explanations that fit, the one with the fewest steps is taken."""
+    """Finds the explanation with the fewest steps that fits. None when the two are the same."""
     if compare("", example, deployed, Tolerance(factor=0.01)) is None:
         return None
-    dtype = [f"{deployed.dtype.name} in place of {example.dtype.name}"] * (deployed.dtype != example.dtype)
+    dtype = [f"{deployed.dtype.name} in place of {example.dtype.name}"] if deployed.dtype != example.dtype else []
     fitting = []
     if example.size == deployed.size > 0 and deployed.dtype.kind not in "OUSc":
         for layout, moved in _layouts(example.shape, deployed.astype(np.float64)):
@@ -79,7 +79,7 @@ def _layouts(shape: tuple[int, ...], deployed: np.ndarray) -> Iterator[tuple[lis
             else f"its axes in another order (undo with transpose{axes})"
         )
         if deployed.shape == before:
-            yield [*ones, *[said] * (axes != tuple(sorted(axes)))], deployed.transpose(axes)
+            yield ones if axes == tuple(sorted(axes)) else [*ones, said], deployed.transpose(axes)
         elif deployed.shape == shape and axes in _LAYOUTS:
             yield (
                 [f"{_LAYOUTS[axes][0]} data that was reshaped and not transposed"],

@@ -22,7 +22,7 @@ class PyTorchIssueForm(IssueForm):
 
 
 def converter_of(script: str) -> Distribution:
-    """The package that converts the module in this repro script. The older exporter is PyTorch's own."""
+    """Finds the package that converts the module in this repro script. The older exporter is PyTorch's own."""
     for name, kind in registry.built_in().items():
         if kind.package and re.search(rf"(?m)^\s*from {re.escape(kind.package)}\.\S*torch\b", script):
             return parse_spec(name, is_users=False).distribution

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bisect_nn.core.errors import UsageError
-from bisect_nn.core.settings import BELIEVED, Settings
+from bisect_nn.core.settings import BELIEVED, PYTORCH_SIDE, Settings
 
 FUNCTION = re.compile(r"(?s)(.+\.py)(?::(\w*))?")
 DEFAULT_SIDE = BELIEVED.partition(":")[0]
@@ -21,9 +21,13 @@ def is_pytorch(model: object) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
+def is_pytorch_side(spec: str) -> bool:
+    return spec.strip().partition(":")[0] == PYTORCH_SIDE
+
+
 @dataclass(frozen=True)
 class Request:
-    """`model` is FILE.py:FUNCTION, or a module whose example is then `inputs`. Any other model is ONNX."""
+    """The model and its inputs. `model` is FILE.py:FUNCTION, or a module whose example is `inputs`, or ONNX."""
 
     model: Any
     inputs: Any = None
@@ -55,7 +59,7 @@ class Request:
         return self.inputs if self.is_function else None
 
     def sides(self, a: str | None, b: str | None) -> tuple[str, str]:
-        """With their defaults. A module is side a itself, so there the first one is never run."""
+        """Fills in the default sides. A module is side a itself, so there the first one is never run."""
         if not self.is_pytorch:
             return a or Settings.a, b or Settings.b
         if a is not None:

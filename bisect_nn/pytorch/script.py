@@ -15,9 +15,8 @@ from bisect_nn.core.errors import CannotRun, UsageError, without_local_paths
 from bisect_nn.core.results import Failure, Mismatch
 from bisect_nn.core.scope import raise_if_stopped
 from bisect_nn.pytorch.request import FUNCTION
+from bisect_nn.search.verdict import REPRODUCED, reproduces
 from bisect_nn.workers.child import Child, Died
-
-REPRODUCED = "REPRODUCED"
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,14 @@ class Ran:
 
     @property
     def reproduces(self) -> bool:
-        return self.status == 1 and REPRODUCED in self.printed.splitlines()
+        return reproduces(self.status, self.printed)
 
     @property
     def lines(self) -> list[str]:
         return [line for line in self.printed.splitlines() if line.strip() and not line.startswith("[torch.onnx]")]
 
     def mismatch(self) -> Mismatch | None:
-        """Raises CannotRun when the script could not tell."""
+        """Reads the outcome as a mismatch. Raises CannotRun when the script could not tell."""
         said = without_local_paths("; ".join(line for line in self.lines[-3:] if line != REPRODUCED))[:600]
         if self.reproduces:
             return Mismatch("error", "b", failure=Failure("error", "match the module", said))
@@ -44,7 +43,7 @@ class Ran:
 
 
 def is_script(model: object) -> bool:
-    """FILE.py, without a function."""
+    """Whether it is FILE.py, without a function."""
     match = FUNCTION.fullmatch(str(model)) if isinstance(model, str | Path) else None
     return match is not None and match[2] is None
 
@@ -55,7 +54,7 @@ def require_nothing_beside(model: object, **flags: object) -> None:
 
 
 def read_script(path: Path) -> str:
-    """Any other file would start whatever it does as a program, such as training."""
+    """Reads a repro script, and refuses any other file, which might start anything, such as training."""
     if not path.is_file():
         raise UsageError(f"The file {path} does not exist. Check the path.")
     source = path.read_text(errors="replace")
@@ -77,7 +76,7 @@ def run_here(path: Path) -> Ran:
 
 
 class Interpreter:
-    """`behind` are further folders of packages, for what its own environment lacks."""
+    """A process that runs scripts. `behind` are further folders of packages, for what its own environment lacks."""
 
     def __init__(self, python: str, log: Path, timeout: float, behind: Sequence[str] = ()) -> None:
         self._python, self._timeout, self._limit = python, timeout, time.monotonic() + timeout
@@ -95,7 +94,7 @@ class Interpreter:
             raise CannotRun(f"{self._python} {death}. It needs Python 3.10 or later, numpy and onnx.") from None
 
     def run(self, path: Path) -> Ran:
-        """After `describe`."""
+        """Runs the script. `describe` must come first."""
         try:
             return self._child.call(run_here, path.absolute())
         except Died as death:

@@ -1,6 +1,7 @@
 """Shows progress, and renders a document for the terminal. Everything goes through `Text`, so nothing is markup."""
 
 import io
+import logging
 import time
 
 import rich.table
@@ -44,7 +45,7 @@ class ProgressLine:
             self._console.print(Text(line), soft_wrap=True)
 
     def __enter__(self) -> "ProgressLine":
-        if self._console.is_terminal:
+        if self._console.is_terminal and not logging.getLogger("bisect_nn").isEnabledFor(logging.INFO):
             self._live.start()
         return self
 

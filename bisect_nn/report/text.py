@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from bisect_nn.backends.spec import find_backend
 from bisect_nn.core.results import (
+    RESULT_OF,
     SIDES,
     BackendInfo,
     Difference,
@@ -20,8 +21,7 @@ from bisect_nn.core.results import (
     Source,
     Tried,
 )
-
-RESULT_OF = "the result of "  # how a tensor of PyTorch is called, since it has no name
+from bisect_nn.core.settings import PYTORCH_SIDE
 
 Backends = Mapping[SideName, BackendInfo]
 
@@ -204,6 +204,8 @@ def source_label(source: Source | None) -> str:
 def filing_sentences(finding: Finding, backends: Backends) -> str:
     """Says what to know before filing it with the blamed project."""
     if finding.blame not in SIDES or is_before_runtime(finding) or finding.origin == "rewriter":
+        return ""
+    if backends[finding.blame].name == PYTORCH_SIDE:
         return ""
     form = find_backend(backends[finding.blame].name)[1].issue_form
     request = "The backend says that it does not support this, so issue.md is a feature request."

@@ -10,7 +10,7 @@ from flask.typing import ResponseReturnValue
 
 from bisect_nn.commands.compare.output import ALL_INPUTS
 from bisect_nn.core.errors import UsageError
-from bisect_nn.onnx_search.repro.script import LOCAL_PATHS
+from bisect_nn.report.repro import LOCAL_PATHS
 from bisect_nn.report.text import plain
 from bisect_nn.web import child, mapping, uploads
 from bisect_nn.web.form import Form

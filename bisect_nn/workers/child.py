@@ -47,7 +47,13 @@ channel = socket.socket(fileno=int(sys.argv[4]))
 channel.set_inheritable(False)
 named(sys.argv[3])(channel)
 """
-_BUILT_FROM: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "path": Path, "bytes": bytes.fromhex}
+_BUILT_FROM: dict[str, Callable[[Any], Any]] = {
+    "list": list,
+    "tuple": tuple,
+    "path": Path,
+    "bytes": bytes.fromhex,
+    "dtype": lambda name: named("numpy:dtype")(name),
+}
 _parent: socket.socket
 _telling = threading.Lock()
 
@@ -98,13 +104,16 @@ def named(name: str) -> Any:
 def _packed(value: Any) -> Any:
     """Each JSON array is a type and its content, so no key of a dict can be taken for a type."""
     if is_dataclass(value):
-        return [name_of(type(value)), {f.name: _packed(getattr(value, f.name)) for f in fields(value)}]
+        sent = (f.name for f in fields(value) if f.metadata.get("sent", True))
+        return [name_of(type(value)), {name: _packed(getattr(value, name)) for name in sent}]
     if isinstance(value, Mapping):
         return {key: _packed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return ["list" if isinstance(value, list) else "tuple", *map(_packed, value)]
     if isinstance(value, Path):
         return ["path", str(value)]
+    if "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].dtype):  # `--help` imports no numpy
+        return ["dtype", value.name]
     return ["bytes", value.hex()] if isinstance(value, bytes) else value
 
 

@@ -381,8 +381,8 @@ def error_between(expected, got, declared="float[N,M] y", **feeds):
         text_model(f"g (float[1] x{', ' * bool(feeds)}{inputs}) => ({declared}) {{ y = Identity(x) }}"), Path()
     )
     examples = [JudgedSample("", feeds, {"y": np.float32(each)}) for each in expected]
-    yardstick = ErrorMeasure(graph, examples)
-    return max(yardstick.errors(example, {"y": np.float32(y)})[0] for example, y in zip(examples, got, strict=True))
+    error_measure = ErrorMeasure(graph, examples)
+    return max(error_measure.errors(example, {"y": np.float32(y)})[0] for example, y in zip(examples, got, strict=True))
 
 
 @given(st.integers(0, 99), st.floats(16, 1e6), st.sampled_from([(1, 6), (50, 6), (1, 6, 40)]))

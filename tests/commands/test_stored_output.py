@@ -2,10 +2,16 @@
 
 bisect-nn models/matvec.onnxtxt --a ort --b ort:opt=off --out out
 bisect-nn triage models --a ort --b ort:opt=off --out night
+
+ac48bc1 also holds a store of `serve`, and what these wrote. Folders were taken out of the paths in their logs.
+
+bisect-nn modules.py:pooled --out module-out
+bisect-nn triage modules.py:pooled modules.py:clamped modules.py:rolled modules.py:frozen --b ort --out modules-night
 """
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +23,7 @@ from tests.models import FIXTURES
 SIDES = {"a": "ort", "b": "ort:opt=off"}
 
 
-@pytest.fixture(params=["2d996f3", "87f87e8"])
+@pytest.fixture(params=["2d996f3", "87f87e8", "ac48bc1"])
 def stored(request, tmp_path):
     return shutil.copytree(FIXTURES / "stored" / request.param, tmp_path / "stored")
 
@@ -49,5 +55,15 @@ def test_a_baseline_stays_known_in_its_own_folder(stored):
 
 
 def test_a_repro_that_blames_side_b_still_does():
-    for repro in FIXTURES.glob("baseline-v1*/bugs/*"):
-        assert ReproFolder.open(repro).about.suspect == "b"
+    assert [ReproFolder.open(repro).about.suspect for repro in FIXTURES.glob("baseline-v1*/bugs/*")] == ["b"] * 4
+
+
+def test_the_pytorch_bugs_of_a_baseline_stay_known(tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "stored/ac48bc1", tmp_path / "stored"))
+    with OutFolder(Path("module-out")) as folder:
+        assert folder.is_whole()
+    assert bisect_nn.check("module-out/finding-1/repro.py").exit_code == 1
+    functions = [f"modules.py:{name}" for name in ("pooled", "clamped", "rolled", "frozen")]
+    result = bisect_nn.triage(functions, b="ort", baseline="modules-night", out="modules-night", shrink=False)
+    assert (result.exit_code, [bug.status for bug in result.bugs]) == (0, ["known"] * 4)

@@ -7,8 +7,9 @@ import pytest
 
 from bisect_nn.core.results import Failure, Source
 from bisect_nn.graph.case import Case
-from bisect_nn.onnx_search.diagnose.fingerprint import family_of, fingerprint_of
+from bisect_nn.onnx_search.diagnose.fingerprint import fingerprint_of
 from bisect_nn.onnx_search.probe.symptom import Symptom
+from bisect_nn.search.fingerprint import family_of
 from tests.models import text_model
 
 WRONG = Symptom("values")

@@ -1,11 +1,14 @@
 """`agree` covers the model as it is declared: other sizes, symbolic dims, second runs and hidden faults."""
 
 import io
+import subprocess
+import sys
 import zipfile
 from importlib.util import find_spec
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,9 +16,10 @@ from hypothesis import strategies as st
 from bisect_nn import UsageError
 from bisect_nn.graph.inputs import resolve_inputs
 from bisect_nn.graph.load import load_graph
-from bisect_nn.graph.sizes import as_shipped, open_dims, resized
+from bisect_nn.graph.sizes import as_shipped, open_dims
 from bisect_nn.onnx_search.probe.other_sizes import other_sizes
 from bisect_nn.onnx_search.probe.recording import Believed
+from bisect_nn.search.resizing import resized
 from tests.conftest import run_script
 from tests.models import Builder, text_model
 
@@ -23,8 +27,15 @@ f32 = np.float32
 BELIEVED = Believed.beside([]).spec
 POOL = """g (float[1,2,L] x) => (float[1,2,M] y) {
     r = Neg(x)  y = MaxPool<auto_pad="SAME_LOWER", kernel_shape=[3], strides=[3]>(r) }"""
+# The first line keeps its telemetry from being imported.
+ASKS_OPENVINO = """import sys; sys.modules["openvino.tools.ovc"] = None
+import openvino; print(openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT"))"""
 ENCODER = """g (int64[batch,seq] ids, int64[batch,seq] mask, int64[batch,seq] position, int64[batch] lengths)
     => (int64[batch,seq] y) { y = Add(ids, mask) }"""
+
+
+def said_by_python(program):
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
 
 
 def ops_of(report):
@@ -45,7 +56,7 @@ def test_a_resized_sample_keeps_ids_masks_positions_and_lengths_valid(tmp_path, 
     mask = (np.arange(seq) < lengths[:, None]).astype(np.int64)[:, :: -1 if pads_left else 1]
     ids, position = rng.integers(100, 200, (batch, seq)), np.tile(np.arange(seq), (batch, 1))
     (sample,) = resolve_inputs(graph, {"ids": ids, "mask": mask, "position": position, "lengths": lengths}, None, 0)
-    other = resized(graph, sample, dict(zip(open_dims(graph, sample), (rows, length), strict=True)))
+    other = resized(sample, dims := open_dims(graph, sample), dict(zip(dims, (rows, length), strict=True)))
     feeds = other.feeds
     assert other.dims == {"batch": rows, "seq": length}
     assert feeds["ids"].shape == feeds["mask"].shape == (rows, length) and np.isin(feeds["ids"], ids).all()
@@ -57,7 +68,7 @@ def test_a_resized_sample_keeps_ids_masks_positions_and_lengths_valid(tmp_path, 
 def test_the_rows_of_a_larger_batch_differ(tmp_path):
     graph = load_graph(text_model("g (float[N,4] x) => (float[N,4] y) { y = Abs(x) }"), tmp_path)
     (sample,) = resolve_inputs(graph, None, None, 0)
-    rows = resized(graph, sample, dict.fromkeys(open_dims(graph, sample), 3)).feeds["x"]
+    rows = resized(sample, dims := open_dims(graph, sample), dict.fromkeys(dims, 3)).feeds["x"]
     assert len(np.unique(rows, axis=0)) == 3
 
 
@@ -155,14 +166,14 @@ def test_a_fault_that_needs_a_dynamic_batch_is_one_node_and_keeps_its_dim(bisect
 def test_a_sides_choice_of_fewer_bits_is_one_finding_after_the_faults(bisect):
     if not find_spec("openvino"):
         pytest.skip("OpenVINO is not installed")
+    if not said_by_python(ASKS_OPENVINO).count("bfloat16"):
+        pytest.skip("OpenVINO computes in float32 on this CPU")
     b = Builder()
     x = b.op("MatMul", b.conv(b.input((1, 3, 8, 8)), 3, 3), b.const(b.rng.normal(size=(8, 8))))
     model = b.model(x, b.op("ConvTranspose", x, b.const(np.ones((3, 1, 3, 3))), auto_pad="SAME_UPPER", strides=[2, 2]))
     for entry in (*model.graph.input, *model.graph.output):
         entry.type.tensor_type.shape.dim[0].dim_param = "N"
     report = bisect(model, b.feeds, b="openvino", shrink=False)
-    if "in bf16" not in report.backends["b"].version:
-        pytest.skip("OpenVINO computes in float32 on this CPU")
     fault, setting = report.findings
     assert (fault.nodes[0].op_type, fault.precision_loss) == ("ConvTranspose", None)
     assert "loses precision" in setting.title and "f32" in setting.workaround
@@ -278,7 +289,9 @@ def test_a_real_race_is_named_with_the_setting_that_ends_it(bisect):
     model = text_model("""g (float[4,8] d, int64[200000,1] i, float[200000,8] u) => (float[4,8] y) {
         y = ScatterND<reduction="add">(d, i, u) }""")
     indices = np.random.default_rng(0).integers(0, 4, (200000, 1))
-    report = bisect(model, {"d": np.zeros((4, 8), f32), "i": indices, "u": np.ones((200000, 8), f32)}, a="tvm", b="ort")
-    if report.verdict == "agree":
-        pytest.skip("the threads never met on this machine")
+    feeds = {"d": np.zeros((4, 8), f32), "i": indices, "u": np.ones((200000, 8), f32)}
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    if any(session.run(None, feeds)[0].sum() == feeds["u"].sum() for _ in range(5)):
+        pytest.skip("in plain runs the threads do not always meet on this machine")
+    report = bisect(model, feeds, a="tvm", b="ort")
     assert ops_of(report) == [["ScatterND"]] and "threads=1" in report.findings[0].workaround

@@ -16,10 +16,10 @@ from bisect_nn.graph import edit
 from bisect_nn.graph.case import Case
 from bisect_nn.onnx_search.probe.pair import Outcome
 from bisect_nn.onnx_search.shrink import driver
-from bisect_nn.onnx_search.shrink.dims import shrink_dims
 from bisect_nn.onnx_search.shrink.holdings import holdings
 from bisect_nn.onnx_search.shrink.problem import MOST_FRUITLESS_NODES, Problem
 from bisect_nn.onnx_search.shrink.trees import Forest
+from bisect_nn.search.cropping import shrink_dims
 from bisect_nn.workers.runner import Result, Runner
 from tests.models import text_model
 
@@ -42,7 +42,7 @@ def op_types(case):
 
 
 def holds_only_settings(problem):
-    kept = driver.retained(problem)
+    kept = problem.retained
     return kept == Retained((), (), kept.settings, names=False)
 
 
@@ -170,7 +170,7 @@ def test_the_leaf_that_a_fault_needs_is_kept_and_declared(runner, op_type):
         return next(holding for holding in holdings(case) if holding.key.endswith("weights"))
 
     problem = shrunk(runner, *ensemble(op_type), lambda case: 137.5 in weights(case).read())
-    assert weights(problem.case).size == 2 and driver.retained(problem).weights == (weights(problem.case).key,)
+    assert weights(problem.case).size == 2 and problem.retained.weights == (weights(problem.case).key,)
 
 
 def test_the_lists_of_a_linear_model_shrink_with_its_features(runner):
@@ -188,7 +188,7 @@ def test_only_the_element_that_a_fault_needs_is_kept(runner):
     model, feeds = text_model("m (int64[8] x) => (int64[8] y) { y = Neg(x) }"), {"x": np.arange(84210, 84218)}
     problem = shrunk(runner, model, feeds, has_fault)
     assert problem.case.feeds["x"].tolist() == [1, 1, 1, 1, 1, 84215, 1, 1]
-    assert driver.retained(problem).inputs == ("x",)
+    assert problem.retained.inputs == ("x",)
 
 
 def test_a_round_is_repeated_when_plainer_values_free_a_tensor(runner):

@@ -13,7 +13,7 @@ from bisect_nn.graph.case import Case
 from bisect_nn.graph.load import load_graph
 from bisect_nn.onnx_search.probe import steadiness
 from bisect_nn.onnx_search.probe.cut_effects import invents_a_fusion
-from bisect_nn.onnx_search.probe.noise import self_difference
+from bisect_nn.onnx_search.probe.noise import draws_of
 from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.onnx_search.probe.recording import Recording
 from bisect_nn.workers.pool import Pool
@@ -200,7 +200,7 @@ def test_a_timeout_that_is_too_short_is_no_hang(bisect, tmp_path, monkeypatch):
 def test_a_measurement_of_noise_that_times_out_is_no_evidence(pool):
     runner = Runner(pool, timeout=1e-6)
     with pytest.raises(Stuck, match="Raise --timeout"):
-        self_difference(Case(*chain(2, {0: "Sin"}), runner.scratch), Recording({}, BELIEVED_SIDE, True), runner, 1)
+        draws_of(Case(*chain(2, {0: "Sin"}), runner.scratch), Recording({}, BELIEVED_SIDE, True), runner)(6)
 
 
 def test_a_side_that_refuses_the_unsorted_file_is_named_first(bisect):

@@ -1,6 +1,7 @@
 """The process that holds the user's module: its memory, and starting it again."""
 
 import sys
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -8,7 +9,9 @@ import pytest
 
 from bisect_nn.core import store
 from bisect_nn.core.errors import Stuck
-from bisect_nn.pytorch.source import Crashed, Function, hosting
+from bisect_nn.core.sample import Sample
+from bisect_nn.pytorch.host import Function, Host
+from bisect_nn.pytorch.sides import ModuleSide
 from bisect_nn.workers.memory import move_to_a_file, page_out_moved
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="pages are moved only on Linux")
@@ -30,33 +33,32 @@ def build():
 
 
 @pytest.fixture
-def host(tmp_path):
+def side(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "model.py").write_text(MODEL)
-    with hosting(Function(tmp_path / "model.py", "build", sys.executable), tmp_path, tmp_path / "log", 60) as host:
-        yield host
+    with closing(
+        Host(Function(tmp_path / "model.py", "build", sys.executable), tmp_path, tmp_path / "log", 60)
+    ) as host:
+        side = ModuleSide(host)
+        side.require_to_run(side.example)
+        yield side
 
 
-def output(host, tmp_path, fill):
-    feeds = store.write({"x": np.full((1, 4096), fill, np.float32)}, str(tmp_path / "feeds"))
-    return store.fetch_tensor(store.read(host.run(feeds))["0"])
+def outputs(side, fill):
+    return side.outputs(Sample({"x": np.full((1, 4096), fill, np.float32)}))
 
 
-def test_a_new_process_has_the_same_random_weights_or_the_search_ends(host, tmp_path):
-    first = output(host, tmp_path, 1)
-    with pytest.raises(Crashed):
-        output(host, tmp_path, 0)
-    np.testing.assert_array_equal(output(host, tmp_path, 1), first)
+def test_a_new_process_has_the_same_random_weights_or_the_search_ends(side, tmp_path):
+    assert outputs(side, 0).kind == "crash"
+    assert store.fetch_tensor(outputs(side, 2)["output 0"]).shape == (1, 4096)
     (tmp_path / "unseeded").touch()
-    with pytest.raises(Crashed):
-        output(host, tmp_path, 0)
+    assert outputs(side, -0.0).kind == "crash"
     with pytest.raises(Stuck, match="gave another module"):
-        output(host, tmp_path, 1)
+        outputs(side, 3)
 
 
 @on_linux
-def test_a_waiting_module_holds_its_weights_in_a_file(host, tmp_path):
-    output(host, tmp_path, 1)
+def test_a_waiting_module_holds_its_weights_in_a_file(side, tmp_path):
     process = psutil.Process(int((tmp_path / "pid").read_text()))
     (moved,) = [each for each in process.memory_maps() if each.path.startswith(str(tmp_path))]
     assert moved.size >= WEIGHT_BYTES and moved.rss == 0

@@ -263,20 +263,32 @@ def test_without_the_extra_the_command_says_what_to_install(tmp_path):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "[serve]" in done.stderr
 
 
+def require_to_be_shown_whole(server, stored):
+    home = server.request(f"/{server.token}/").text
+    for run in stored:
+        page, folder = f"/{server.token}/runs/{run['id']}", server.out / "runs" / run["id"] / "out"
+        assert page in home and f"/models/{run['model']}" in home
+        shown = server.wait_for(page)
+        assert (run["outcome"]["label"] if run["outcome"] else "no array 'kernel8'") in shown
+        for link in re.findall(r'(?:href|src)="([^"]*/files/([^"]+))"', shown):
+            assert server.request(link[0]).content == (folder / link[1]).read_bytes()
+        assert ("/files/report.html" in shown) == bool(run["outcome"])
+
+
+def test_a_store_from_the_second_release_opens_whole(tmp_path):
+    store = shutil.copytree(FIXTURES / "stored/ac48bc1/serve", tmp_path / "store")
+    stored = [json.loads(path.read_text()) for path in store.glob("runs/*/run.json")]
+    assert sorted(run["job"] for run in stored) == ["compare", "find", "fix"]
+    with Server(store) as server:
+        require_to_be_shown_whole(server, stored)
+
+
 def test_a_store_from_the_first_release_opens_whole_and_a_model_comes_with_its_weights(tmp_path):
     shutil.copytree(FIXTURES / "serve-v1", tmp_path / "store")
     stored = [json.loads(path.read_text()) for path in (tmp_path / "store").glob("runs/*/run.json")]
     assert len(stored) == 5
     with Server(tmp_path / "store") as server:
-        home = server.request(f"/{server.token}/").text
-        for run in stored:
-            page, folder = f"/{server.token}/runs/{run['id']}", tmp_path / "store/runs" / run["id"] / "out"
-            assert page in home and f"/models/{run['model']}" in home
-            shown = server.wait_for(page)
-            assert (run["outcome"]["label"] if run["outcome"] else "no array 'kernel8'") in shown
-            for link in re.findall(r'(?:href|src)="([^"]*/files/([^"]+))"', shown):
-                assert server.request(link[0]).content == (folder / link[1]).read_bytes()
-            assert ("/files/report.html" in shown) == bool(run["outcome"])
+        require_to_be_shown_whole(server, stored)
         fixed = next(run for run in stored if run["job"] == "fix")
         (tmp_path / "store/runs" / fixed["id"] / "out/fixed/model.onnx.data").write_bytes(b"weights")
         linked = server.request(f"/{server.token}/runs/{fixed['id']}/files/fixed/model.onnx").content

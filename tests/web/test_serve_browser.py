@@ -339,7 +339,7 @@ def test_on_a_phone_the_run_uses_the_files_that_the_form_shows(page, tmp_path):
     page.go_forward()
     page.get_by_role("link", name="Change and run again").click()
     expect(page.get_by_label("Use old.npy")).to_be_checked()
-    new = [file("new.npz", saved(np.savez, q=np.full(2, 2, "f"))), npy("p.npy", 3)]
+    new = [file("new.npz", saved(np.savez, q=np.float32([2, 5]))), npy("p.npy", 3)]
     page.get_by_label("Your own inputs").set_input_files(new)
     expect(page.get_by_label("Use old.npy")).not_to_be_checked()
     assert start(page) == "agree"

@@ -17,21 +17,28 @@ from bisect_nn.commands.compare.mapping import best_fit, compared_tensors, fitte
 from bisect_nn.commands.compare.measuring import LocalErrors, entrances, halving_tensors, next_given, row_of, with_local
 from bisect_nn.commands.compare.plain_runs import PlainRun, PlainRuns, at_the_sizes_of
 from bisect_nn.commands.compare.reach import Reach, ranked
-from bisect_nn.commands.compare.results import EXIT_CODES, Comparison, Link, MatchedShare, Row, Span, Verdict
+from bisect_nn.commands.compare.results import Comparison, Link, MatchedShare, Row, Span
 from bisect_nn.commands.compare.second_model import HALF_FACTOR, SecondModel, past_the_names, tolerance_factor
 from bisect_nn.commands.compare.sides import Mapper, Tensors, fill_from_backend
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck, UsageError, listing
 from bisect_nn.core.progress import Progress
-from bisect_nn.core.results import SIDES, BackendInfo, SideName
+from bisect_nn.core.results import SIDES, BackendInfo, Dims, Failure, SideName, Tried
+from bisect_nn.core.sample import Sample
 from bisect_nn.core.scope import in_parallel, overtime, raise_if_stopped
 from bisect_nn.core.store import LazyValue
 from bisect_nn.core.tolerance import Tolerance, compare_all, error_of
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample
 from bisect_nn.graph.load import load_graph
-from bisect_nn.onnx_search.probe.recording import Believed, Recording, expose
+from bisect_nn.graph.slicing import whole
+from bisect_nn.onnx_search.graph_side import GraphSide
+from bisect_nn.onnx_search.method import judge
+from bisect_nn.onnx_search.probe.noise import draws_of
+from bisect_nn.onnx_search.probe.recording import Believed, Recording
+from bisect_nn.onnx_search.session import GivenModel, Session
 from bisect_nn.report.text import dims_label, message_of
 from bisect_nn.run import Run
+from bisect_nn.search.rounding import amplifies
+from bisect_nn.search.verdict import exit_code_of, verdict_from
 
 MOST_RANKED = 10
 
@@ -49,7 +56,7 @@ class Comparer:
     """Each step leaves what it has learnt in the fields, so a comparison that is stopped still has a result."""
 
     def __init__(self, request: CompareRequest, run: Run) -> None:
-        self.request, self.settings, self.out = request, run.settings, run.out
+        self.request, self.settings, self.out, self._run = request, run.settings, run.out, run
         self.runner = runner = run.runner
         self.specs = {side: spec for side, spec in request.sides.items() if isinstance(spec, Spec)}
         self.believed = Believed.beside(list(self.specs.values()))
@@ -68,6 +75,8 @@ class Comparer:
         self.notes = [note for dump in self.dumps.values() for note in dump.notes]
         self.notes += [f"The second model takes only {dims_label(fixed)}."] if fixed else []
         self.plain_runs, self.attempts = PlainRuns(self.graph, self.copy, self.specs, runner), list[PlainRun]()
+        self.tried: tuple[Tried, ...] = ()
+        self.is_noise = False  # rounding is shown to explain what differs
         self.elsewhere: str | None = None  # how the sides differ, when the given inputs agree
         self.dims: dict[str, int] | None = None
         self.stage = "start backends"
@@ -94,7 +103,9 @@ class Comparer:
             samples, for_branches, untested = choose_samples(self.graph, self.request.inputs, dumps, self.runner, specs)
             self.notes += untested
             self._tabulate(self._worst_of(samples))
-            if not self.dumps and not self._has_random_ops():
+            if not self.mapped:
+                self._ask_the_search([*samples, *for_branches])
+            elif not self.dumps and not self._has_random_ops():
                 self._look_beyond(for_branches)
         except Stopped as reason:
             self.stop_reason = self.stop_reason or str(reason)
@@ -113,9 +124,29 @@ class Comparer:
         self.notes.append(f"The outputs were compared on {len(samples)} samples, to choose the worst for the table.")
         return max(map(self._try, samples), key=lambda attempt: (attempt.differs, attempt.error)).sample
 
+    def _ask_the_search(self, samples: Sequence[Sample]) -> None:
+        """For two backends on one model, where the table shows no cause: the verdict is the main command's."""
+        if self._unresolved() or any(row.divergent for row in self.rows.values()):
+            return
+        self.stage, differs = "try other sizes", self._differs()
+        session = Session(
+            self._run, GivenModel("", self.graph, (self.sample, *(s for s in samples if s is not self.sample)))
+        )
+        found = judge(session)
+        self.tried, self.is_noise = tuple(session.tried), found.verdict == "noise"
+        if found.verdict == "unresolved":
+            self.doubts.append(found.doubt)
+        elif found.symptom and found.verdict == "diverges" and not differs:
+            mismatch = found.symptom
+            self._move_to(
+                session.sample,
+                {mismatch.side: mismatch.failure} if mismatch.side and mismatch.failure else {},
+                found.dims,
+            )
+
     def _look_beyond(self, for_branches: Sequence[Sample]) -> None:
-        """One sample that agrees is not the model. The table is made anew on the first other one that does not."""
-        if self._unresolved() or self._try(self.sample).failures or self._differs():
+        """For a second model. One sample that agrees is not the model."""
+        if self._unresolved() or self._try(self.sample).failures or (self._differs() and not self.is_noise):
             return
         self.stage = "try other sizes"
         try:
@@ -123,17 +154,20 @@ class Comparer:
             attempt = next((each for each in attempts if each.differs), None)
         except Stopped as reason:
             raise Stopped(f"the given inputs agree, but {reason} before other sizes were tried") from None
-        if attempt is None:
-            return
-        where = f"at {dims_label(attempt.sample.dims)}" if attempt.sample.dims else f"on inputs {attempt.sample.source}"
-        failures = [f"side {side} fails to {f.stage}: {message_of(f)}" for side, f in attempt.failures.items()]
-        if failures[1:] or any(failure.kind == "timeout" for failure in attempt.failures.values()):
+        if attempt:
+            self._move_to(attempt.sample, attempt.failures, attempt.sample.dims)
+
+    def _move_to(self, sample: Sample, failed: Mapping[SideName, Failure], dims: Dims | None) -> None:
+        """Makes the table anew, on other inputs on which the sides differ."""
+        where = f"at {dims_label(dims)}" if dims else f"on inputs {sample.source}"
+        failures = [f"side {side} fails to {f.stage}: {message_of(f)}" for side, f in failed.items()]
+        if failures[1:] or any(failure.kind == "timeout" for failure in failed.values()):
             self.doubts.append(f"the given inputs agree, but {where} {failures[0]}")
             return
-        self.dims = attempt.sample.dims
+        self.dims, self.is_noise = sample.dims, False
         self.elsewhere = f"The given inputs agree, but {where} {next(iter(failures), 'the outputs differ.')}"
-        if not failures:
-            self._tabulate(attempt.sample)
+        if not failures and sample is not self.sample:
+            self._tabulate(sample)
 
     def _tabulate(self, sample: Sample) -> None:
         self.stage, self.sample, self.sides = "run the model", sample, {side: Tensors() for side in SIDES}
@@ -151,6 +185,20 @@ class Comparer:
             self._measure()
             reach = self._find_divergent(recording)
         self._rank(reach)
+        self.is_noise = bool(self.mapped) and self._differs() and self._rounding_explains(recording)
+
+    def _rounding_explains(self, recording: Recording) -> bool:
+        """Every node must have been seen to be right, which a hidden fusion was not."""
+        a, b = self._outputs()
+        is_seen = all(
+            row.local_error is not None and not row.divergent for row in self.rows.values() if not row.misnamed
+        )
+        if not (a and is_seen) or self._has_random_ops() or any(side.hides_fusion for side in self.sides.values()):
+            return False
+        draws = draws_of(whole(self.graph, self.sample.feeds), recording, self.runner)
+        with suppress(Stuck):
+            return amplifies(a, b, draws, self._tolerance()[0]) is not None
+        return False
 
     def _collect(self, recording: Recording) -> None:
         self.stage, graph, spill = "run both sides", self.graph, self.runner.scratch / "fit"
@@ -187,7 +235,8 @@ class Comparer:
         own.note_fusion(Tolerance(factor=tolerance_factor(graph, copy)))
         self._second = SecondModel(copy, own.values)
         entries = self._second.entries()
-        add_renamed = partial(past_the_names, graph, mapper.expected, copy, entries, self._rerun)
+        side = GraphSide(graph, self.believed.spec, self.runner, graph.outputs, lambda _: self.sample.feeds)
+        add_renamed = partial(past_the_names, side, mapper.expected, copy, entries)
         found = mapper.map("b", entries, spill, add_renamed)
         sources = {link.tensor: link.source for link in found.links if link.tensor in found.values}
         for name, source in sources.items():
@@ -197,12 +246,6 @@ class Comparer:
         if lost and not set(sources.values()).issuperset(copy.computed_outputs):
             self.doubts.append(f"no output of the second model matches {listing(lost)}")
         return replace(found, hides_fusion=own.hides_fusion, failure=own.failure, notes=own.notes, idle=own.idle)
-
-    def _rerun(self, nodes: Sequence[int], values: Mapping[str, LazyValue]) -> Mapping[str, LazyValue]:
-        nodes = [node for node in nodes if node not in self.graph.random]
-        with suppress(Stuck):
-            return expose(self.graph, nodes, values, self.runner, [self.believed.spec], split_on_error=False)[0]
-        return {}
 
     def _measure(self) -> None:
         self.stage, graph, tolerance = "measure", self.graph, self._tolerance()[0]
@@ -239,6 +282,8 @@ class Comparer:
         rows = {name: with_local(row, local) for name, row in self.rows.items()}
         reach = Reach(graph, rows, local, recording.values, self.runner, self.believed.spec)
         reach.excuse_harmless(tolerance)
+        with suppress(Stuck):
+            reach.excuse_rounding(tolerance)
         self.rows = rows
         if first := next((row for row in rows.values() if row.divergent), None):
             side = first.worse_side
@@ -308,7 +353,7 @@ class Comparer:
                 "the inputs were generated, and nothing in the dump agrees with them. "
                 "Give the inputs that it was made from with --inputs"
             )
-        verdict: Verdict = "diverges" if differs else "unresolved" if self._unresolved() else "agree"
+        verdict = verdict_from(differs and not self.is_noise, bool(self._unresolved()), self.is_noise)
         if self._has_random_ops():
             self.notes.append(
                 "The model has random ops, so only these inputs were compared. "
@@ -316,7 +361,7 @@ class Comparer:
             )
         return Comparison(
             verdict=verdict,
-            exit_code=EXIT_CODES[verdict],
+            exit_code=exit_code_of(verdict, self._tolerance()[0]),
             model=_name_of(request.model),
             model_b=_name_of(request.model_b) if request.model_b else None,
             backends={side: _info(request.sides[side], self.versions.get(side, "unknown")) for side in SIDES},
@@ -339,7 +384,7 @@ class Comparer:
             tensors=tuple(rows),
             weights=tuple(self.weights),
             out=self.out,
-            tried=self.plain_runs.tried(self.attempts),
+            tried=self.tried or self.plain_runs.tried(self.attempts),
             dims=self.dims,
             elsewhere=self.elsewhere,
         )

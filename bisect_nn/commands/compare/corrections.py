@@ -49,7 +49,8 @@ def read_corrections(
             asked = Link(side, tensor, source, "wrong", row.get("layout", "").upper())
             links[tensor] = _checked(asked, tensors[tensor], arrays)
             problem = links[tensor].note if links[tensor].status == "wrong" else ""
-        problems += [f"{path.name}, line {line}: {problem}"] * bool(problem)
+        if problem:
+            problems.append(f"{path.name}, line {line}: {problem}")
     return links, problems
 
 
@@ -62,7 +63,7 @@ def _checked(link: Link, expected: LazyValue, arrays: Mapping[str, LazyValue]) -
         return replace(link, note=f"The layout is {link.layout!r}. Write NHWC or NCHW, or leave it empty.")
     fit = best_fit(arrays[link.source], expected, {"": None, "NCHW": ""}.get(link.layout, link.layout))
     if fit is None:
-        found = describe(arrays[link.source]) + f" in {link.layout}" * bool(link.layout)
+        found = describe(arrays[link.source]) + (f" in {link.layout}" if link.layout else "")
         return replace(link, note=f"{link.source!r} is {found}, and {link.tensor!r} is {describe(expected)}.")
     return replace(link, status="matched", layout=fit.layout, note="from the map")
 

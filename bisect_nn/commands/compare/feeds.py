@@ -12,11 +12,12 @@ from bisect_nn.backends.spec import Spec
 from bisect_nn.commands.compare.dumps import Dump
 from bisect_nn.commands.compare.mapping import Matcher, best_fit, compared_tensors, fitted
 from bisect_nn.core.errors import Stuck, UsageError, listing
+from bisect_nn.core.sample import Sample
 from bisect_nn.core.shapes import ShapesArgument
 from bisect_nn.core.store import TENSOR, LazyValue, fetch, fetch_tensor
 from bisect_nn.graph.generate import dims_of, dtype_of
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import InputsArgument, Sample, resolve_inputs
+from bisect_nn.graph.inputs import InputsArgument, resolve_inputs
 from bisect_nn.onnx_search.probe.recording import Believed, expose
 from bisect_nn.onnx_search.probe.telling_inputs import telling_samples
 from bisect_nn.workers.runner import Runner

@@ -15,7 +15,7 @@ from bisect_nn.core.results import SideName
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
 from bisect_nn.core.tolerance import is_float, widened
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.matching import CLEARLY, EQUAL, NEAR, LookAlikes
+from bisect_nn.search.twins import CLEARLY, EQUAL, NEAR, LookAlikes
 
 # What converters and quantisers add to a name.
 _SUFFIX = re.compile(
@@ -232,7 +232,7 @@ class Matcher:
         fits = [(fit, each) for each in chain if (fit := best_fit(entry.value, self.expected[each]))]
         if fits:
             fit, nearest = min(reversed(fits), key=lambda pair: pair[0].distance)
-            yield nearest, _Claim(rank, entry, fit, ", with the ops folded into it" * (nearest != name))
+            yield nearest, _Claim(rank, entry, fit, ", with the ops folded into it" if nearest != name else "")
 
     def _link(self, name: str, claims: list[_Claim], doubts: dict[str, str], misfits: dict[str, str]) -> Link:
         surest = [claim for claim in claims if claim.doubt == min(each.doubt for each in claims)]

@@ -175,5 +175,5 @@ def with_local(row: Row, sides: Mapping[SideName, LocalErrors]) -> Row:
         local_error_b=b.error if b else None,
         nodes_replayed=len(worse.span),
         divergent=any(local.is_over for local in known) and not is_shared,
-        note=row.note or "the sides agree, and both differ from an unoptimised run of the node" * is_shared,
+        note=row.note or ("the sides agree, and both differ from an unoptimised run of the node" if is_shared else ""),
     )

@@ -25,6 +25,12 @@ NUMBERS = ("local_error", "accumulated_error", "share_over_tolerance", *(f.name 
 DETAILS = ("local_error_a", "local_error_b", "divergent", "note", "output_effect", "nodes_replayed", "source")
 COLUMNS = (*LABELS, *NUMBERS, *DETAILS)
 MOST_LISTED = 5
+_OUTCOMES = {
+    "agree": "agree",
+    "noise": "differ only by rounding",
+    "diverges": "diverge",
+    "unresolved": "were not compared in full",
+}
 
 
 def _cells(row: Row) -> list[object]:
@@ -124,7 +130,7 @@ def _table(rows: Sequence[Row]) -> Table:
 def headline(comparison: Comparison) -> str:
     a, b = (backend.spec for backend in comparison.backends.values())
     a, b = (f"{comparison.model} on {a}", f"{comparison.model_b} on {b}") if comparison.model_b else (a, b)
-    outcome = {"agree": "agree", "diverges": "diverge", "unresolved": "were not compared in full"}[comparison.verdict]
+    outcome = _OUTCOMES[comparison.verdict]
     if comparison.verdict == "agree" and not comparison.output_errors:
         outcome += ", as far as the dump goes"
     return f"{a} and {b} {outcome}"

@@ -9,13 +9,14 @@ from bisect_nn.commands.compare.mapping import best_fit, fitted
 from bisect_nn.commands.compare.results import Link
 from bisect_nn.core.errors import UsageError, listing
 from bisect_nn.core.results import SIDES, Failure, SideName, Tried
+from bisect_nn.core.sample import Dim, Sample
 from bisect_nn.core.scope import in_parallel
 from bisect_nn.core.store import LazyValue, fetch
 from bisect_nn.core.tolerance import Tolerance, compare_all, largest_error
 from bisect_nn.graph.generate import dims_of
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample, resolve_inputs
-from bisect_nn.graph.sizes import Dim, declaring, open_dims
+from bisect_nn.graph.inputs import resolve_inputs
+from bisect_nn.graph.sizes import declaring, open_dims
 from bisect_nn.graph.slicing import whole
 from bisect_nn.onnx_search.probe.other_sizes import other_sizes
 from bisect_nn.onnx_search.probe.recording import Believed

@@ -4,20 +4,21 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from bisect_nn.backends.spec import Spec
 from bisect_nn.commands.compare.measuring import LocalErrors
 from bisect_nn.commands.compare.results import Row
 from bisect_nn.core.results import SideName
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
-from bisect_nn.core.tolerance import Tolerance, compare_all, error_of, is_float, widened
+from bisect_nn.core.tolerance import Tolerance, largest_error
 from bisect_nn.graph.index import Graph
+from bisect_nn.graph.slicing import cut
 from bisect_nn.onnx_search.probe.injection import Injector
+from bisect_nn.onnx_search.probe.noise import draws_of
+from bisect_nn.onnx_search.probe.recording import Recording
+from bisect_nn.search.effect import ABSORBED, is_absorbed, telling_ends, with_error
+from bisect_nn.search.rounding import covers
 from bisect_nn.workers.runner import Runner
 
-# An error is absorbed when at most this share of it is left. One that only fades still counts.
-ABSORBED = 0.01
 LEAST_TRACED_ERROR = 1e-5  # below it is float32's own rounding
 MOST_TRACED, MOST_SECONDS = 400, 30.0
 
@@ -45,6 +46,18 @@ class Reach:
         slight = tolerance.times(1 / max(10, len(divergent)))  # even all together
         for name in self._trace(divergent, slight):
             self._excuse(self.rows[name], "its error does not reach the outputs")
+
+    def excuse_rounding(self, tolerance: Tolerance) -> None:
+        """A tie that flips is no fault. The first tensor with a real error settles the verdict, and ends this."""
+        for row in [row for row in self.rows.values() if row.divergent]:
+            side, name = self.local[row.worse_side], row.tensor
+            values = {**self.recorded, **side.given}
+            case = cut(self.graph, side.found[name].span, values, [name])
+            draws = draws_of(case, Recording(values, self.believed, is_believed=True), self.runner)
+            if not covers({name: side.found[name].replayed}, {name: side.given[name]}, draws, tolerance):
+                return
+            note = "; ".join(filter(None, (row.note, "rounding moves it as far")))
+            self.rows[name] = replace(row, divergent=False, is_rounding=True, note=note)
 
     def trace_the_rest(self) -> None:
         """For the ranking, the largest local errors first."""
@@ -84,7 +97,7 @@ class Reach:
         rows, absorbed, limit = rows[:MOST_TRACED], [], time.monotonic() + MOST_SECONDS
         if not rows:
             return []
-        names, ends = [row.tensor for row in rows], _ends(self.graph, self.recorded)
+        names, ends = [row.tensor for row in rows], telling_ends(self.graph, self.recorded, self.graph.static)
         injector = Injector(self.graph, self.recorded, names, self.runner, self.believed, ends)
         if injector.baseline.failure or not injector.ends:
             return []
@@ -94,12 +107,11 @@ class Reach:
             values = self.recorded[row.tensor], side.given[row.tensor], side.found[row.tensor].replayed
             if not isinstance(side.given[row.tensor], TENSOR):
                 continue
-            result = injector.run({row.tensor: _with_error(*map(fetch_tensor, values))})
+            result = injector.run({row.tensor: with_error(*map(fetch_tensor, values))})
             if result.failure is None:
-                error = max(error_of(value, result.outputs[end]) for end, value in before.items())
+                error = largest_error(before, result.outputs)
                 self.rows[row.tensor] = replace(row, output_effect=error)
-                is_slight = not error or compare_all(before, result.outputs, slight) is None
-                if is_slight and error <= ABSORBED * min(row.local_error or 0, 1):
+                if is_absorbed(row.local_error or 0, before, result.outputs, slight):
                     absorbed.append(row.tensor)
             elif result.failure.kind == "error":  # as when a wrong shape is refused further on
                 self.rows[row.tensor] = replace(row, output_effect=float("inf"))
@@ -113,24 +125,3 @@ def ranked(rows: Iterable[Row]) -> list[Row]:
         return row.harmless or row.output_effect == 0, -(row.output_effect or 0), -(row.local_error or 0)
 
     return sorted((row for row in rows if row.local_error), key=order)
-
-
-def _ends(graph: Graph, recorded: Mapping[str, LazyValue]) -> list[str]:
-    """The outputs. A label hides all but a large error, so the floats that it is picked from count too."""
-    ends = list(graph.outputs)
-    for name in ends:
-        value = recorded.get(name)
-        if name in graph.producer and isinstance(value, TENSOR) and not is_float(value.dtype):
-            ends += [each for each in graph.reads[graph.producer[name]] if each not in (*ends, *graph.static)]
-    return ends
-
-
-def _with_error(recorded: np.ndarray, given: np.ndarray, replayed: np.ndarray) -> np.ndarray:
-    """The recorded tensor, moved as far as `given` is from `replayed`."""
-    if not recorded.shape == given.shape == replayed.shape:
-        return given.astype(recorded.dtype)
-    if not is_float(recorded.dtype):
-        return np.where(given == replayed, recorded, given).astype(recorded.dtype)
-    with np.errstate(all="ignore"):  # in this order, a mask's huge values cancel before they swallow the rest
-        moved = widened(given) + np.nan_to_num(widened(recorded) - widened(replayed), posinf=0, neginf=0)
-        return np.where((given == replayed) | np.isnan(replayed), recorded, moved).astype(recorded.dtype)

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from bisect_nn.core.metrics import Metrics
-from bisect_nn.core.results import BackendInfo, CommandResult, Node, SideName, Tried
+from bisect_nn.core.results import BackendInfo, CommandResult, Node, SideName, Tried, Verdict
 
 COMPARISON_VERSION = 1
-Verdict = Literal["agree", "diverges", "unresolved"]
-EXIT_CODES = {"agree": 0, "diverges": 1, "unresolved": 3}
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Row:
     output_effect: float | None = None  # the error in the model's outputs that its local error gives alone
     nodes_replayed: int | None = None  # how many nodes its local error covers
     harmless: bool = False  # its local error is over tolerance, and the model absorbs it
+    is_rounding: bool = False  # its local error is over tolerance, and rounding moves its nodes as far
     misnamed: bool = False  # on a side, the name stands for another value
     source: str = ""  # what a dump or a second model calls it, if not the same
 

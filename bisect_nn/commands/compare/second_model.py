@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -9,11 +11,17 @@ import onnx
 from bisect_nn.commands.compare.dumps import Entry
 from bisect_nn.commands.compare.mapping import best_fit
 from bisect_nn.commands.compare.results import Link
+from bisect_nn.core.errors import Stuck
+from bisect_nn.core.sample import Sample
+from bisect_nn.core.side import Side
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
-from bisect_nn.core.tolerance import is_float
+from bisect_nn.core.tolerance import Tolerance, is_float, is_uniform
+from bisect_nn.core.trace import Trace
 from bisect_nn.graph import weights
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.matching import EQUAL, NEAR, Flow, LookAlikes, Run, match_tensors
+from bisect_nn.onnx_search.graph_side import GraphSide
+from bisect_nn.search.pairing import GapSearch
+from bisect_nn.search.twins import EQUAL, NEAR, LookAlikes, clear_pairs, distance
 
 # Multiples of the float32 tolerance, for a copy that is meant to differ: 5e-2 and 5e-3 of the scale.
 QUANTISED_FACTOR, HALF_FACTOR = 500, 50
@@ -42,13 +50,13 @@ def _holds_codes(dtype: np.dtype) -> bool:
 
 
 def past_the_names(
-    graph: Graph, expected: Mapping[str, LazyValue], copy: Graph, entries: Sequence[Entry], run: Run, links: list[Link]
+    side: GraphSide, expected: Mapping[str, LazyValue], copy: Graph, entries: Sequence[Entry], links: list[Link]
 ) -> list[Link]:
     """Adds the tensors that the copy has renamed. They are found by their values and their neighbours."""
-    named = {link.tensor: link.source for link in links if link.status == "matched"}
+    graph, named = side.graph, {link.tensor: link.source for link in links if link.status == "matched"}
     if tolerance_factor(graph, copy) > 1 and 2 * len(named) > sum(bool(link.tensor) for link in links):
         return links  # what a quantiser adds is near to the model's tensors, and stands for none of them
-    other = Flow.of(copy, {entry.source: entry.value for entry in entries})
+    other = copy.as_trace().holding({each.source: each.value for each in entries if each.source not in copy.static})
     alike = LookAlikes(other.values)
     moved = [a for a, b in named.items() if alike.of(expected[a], EQUAL) and b not in alike.of(expected[a], NEAR)]
     if moved[1:]:  # a tool has numbered the tensors anew
@@ -57,7 +65,8 @@ def past_the_names(
         is_renamed = a not in copy.output_names and b not in graph.output_names
         if is_renamed and b in other.values and best_fit(other.values[b], expected[a], ""):
             named = {ours: theirs for ours, theirs in named.items() if theirs != b} | {a: b}
-    pairs = match_tensors(graph, expected, other, named, run)
+    ours = graph.as_trace().holding(expected)
+    pairs = match_tensors(side, ours, other, named, Tolerance(factor=tolerance_factor(graph, copy)))
 
     def paired(link: Link) -> Link:
         source = pairs.get(link.tensor, "")
@@ -70,6 +79,29 @@ def past_the_names(
     links = [paired(link) for link in links if link.tensor]
     used = {link.source for link in links}
     return links + [Link("b", "", entry.source, "unused") for entry in entries if entry.source not in used]
+
+
+def match_tensors(
+    side: Side, ours: Trace, theirs: Trace, named: Mapping[str, str], tolerance: Tolerance
+) -> dict[str, str]:
+    """Adds to `named` the twin in `theirs` of each tensor of `ours`, which is the trace of `side`."""
+    ends = {a: b for a, b in named.items() if a in ours.outputs and b in theirs.values}
+    ours, theirs = replace(ours, outputs=tuple(ends)), replace(theirs, outputs=tuple(ends.values()))
+    search, pairs = GapSearch(theirs, side, Sample({}), tolerance, b=ours), dict(named)
+    with suppress(Stuck):
+        while search.mismatch() and (gap := search.close_next()):
+            if gap.wrong not in pairs and gap.right not in pairs.values():
+                # A quantiser does the work of a Relu in the op before it, so the tensor stands for the Relu's.
+                same = (name for name in ours.producer if search.twins.get(name) == [gap.right] and name not in pairs)
+                pairs[max(same, key=ours.producer.__getitem__, default=gap.wrong)] = gap.right
+    values, taken = search.values, set(pairs.values())
+    gaps = {
+        (a, b): distance(values[a], theirs.values[b])
+        for a in ours.producer
+        for b in sorted(search.twins.get(a, ()), key=theirs.producer.__getitem__)
+        if a not in pairs and b not in taken and not is_uniform(values[a]) and best_fit(theirs.values[b], values[a], "")
+    }
+    return pairs | clear_pairs(gaps, NEAR)
 
 
 class SecondModel:

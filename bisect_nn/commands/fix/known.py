@@ -14,13 +14,13 @@ from onnx import helper, numpy_helper
 
 from bisect_nn.commands.fix.lengths import AxisSize, Formula, Length, seen
 from bisect_nn.commands.fix.size_rules import SHAPE_RULES, VALUE_RULES, Dims, Operands, Underivable
+from bisect_nn.core.sample import Dim
 from bisect_nn.core.scope import raise_if_stopped
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.edit import INVALID
 from bisect_nn.graph.generate import dims_of
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.sizes import Dim
 from bisect_nn.graph.slicing import declare, empty_like
 
 # A tensor's name, and an axis for its size there, or one of these.

@@ -17,12 +17,13 @@ from bisect_nn.commands.fix.lengths import Formula, Length
 from bisect_nn.commands.fix.patch import key_of
 from bisect_nn.commands.fix.results import Home
 from bisect_nn.core.results import Failure, SideName
+from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import LazyValue
 from bisect_nn.graph import ops, walk
 from bisect_nn.graph.case import AtAnyShape, Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut, whole
-from bisect_nn.onnx_search.probe.pair import Outputs, Pair
+from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.onnx_search.probe.timing import seconds_per_run
 
 Feeds = Mapping[str, LazyValue]

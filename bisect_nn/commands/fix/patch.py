@@ -11,9 +11,10 @@ import onnx
 from bisect_nn.commands.fix.known import Pins
 from bisect_nn.commands.fix.results import Change
 from bisect_nn.core.results import SideName
+from bisect_nn.core.sample import Dim
 from bisect_nn.graph import walk
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.sizes import Dim, declaring
+from bisect_nn.graph.sizes import declaring
 from bisect_nn.graph.slicing import add_weight
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
-from bisect_nn.commands.fix import new_inputs
 from bisect_nn.commands.fix.arms import Arm, Route, arms_in, label_of
 from bisect_nn.commands.fix.known import Knowledge, Known
 from bisect_nn.commands.fix.parts import Feeds, Program, ProgramRun, split
@@ -13,16 +13,21 @@ from bisect_nn.commands.fix.patch import Plan, WrongNodes
 from bisect_nn.commands.fix.results import Proof
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import SIDES, Mismatch, SideName, other
+from bisect_nn.core.sample import Sample
 from bisect_nn.core.scope import in_parallel
-from bisect_nn.core.tolerance import compare_all, error_of, magnitude
+from bisect_nn.core.side import Outputs
+from bisect_nn.core.store import content_of, tensors_in
+from bisect_nn.core.tolerance import compare_all, error_of
+from bisect_nn.graph.generate import generate
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample
 from bisect_nn.graph.sizes import declaring, dynamic_dims
 from bisect_nn.graph.slicing import whole
 from bisect_nn.onnx_search.probe import noise
 from bisect_nn.onnx_search.probe.other_sizes import other_sizes
-from bisect_nn.onnx_search.probe.pair import Outcome, Outputs, Pair
+from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.onnx_search.probe.telling_inputs import branches_taken
+from bisect_nn.search.rounding import amplifies
+from bisect_nn.search.values import drawn_anew, floats_among, is_finite, nudged, redrawn, wider
 from bisect_nn.workers.runner import Result
 
 # A larger result is compiled for one other size. Its compile with open dims serves them all.
@@ -59,7 +64,7 @@ class Original:
         pieces = split(graph, tied, knowledge.values, lambda: knowledge.under(frozenset()))
         self.program = Program(pieces, graph.folder, replace(pair, **{side: self.spec}))  # type: ignore[arg-type]
         moved = f", with the nodes that it gets wrong on {pair.spec(other(side)).public}"
-        self.label = self.spec.public + moved * bool(tied)
+        self.label = self.spec.public + (moved if tied else "")
 
     def outputs(self, feeds: Feeds, program: Program | None = None) -> Outputs | None:
         ran = (program or self.program).run(self.side, feeds)
@@ -73,7 +78,7 @@ class _Check:
 
 
 class Prover:
-    """Each compile is used up before the next is made, since a worker keeps only one large model."""
+    """Runs the checks of a proof. Each compile is used up before the next, as a worker keeps one large model."""
 
     def __init__(
         self,
@@ -91,7 +96,7 @@ class Prover:
         self.idle_arms: list[Arm] = []  # those that could not be run
 
     def prove(self, guiding: Sequence[Feeds], seed: int) -> Setback | Proof:
-        """Raises Stuck when there can be no proof."""
+        """Runs the result on the guiding inputs, new ones and other sizes. Raises Stuck if there can be no proof."""
         first, *later = given = [self._required(feeds) for feeds in guiding]
         if setback := self._first_setback(self.result, [first]):
             return setback
@@ -138,14 +143,21 @@ class Prover:
 
     def _new_checks(self, first: _Check, seed: int) -> Iterator[_Check]:
         """Values from beyond the sample's range count only where the original has numbers for them."""
-        rng, seen = np.random.default_rng([seed, 1]), set()
-        for draw in new_inputs.shuffled, new_inputs.redrawn, new_inputs.wider:
-            for feeds in new_inputs.candidates(self.original.graph, first.feeds, draw, rng):
-                expected = new_inputs.content_of(feeds) not in seen and self.original.outputs(feeds)
-                if expected and (draw is not new_inputs.wider or new_inputs.is_finite(expected)):
-                    seen.add(new_inputs.content_of(feeds))
+        rng, seen, sample = np.random.default_rng([seed, 1]), {content_of(first.feeds)}, Sample(dict(first.feeds))
+        for draw in nudged, redrawn, wider:
+            drawn = (other.feeds for other in drawn_anew(sample, draw, rng))
+            for feeds in chain(drawn, self._generated(first.feeds, rng)):
+                expected = content_of(feeds) not in seen and self.original.outputs(feeds)
+                if expected and (draw is not wider or is_finite(expected)):
+                    seen.add(content_of(feeds))
                     yield _Check(feeds, expected)
                     break
+
+    def _generated(self, feeds: Feeds, rng: np.random.Generator) -> Iterator[Feeds]:
+        """The last resort, where the sample's own values cannot be varied."""
+        shapes = {name: tensors[0].shape for name, value in feeds.items() if (tensors := tensors_in(value))}
+        for names in list(shapes), floats_among(feeds, shapes):
+            yield {**feeds, **generate(self.original.graph, shapes, names, int(rng.integers(1 << 31)))}
 
     def _resized(self, feeds: Feeds) -> list[tuple[dict[str, int], _Check]]:
         """The original says which sizes the model takes."""
@@ -183,9 +195,7 @@ class Prover:
             ran = program.run(original.side, check.feeds)
             if ran.failure and ran.failure.kind == "timeout":
                 return
-            if not ran.failure and new_inputs.is_finite(
-                expected := {name: ran.values[name] for name in check.expected}
-            ):
+            if not ran.failure and is_finite(expected := {name: ran.values[name] for name in check.expected}):
                 yield _Check(check.feeds, expected)
 
     def _first_setback(self, program: Program, checks: Sequence[_Check]) -> Setback | None:
@@ -198,7 +208,7 @@ class Prover:
             if ran.failure:
                 return Setback(feeds, side, Mismatch(ran.failure.kind, side, failure=ran.failure), runs, program.pair)
             if difference := compare_all(expected, ran.values, self.pair.tolerance):
-                if not (self._allows_noise and self._is_rounding(feeds, magnitude(difference))):
+                if not (self._allows_noise and self._is_rounding(feeds, expected, ran.values)):
                     return Setback(feeds, side, Mismatch(difference.kind, None, difference), runs, program.pair)
                 self.met_noise = True
             elif not self._allows_noise and (hidden := self._hidden_difference(feeds, expected, ran)):
@@ -212,11 +222,10 @@ class Prover:
         seen = noise.look_closer(Outcome(whole(self.original.graph, feeds), results, None), self.pair)
         return seen.mismatch if seen else None
 
-    def _is_rounding(self, feeds: Feeds, error: float) -> bool:
+    def _is_rounding(self, feeds: Feeds, expected: Outputs, got: Outputs) -> bool:
         """Whether the original moves as far when only its rounding is shaken."""
         graph, runner = self.original.graph, self.pair.runner
         if graph.random:  # it moves by any amount from run to run
             return False
-        recording = self.pair.believed.record(graph, feeds, runner)
-        least = error / noise.MARGIN
-        return error < float("inf") and noise.self_difference(whole(graph, feeds), recording, runner, least) >= least
+        draws = noise.draws_of(whole(graph, feeds), self.pair.believed.record(graph, feeds, runner), runner)
+        return amplifies(expected, got, draws, self.pair.tolerance) is not None

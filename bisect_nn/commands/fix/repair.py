@@ -8,7 +8,6 @@ import onnx
 from bisect_nn.commands.fix import simplifying
 from bisect_nn.commands.fix.curing import CureRound, CureTask, note_on_choice, sides_to_keep
 from bisect_nn.commands.fix.known import Knowledge, Pins
-from bisect_nn.commands.fix.new_inputs import extreme
 from bisect_nn.commands.fix.parts import Feeds, Piece, Program, split_fewest
 from bisect_nn.commands.fix.patch import Plan, WrongNodes, key_of, with_plain_dim_names
 from bisect_nn.commands.fix.proof import Original, Prover, Setback
@@ -17,17 +16,19 @@ from bisect_nn.commands.fix.searching import search_again
 from bisect_nn.commands.fix.trial import growth
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck, listing
 from bisect_nn.core.results import Failure, Finding, SideName, other
+from bisect_nn.core.sample import Dim
 from bisect_nn.core.store import tensors_in
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.load import load_graph
-from bisect_nn.graph.sizes import Dim, dynamic_dims, open_dims
+from bisect_nn.graph.sizes import dynamic_dims, open_dims
 from bisect_nn.graph.slicing import whole
 from bisect_nn.onnx_search.probe.noise import look_closer
 from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.onnx_search.probe.symptom import Symptom
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.report import text
+from bisect_nn.search.values import extreme
 
 MOST_ROUNDS = 20
 # At fixed sizes, a few small changes may do. With open dims they seldom do, so all sizes are worked out at once.

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from bisect_nn.core.errors import Stopped, Stuck
 from bisect_nn.core.results import Finding
+from bisect_nn.core.sample import Sample
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample
 from bisect_nn.graph.sizes import open_dims
 from bisect_nn.onnx_search.findings import make_findings
 from bisect_nn.onnx_search.locate.ledger import Ledger, Settled
@@ -20,7 +20,7 @@ from bisect_nn.onnx_search.locate.search import Guesser, Search
 from bisect_nn.onnx_search.method import search_samples
 from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.onnx_search.probe.prober import LookAhead
-from bisect_nn.onnx_search.session import Session, Subject
+from bisect_nn.onnx_search.session import GivenModel, Session
 
 
 class _UntilAnError(Guesser):
@@ -66,7 +66,7 @@ def _is_in_sizes(cause: Settled) -> bool:
 def search_again(session: Session, pair: Pair, case: Case) -> list[Finding]:
     """On a changed model, with the session's workers, limits and remembered results. Raises Stuck for a doubt."""
     settings, progress = replace(session.settings, shrink=False), replace(session.progress, steps=[])
-    subject = Subject(
+    subject = GivenModel(
         session.name, Graph(case.model, case.folder), (Sample(dict(case.feeds), session.sample.source, ()),)
     )
     inner = Session(replace(session.run, settings=settings, progress=progress), subject)

@@ -7,7 +7,6 @@ import onnx
 
 from bisect_nn.commands.fix.arms import Route, forced
 from bisect_nn.commands.fix.known import Knowledge, Pins
-from bisect_nn.commands.fix.new_inputs import extreme, is_finite
 from bisect_nn.commands.fix.parts import Program, declare_dims, split
 from bisect_nn.commands.fix.patch import Patch, patched
 from bisect_nn.commands.fix.results import Cost
@@ -22,6 +21,7 @@ from bisect_nn.graph.slicing import boundary_outputs, cut
 from bisect_nn.onnx_search.probe.noise import look_closer, matches
 from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.onnx_search.probe.timing import seconds_per_run
+from bisect_nn.search.values import extreme, is_finite
 
 # Their integer results fit wherever their operands do. What an overflow gives is not defined.
 _CANNOT_OVERFLOW = CHOOSING | {"ReduceMean", "Div", "Mod", "Constant"}

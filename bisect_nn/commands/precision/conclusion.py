@@ -49,7 +49,7 @@ def describe(base: MixedModel, search: KeepSearch, trial: KeepTrial, generated: 
         and not any(d and d.has_failure("timeout") for d in _trials_without_each(search, trial).values()),
         kept=kept,
         candidates=len(conversion.candidates) + len(conversion.fixed),
-        outputs=search.real.yardstick.qualities(runs) if runs else (),
+        outputs=search.real.error_measure.qualities(runs) if runs else (),
         samples=Samples(
             sum(example in trial.errors and not example.is_added for example in split.searched),
             len(unseen),
@@ -187,7 +187,7 @@ def warnings(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterat
 
 
 def notes(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterator[str]:
-    spec, error_measure, examples = search.real.spec, search.real.yardstick, search.split.examples
+    spec, error_measure, examples = search.real.spec, search.real.error_measure, search.split.examples
     for name, mask in list(error_measure.padded.items())[:1]:
         others = f" and {len(error_measure.padded) - 1} more" if len(error_measure.padded) > 1 else ""
         yield f"Padding, where '{mask}' is 0, is left out of the figures for '{name}'{others}."

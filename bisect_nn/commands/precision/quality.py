@@ -1,9 +1,4 @@
-"""How far a converted model's outputs are from the float32 model's.
-
-An element's error is divided by the largest value of its part. A part is a set of rows, columns or channels whose
-values are of one order over all samples, such as the scores beside a detector's boxes. The rule for verdicts leaves
-small parts far more room, which suits a limit of 0.0001 and would let a limit of 0.05 erase them.
-"""
+"""How far a converted model's outputs are from the float32 model's."""
 
 import math
 import re
@@ -16,15 +11,12 @@ from bisect_nn.commands.precision.metric import UserMetric
 from bisect_nn.commands.precision.results import OutputQuality
 from bisect_nn.core.errors import UsageError
 from bisect_nn.core.metrics import measure
+from bisect_nn.core.parts import PART_GAP, scales_over_samples
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor, tensors_in
-from bisect_nn.core.tolerance import LEAST_PART_SCALE, is_float, scale_of
+from bisect_nn.core.tolerance import is_float, scale_of
 from bisect_nn.graph.index import Graph
 
 Values = Mapping[str, LazyValue]
-# A new part starts below a gap of this ratio, or this far below the top of the last.
-PART_GAP, PART_SPAN = 4, 64
-PROBABILITY_GAP = 16  # a rare class is no part of its own
-LEAST_EVIDENCE = 8  # fewer values are all small by chance too often
 LEAST_MASK = 30  # a softmax gives nothing for a logit this far below the rest
 _ATTENTION_MASK = re.compile(r"(attention|attn|input)_?mask", re.IGNORECASE)
 
@@ -78,7 +70,7 @@ class ErrorMeasure:
                     known = slices.setdefault((name, axis, length), np.zeros((3, length)))
                     known[0] = np.maximum(known[0], sizes.max(others))
                     known[1:] += [np.count_nonzero((a < 0) & (sizes > 0), others), np.count_nonzero(sizes, others)]
-        found = {key: _part_scales(*known) for key, known in slices.items()}
+        found = {key: scales_over_samples(*known) for key, known in slices.items()}
         self.parts = {key: scales for key, scales in found.items() if np.isfinite(scales).any()}
 
     def errors(self, example: JudgedSample, got: Values) -> tuple[float, float]:
@@ -171,21 +163,6 @@ def _largest_unmasked(a: np.ndarray, sizes: np.ndarray) -> float:
     largest = scale_of(sizes)
     rest = float(sizes.max(initial=0, where=a > -largest / 2))
     return max(rest, 1.0) if largest >= LEAST_MASK and 0 < rest < largest / PART_GAP else largest
-
-
-def _part_scales(peaks: np.ndarray, negatives: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """For each slice along one axis, the largest value of its part. The first part has the sample's own: infinity."""
-    tops = [last := float(peaks.max())]
-    least_signed = peaks.min(initial=math.inf, where=negatives > 0)
-    for peak in np.sort(peaks[counts >= LEAST_EVIDENCE])[::-1].tolist():
-        if tops[-1] <= 1 and tops[-1] < least_signed:
-            is_apart = peak * PROBABILITY_GAP < last
-        else:
-            is_apart = peak * PART_GAP < last or peak * PART_SPAN < tops[-1]
-        tops += [peak] * is_apart
-        last = peak
-    scales = np.array([*np.maximum(tops[:0:-1], min(tops[0], LEAST_PART_SCALE)), math.inf])
-    return scales[np.searchsorted(tops[::-1], peaks)]
 
 
 def _holds_logits(graph: Graph, name: str, value: np.ndarray) -> bool:

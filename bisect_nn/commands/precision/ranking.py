@@ -78,8 +78,8 @@ def suspects(
     for i in () if injector.baseline.failure else traced:
         result, error, spread = injector.run(narrow[i]), math.inf, math.inf
         if not result.failure:
-            error, spread = judge.yardstick.errors(exact, {**exact.expected, **result.outputs})
-        name, harm = graph.nodes[i].name, error if judge.yardstick.metric else spread
+            error, spread = judge.error_measure.errors(exact, {**exact.expected, **result.outputs})
+        name, harm = graph.nodes[i].name, error if judge.error_measure.metric else spread
         found[name] = replace(found[name], harm=harm, error_alone=error, spread=spread)
     for i in set(erring).difference(traced):
         found[graph.nodes[i].name] = replace(found[graph.nodes[i].name], harm=0.0)
@@ -140,7 +140,8 @@ def explain(
         return found
     gain = suspect.spread / suspect.local_error if suspect.local_error else 0
     size = f"has a relative error of {suspect.local_error:.2g}"
-    size += f", which later nodes amplify {gain:.3g} times" * (gain > LARGE_GAIN)
+    if gain > LARGE_GAIN:
+        size += f", which later nodes amplify {gain:.3g} times"
     if is_summed:
         return "accumulation", f"it sums {terms:,} rounded terms, and {size}"
     if suspect.local_error:

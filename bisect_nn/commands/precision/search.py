@@ -79,7 +79,7 @@ class KeepSearch:
             self.conversion = self._int8(recipe)
         if self.real.spec.backend.slow and not isinstance(self.conversion, HalfNodes):  # its nodes say how to round
             believed = self._recorder.believed.spec
-            self.stand_in = Judge(believed, self._recorder, self.real.yardstick, self.progress.update)
+            self.stand_in = Judge(believed, self._recorder, self.real.error_measure, self.progress.update)
 
     def _int8(self, recipe: Int8Recipe) -> Int8:
         if recipe not in self._by_recipe:

@@ -71,7 +71,7 @@ class Judge:
     def __init__(
         self, spec: Spec, recorder: RangeRecorder, error_measure: ErrorMeasure, on_trial: Callable[[], None]
     ) -> None:
-        self.spec, self._recorder, self.yardstick, self._on_trial = spec, recorder, error_measure, on_trial
+        self.spec, self._recorder, self.error_measure, self._on_trial = spec, recorder, error_measure, on_trial
         self._runner = recorder.runner
         self.trials: dict[tuple[Conversion, Keep], KeepTrial] = {}
         self._misses: Counter[JudgedSample] = Counter()
@@ -110,7 +110,7 @@ class Judge:
         return trial
 
     def error(self, example: JudgedSample, result: Result) -> float:
-        return math.inf if result.failure else self.yardstick.errors(example, result.outputs)[0]
+        return math.inf if result.failure else self.error_measure.errors(example, result.outputs)[0]
 
     def case(self, trial: KeepTrial, example: JudgedSample) -> Case:
         if self._built is None or self._built[0] is not trial or not self._built[1].folder.exists():
@@ -128,7 +128,7 @@ class SwitchingJudge(Judge):
     """A judge for 16 bits on a slow backend: one compile of a switchable model serves every keep set."""
 
     def __init__(self, real: Judge, conversion: HalfNodes, always: Keep, cleanup: ExitStack) -> None:
-        super().__init__(real.spec, real._recorder, real.yardstick, real._on_trial)
+        super().__init__(real.spec, real._recorder, real.error_measure, real._on_trial)
         self._case, self._cleanup = conversion.switchable(always), cleanup
         self._switched = [name for name in conversion.candidates if name not in always]
         self._lanes: dict[object, Runner] = {}

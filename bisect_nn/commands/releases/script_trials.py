@@ -13,9 +13,9 @@ from bisect_nn.commands.releases.trials import BuildTrial, Trials
 from bisect_nn.core.errors import CannotRun, UsageError
 from bisect_nn.core.results import BackendInfo
 from bisect_nn.environments.distribution import Distribution, Release
+from bisect_nn.pytorch.host import users_python
 from bisect_nn.pytorch.projects import PYTORCH, converter_of
 from bisect_nn.pytorch.script import Installed, Interpreter, read_script
-from bisect_nn.pytorch.source import users_python
 from bisect_nn.run import open_run
 
 

@@ -22,8 +22,9 @@ from bisect_nn.environments import release_cache
 from bisect_nn.environments.distribution import Distribution, Release
 from bisect_nn.environments.package_index import Refused, Unreachable
 from bisect_nn.environments.release_cache import ReleaseCache
+from bisect_nn.graph.case import names_in
 from bisect_nn.graph.slicing import whole
-from bisect_nn.onnx_search.probe.symptom import Symptom, names_in
+from bisect_nn.onnx_search.probe.symptom import Symptom
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.report.text import mismatch_sentence
 from bisect_nn.run import Listener, open_run

@@ -10,8 +10,8 @@ from pathlib import Path
 from bisect_nn.commands.repro_folder import ReproFolder
 from bisect_nn.commands.triage.results import TRIAGE_VERSION, Bug, Hit, ModelRow, Triage
 from bisect_nn.core.errors import UsageError
-from bisect_nn.onnx_search.diagnose.fingerprint import FINGERPRINT_VERSION, family_of
 from bisect_nn.report.files import read_stored
+from bisect_nn.search.fingerprint import FINGERPRINT_VERSION, family_of
 
 _FIX = "Give the --out folder of a finished run."
 _NOT_CARRIED = ("unshrunk", "__pycache__")

@@ -64,7 +64,7 @@ def installed(a: str, b: str) -> Builds:
 
 
 def search(folder: Path, settings: Settings, task: Task, known: list[str]) -> Searched:
-    stamp = installed(settings.a, settings.b).stamp
+    stamp = None if task.is_function else installed(settings.a, settings.b).stamp
     with open_run(settings, folder, BISECT_NAMES, keeps_last_run=False) as run:
         if task.is_function:  # it may read anything, so its row has no stamp and is never reused
             from bisect_nn.pytorch.method import bisect_module

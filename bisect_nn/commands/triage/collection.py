@@ -33,7 +33,7 @@ _KEYS: dict[str, tuple[Any, str]] = {
     "timeout": _NUMBER,
     "budget": _NUMBER,
 }
-MODEL_SUFFIXES = (".onnx", ".onnxtxt")
+MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
 
 
 @dataclass(frozen=True)

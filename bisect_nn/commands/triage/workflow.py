@@ -23,12 +23,12 @@ from bisect_nn.core.progress import Progress
 from bisect_nn.core.results import SIDES, BackendInfo, SideName
 from bisect_nn.core.scope import in_parallel, raise_if_stopped
 from bisect_nn.core.settings import DEFAULT_TIMEOUT, DEFAULT_TRIAGE_BUDGET, Settings
-from bisect_nn.onnx_search.diagnose.fingerprint import FINGERPRINT_VERSION
 from bisect_nn.onnx_search.probe.recording import Believed
-from bisect_nn.pytorch.request import is_pytorch
+from bisect_nn.pytorch.request import is_pytorch, is_pytorch_side
 from bisect_nn.report.folder import MANIFEST, OutFolder
 from bisect_nn.report.text import count
 from bisect_nn.run import Listener, PathArgument, open_run
+from bisect_nn.search.fingerprint import FINGERPRINT_VERSION
 from bisect_nn.workers.pool import default_jobs
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class _Night:
     backends: dict[SideName, BackendInfo] = field(default_factory=dict)
     builds: list[str | None] = field(default_factory=list)
     made: dict[str, Made] = field(default_factory=dict)  # by the model's name
-    fates: dict[str, Recheck] = field(default_factory=dict)  # by the baseline bug's fingerprint
+    rechecks: dict[str, Recheck] = field(default_factory=dict)  # by the baseline bug's fingerprint
     _telling: threading.Lock = field(default_factory=threading.Lock)
 
     def run(self) -> Triage:
@@ -109,6 +109,12 @@ class _Night:
         return result
 
     def _start_backends(self) -> None:
+        if is_pytorch_side(self.settings.b) and all(task.is_function for task in self.tasks):
+            from bisect_nn.pytorch.routes.table import parse_side
+
+            b = parse_side(self.settings.b)  # each function has its own interpreter, so there is no one version
+            self.backends = {"a": BackendInfo(b.name, b.name, ""), "b": BackendInfo(b.name, b.public, "")}
+            return
         specs = {side: parse_spec(getattr(self.settings, side)) for side in SIDES}
         self.backends = {side: BackendInfo(spec.name, spec.public, "unknown") for side, spec in specs.items()}
         installed = self.machines.installed(self.settings.a, self.settings.b)
@@ -146,7 +152,7 @@ class _Night:
             # Its repro is a program, and one from a baseline is never run. So the functions themselves must tell.
             left = tuple(name for name in old.models if name not in self.made or not self.made[name].row.judged)
             note = "These functions were not judged today." if left else "The functions that hit it no longer do."
-            self.fates[old.fingerprint] = Recheck(agrees=not left and not hits, note=note, unjudged=left)
+            self.rechecks[old.fingerprint] = Recheck(agrees=not left and not hits, note=note, unjudged=left)
             return
         a, b = parse_spec(settings.a), parse_spec(settings.b)
         if is_of_functions or a == b:  # --a had no part in finding it, and a side always agrees with itself
@@ -156,9 +162,9 @@ class _Night:
         try:
             if not Path(old.repro, "model.onnx").is_file():
                 raise UsageError("It has lost its model.onnx.")
-            self.fates[old.fingerprint] = self.machines.run(recheck, Path(old.repro), settings, bool(hits))
+            self.rechecks[old.fingerprint] = self.machines.run(recheck, Path(old.repro), settings, bool(hits))
         except UsageError as error:
-            self.fates[old.fingerprint] = Recheck(note=f"Its repro could not be run: {error}")
+            self.rechecks[old.fingerprint] = Recheck(note=f"Its repro could not be run: {error}")
 
     def _tell(self, stage: str) -> None:
         if self.progress:
@@ -169,7 +175,7 @@ class _Night:
     def _publish(self, stopped: str | None) -> Triage:
         out = self.folder.path
         rows = tuple(self.made[t.name].row if t.name in self.made else unjudged(t, str(stopped)) for t in self.tasks)
-        bugs = group(rows, out, self.baseline, self.fates)
+        bugs = group(rows, out, self.baseline, self.rechecks)
         fails = any(bug.status == "new" for bug in bugs) or any(row.over_tolerance for row in rows)
         result = Triage(
             summary=_summary(bugs, rows, stopped),
@@ -203,7 +209,8 @@ class _Night:
 def _summary(bugs: Sequence[Bug], rows: Sequence[ModelRow], stopped: str | None) -> str:
     statuses = Counter(bug.status for bug in bugs)
     not_judged, over = sum(not row.judged for row in rows), sum(row.over_tolerance for row in rows)
-    parts = [f"{not_judged} could not be judged"] * bool(not_judged) + [f"{over} went over your tolerance"] * bool(over)
-    models = count(len(rows), "model") + ", of which " * bool(parts) + " and ".join(parts)
+    left = {"could not be judged": not_judged, "went over your tolerance": over}
+    parts = " and ".join(f"{number} {what}" for what, number in left.items() if number)
+    models = count(len(rows), "model") + (f", of which {parts}" if parts else "")
     counts = f"{count(statuses['new'], 'new bug')}, {statuses['known']} known, {statuses['fixed']} fixed, in {models}"
     return f"Not finished, as {stopped}. So far: {counts}" if stopped else counts

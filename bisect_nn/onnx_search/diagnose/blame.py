@@ -8,12 +8,13 @@ from onnx import helper, version_converter
 
 from bisect_nn.backends.spec import REFERENCE
 from bisect_nn.core.results import SIDES, Blame, Failure, Precision, SideName, Vote, other
+from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import TENSOR, fetch_tensor
 from bisect_nn.core.tolerance import DEFAULT_LIMITS, EXACT, compare_all, error_of, is_float, magnitude
 from bisect_nn.graph import edit, walk
 from bisect_nn.graph.case import Case
 from bisect_nn.onnx_search.probe.noise import matches
-from bisect_nn.onnx_search.probe.pair import Outcome, Outputs, Pair
+from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.workers.runner import Runner
 
 _EVALUATOR = "reference evaluator"

@@ -8,7 +8,7 @@ from bisect_nn.core.errors import Stopped, Stuck
 from bisect_nn.core.results import SIDES, Blame, Mismatch, Node, Precision, Source, Vote
 from bisect_nn.core.scope import Scope, overtime, raise_if_stopped
 from bisect_nn.core.tolerance import EXACT, compare_all
-from bisect_nn.graph.case import Case
+from bisect_nn.graph.case import Case, names_in
 from bisect_nn.graph.metadata import exported_from
 from bisect_nn.onnx_search.diagnose.blame import cast_votes, cross_examine, precision_loss, tally
 from bisect_nn.onnx_search.diagnose.fingerprint import fingerprint_of
@@ -18,7 +18,7 @@ from bisect_nn.onnx_search.diagnose.still_the_bug import problem_for
 from bisect_nn.onnx_search.locate.ledger import Settled
 from bisect_nn.onnx_search.probe.noise import is_rounding
 from bisect_nn.onnx_search.probe.pair import Outcome, Pair
-from bisect_nn.onnx_search.probe.symptom import Symptom, names_in
+from bisect_nn.onnx_search.probe.symptom import Symptom
 from bisect_nn.onnx_search.shrink.chains import shorten_chain
 from bisect_nn.onnx_search.shrink.driver import find_essence
 from bisect_nn.onnx_search.shrink.problem import Problem

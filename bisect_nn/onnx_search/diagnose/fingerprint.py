@@ -1,10 +1,5 @@
-"""Names a bug by what is wrong, so that it gets the same name in any model.
+"""What goes into the fingerprint of a bug in an ONNX graph: its ops and what they need, and then their settings."""
 
-A fingerprint begins with the bug's family: its ops, and what they need for it. It ends with what tells two bugs of one
-family apart. Stored baselines hold these, so a change to what goes in needs a new FINGERPRINT_VERSION.
-"""
-
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 
@@ -15,9 +10,8 @@ from bisect_nn.core.results import Source
 from bisect_nn.graph import edit, ops
 from bisect_nn.graph.case import Case
 from bisect_nn.onnx_search.probe.symptom import Symptom
+from bisect_nn.search.fingerprint import fingerprint_from
 
-FINGERPRINT_VERSION = 2
-_LENGTH, _FAMILY_LENGTH = 16, 10
 # Attributes and operands that grow with the model, so that only their signs count.
 _SIZES = {
     *("shape", "sizes", "output_shape", "image_shape", "split", "num_outputs", "repeats", "starts", "ends", "pads"),
@@ -35,7 +29,7 @@ def fingerprint_of(
     root: Sequence[object] | None,
     source: Source | None,
 ) -> str:
-    """`essence` has lost the attributes, optional inputs and dtypes that do not matter.
+    """Names the bug. `essence` has lost the attributes, optional inputs and dtypes that do not matter.
 
     A failure with a `root` goes by that and by its `source`. The nodes in between play no part.
     """
@@ -51,12 +45,7 @@ def fingerprint_of(
         details = [code, symptom.last_stage, symptom.words]
     else:
         details = [sorted(json.dumps([_op(node), sorted(_choices(node, essence))]) for node in essence.operators)]
-    return family_of(_hashed(family)) + _hashed(details)[_FAMILY_LENGTH:]
-
-
-def family_of(fingerprint: str) -> str:
-    """It is the same in every version."""
-    return fingerprint[:_FAMILY_LENGTH]
+    return fingerprint_from(family, details)
 
 
 def _ops(essence: Case, symptom: Symptom) -> list[object]:
@@ -92,10 +81,6 @@ def _described(name: str, values: np.ndarray) -> str:
         values = (values - values.size)[min(moved, default=values.size) :]
     # An op that is wrong for one fraction is nearly always wrong for the others.
     return f"{name}={[x if x.is_integer() else f'{np.sign(x)} fraction' for x in map(float, values)]}"
-
-
-def _hashed(parts: Sequence[object]) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:_LENGTH]
 
 
 def _op(node: onnx.NodeProto) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import Blame, other
 from bisect_nn.core.tolerance import compare_all
-from bisect_nn.graph.case import Case
+from bisect_nn.graph.case import Case, names_in
 from bisect_nn.onnx_search.diagnose.blame import cast_votes, tally
 from bisect_nn.onnx_search.diagnose.optimiser import Origin
 from bisect_nn.onnx_search.diagnose.root import Chain, chain_of
@@ -13,7 +13,7 @@ from bisect_nn.onnx_search.probe.cut_effects import invents_a_fusion
 from bisect_nn.onnx_search.probe.noise import is_cured, is_rounding
 from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.onnx_search.probe.recording import Recording
-from bisect_nn.onnx_search.probe.symptom import Symptom, names_in
+from bisect_nn.onnx_search.probe.symptom import Symptom
 from bisect_nn.onnx_search.shrink.problem import Problem
 from bisect_nn.workers.runner import Result
 

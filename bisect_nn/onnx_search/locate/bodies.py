@@ -10,13 +10,14 @@ from bisect_nn.core.errors import UsageError
 from bisect_nn.core.progress import ProgressLog
 from bisect_nn.core.results import Effect
 from bisect_nn.graph.bodies import bodies, inside_an_if
+from bisect_nn.graph.case import names_in
 from bisect_nn.graph.slicing import declare
 from bisect_nn.onnx_search.locate.causes import effect_of
 from bisect_nn.onnx_search.locate.ledger import Doubt, Ledger, Settled
 from bisect_nn.onnx_search.locate.search import Search
 from bisect_nn.onnx_search.probe.pair import Outcome
 from bisect_nn.onnx_search.probe.recording import run_body
-from bisect_nn.onnx_search.probe.symptom import Symptom, names_in
+from bisect_nn.onnx_search.probe.symptom import Symptom
 
 Locate = Callable[[Search, Ledger], None]
 

@@ -7,6 +7,7 @@ from bisect_nn.backends.spec import Spec
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import SIDES, SideName
 from bisect_nn.core.scope import Scope, in_parallel, result_of
+from bisect_nn.core.side import Outputs
 from bisect_nn.core.tolerance import Tolerance, compare_all, magnitude
 from bisect_nn.graph.index import Nodes
 from bisect_nn.onnx_search.locate import causes
@@ -15,7 +16,7 @@ from bisect_nn.onnx_search.locate.ledger import Fault, Ledger, State
 from bisect_nn.onnx_search.locate.same_pattern import failing_places, signature
 from bisect_nn.onnx_search.locate.scanner import Scan, Scanner, noise_site
 from bisect_nn.onnx_search.locate.search import Search
-from bisect_nn.onnx_search.probe.pair import Outcome, Outputs, Pair
+from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.onnx_search.probe.recording import Recording
 from bisect_nn.workers.runner import Result
 

@@ -8,26 +8,25 @@ from onnx import helper
 
 from bisect_nn.core.bisection import minimise
 from bisect_nn.core.errors import Stuck
-from bisect_nn.core.results import Difference, Effect, Noise
+from bisect_nn.core.results import Effect, Noise
 from bisect_nn.core.scope import Scope, result_of
+from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
-from bisect_nn.core.tolerance import EXACT, Tolerance, compare, compare_all, errors_between, is_float, magnitude
+from bisect_nn.core.tolerance import is_float, magnitude
 from bisect_nn.graph.index import Nodes
-from bisect_nn.graph.jitter import narrows
 from bisect_nn.onnx_search.locate.ledger import Doubt, Fault, Ledger, Settled
 from bisect_nn.onnx_search.locate.search import Search
 from bisect_nn.onnx_search.probe.cut_effects import needs_a_new_output
 from bisect_nn.onnx_search.probe.injection import Injector, finish_from
-from bisect_nn.onnx_search.probe.noise import NoiseSite, self_difference
-from bisect_nn.onnx_search.probe.pair import Outcome, Outputs
+from bisect_nn.onnx_search.probe.jitter import narrows
+from bisect_nn.onnx_search.probe.noise import NoiseSite, draws_of
+from bisect_nn.onnx_search.probe.pair import Outcome
 from bisect_nn.onnx_search.probe.prober import Prober
+from bisect_nn.search.effect import effect_between, is_borne_out
+from bisect_nn.search.rounding import amplifies, noise_between
 from bisect_nn.workers.runner import Result
 
-# The believed side must differ from itself by this share of the mismatch for rounding to explain it.
-LEAST_SELF_DIFFERENCE = 0.25
 MOST_NODES_AFTER_A_CAST = 4
-# Other faults and rounding may cancel much of an effect, but hardly ever this much.
-LEAST_SHARE_IN_THE_MODEL = 0.01
 _NOT_IN_THE_MODEL = Effect(False, "It differs once it is cut out, but the whole model does not show that.")
 
 
@@ -70,7 +69,7 @@ def _settle(prober: Prober, fault: Fault, in_model: Outcome | None) -> list[tupl
 
 
 def settle_place(prober: Prober, place: Nodes, in_model: Outcome | None) -> Settled | None:
-    """For a place that mismatches. None when its effect cannot be measured."""
+    """Says whether a place that mismatches is a cause. None when its effect cannot be measured."""
     outcome, nodes, pair = prober.probe(place), prober.graph.describe(place), replace(prober.pair, repeats=1)
     stops = Effect(True, "It stops the model from running on that side."), None
     measured = effect_of(prober, place, *outcome.differing, in_model) if outcome.differing else stops
@@ -117,7 +116,7 @@ def _promote_together(search: Search, ledger: Ledger) -> None:
 
 
 def skipped_roundings(search: Search, ledger: Ledger) -> list[Fault]:
-    """The scan cannot see these where the believed side skips them too, so they are probed."""
+    """Probes each Cast to fewer bits. The scan cannot see a skipped one where the believed side skips it too."""
     tensors = ((name, value) for name, value in search.recording.values.items() if isinstance(value, TENSOR))
     types = {name: helper.np_dtype_to_tensor_dtype(value.dtype) for name, value in tensors}
     graph, unpinned, is_real = search.graph, ledger.unpinned, search.prober.differs(beyond_rounding=True)
@@ -129,40 +128,28 @@ def skipped_roundings(search: Search, ledger: Ledger) -> list[Fault]:
 
 
 def measure_noise(search: Search, sites: Sequence[NoiseSite], nodes: Nodes, outcome: Outcome) -> Noise | None:
-    """`outcome` is how `nodes` differ. None when rounding does not explain that."""
+    """Shows that rounding explains `outcome`, which is how `nodes` differ. None when it does not."""
     assert outcome.mismatch is not None
-    if not sites or outcome.mismatch.kind == "nondeterministic" or _has_nonfinite(outcome, search.pair.tolerance):
+    if not sites or outcome.mismatch.kind == "nondeterministic" or outcome.differing is None:
         return None
     search.progress.update("measure noise")
     recording, observed = search.recording, magnitude(outcome.mismatch.difference)
-    own = self_difference(search.prober.slice(nodes), recording, search.pair.runner, LEAST_SELF_DIFFERENCE * observed)
-    if own < LEAST_SELF_DIFFERENCE * observed:
+    draws = draws_of(search.prober.slice(nodes), recording, search.pair.runner)
+    if (own := amplifies(*outcome.differing, draws, search.pair.tolerance)) is None:
         return None
     site = min(sites, key=lambda site: site.first if site.amplifier is None else site.amplifier)
     (first,) = search.graph.describe([site.first])
     amplifier = None if site.amplifier is None else search.graph.describe([site.amplifier])[0]
-    summary = (
-        f"No op differs by more than rounding on identical inputs. {recording.runner.public} differs from itself "
-        f"{_by(own)} when each op's rounding is varied, and the two sides differ {_by(observed)}."
-    )
-    return Noise(first, amplifier, observed, own, summary)
-
-
-def _has_nonfinite(outcome: Outcome, tolerance: Tolerance) -> bool:
-    a, b = outcome.differing or ({}, {})
-    return any((found := compare(name, a[name], b[name], tolerance)) and found.kind == "nonfinite" for name in a)
-
-
-def _by(error: float) -> str:
-    return "in shape" if error == float("inf") else f"by a relative error of {error:.2g}"
+    return noise_between(first, amplifier, observed, own, recording.runner.public)
 
 
 def effect_of(
     prober: Prober, nodes: Iterable[int], a: Outputs, b: Outputs, in_model: Outcome | None = None
 ) -> tuple[Effect, tuple[Outputs, Outputs] | None] | None:
-    """With the outputs that it lies between. None when the rest of the model runs from neither side's result.
+    """Measures what a difference of these nodes does to the outputs, and returns those too.
 
-    An effect that the run of the whole model, `in_model`, does not bear out came from the cut.
+    None when the rest of the model runs from neither side's result. An effect that the run of the whole model,
+    `in_model`, does not bear out came from the cut.
     """
     graph, inside = prober.graph, set(nodes)
 
@@ -182,31 +169,18 @@ def effect_of(
             return _NOT_IN_THE_MODEL, None
         return Effect(True, f"The nodes after it cannot run on one side's result: {failure.message[:200]}"), None
     ends_of = from_a.outputs, from_b.outputs
-    effect = _effect(*ends_of, prober.pair.tolerance, "Alone, it")
+    effect = effect_between(*ends_of, prober.pair.tolerance, "Alone, it")
     moved = effect.difference if effect.is_cause and not graph.random else None
-    if moved and in_model and not _shows_in_model(moved, *ends_of, in_model, prober.pair.tolerance.closer):
-        return _NOT_IN_THE_MODEL, None
+    # A side that failed, or is unsteady, bears out any effect.
+    if moved and in_model and not (in_model.mismatch and in_model.mismatch.side):
+        whole_a, whole_b = (result.outputs for result in in_model.results.values())
+        if not is_borne_out(moved, ends_of, (whole_a, whole_b), prober.pair.tolerance.closer):
+            return _NOT_IN_THE_MODEL, None
     return effect, ends_of
 
 
-def _shows_in_model(moved: Difference, a: Outputs, b: Outputs, in_model: Outcome, tolerance: Tolerance) -> bool:
-    name, mismatch = moved.tensor, in_model.mismatch
-    if mismatch and mismatch.side:  # it failed, or is unsteady
-        return True
-    whole_a, whole_b = (result.outputs[name] for result in in_model.results.values())
-    seen = compare(name, whole_a, whole_b, EXACT)
-    if seen is None or (moved.kind, seen.kind) != ("values", "values"):
-        return seen is not None
-    if not (isinstance(whole_a, TENSOR) and isinstance(own := a[name], TENSOR) and whole_a.shape == own.shape):
-        return True
-    alone = errors_between(fetch_tensor(a[name]), fetch_tensor(b[name]), tolerance.by_parts)
-    whole = errors_between(fetch_tensor(whole_a), fetch_tensor(whole_b)).absolute
-    most = alone.relative >= alone.relative.max() / 2
-    return bool((whole[most] >= LEAST_SHARE_IN_THE_MODEL * alone.absolute[most]).any())
-
-
 def joint_effect(prober: Prober, differences: list[tuple[Outputs, Outputs]]) -> Effect:
-    """For differences too small alone: add them all to one run of the model, and none to another."""
+    """Adds differences that are too small alone to one run of the model, and none to another."""
     deltas, recording = {}, prober.recording
     for a, b in differences:
         for name, value in a.items():
@@ -220,7 +194,7 @@ def joint_effect(prober: Prober, differences: list[tuple[Outputs, Outputs]]) -> 
         return Effect(False, "Their joint effect could not be measured.")
     # Half the tolerance: the sides' own rounding makes up the rest of a mismatch this close to it.
     tolerance = prober.pair.tolerance.times(0.5)
-    return _effect(without.outputs, with_all.outputs, tolerance, "With the other small faults, it")
+    return effect_between(without.outputs, with_all.outputs, tolerance, "With the other small faults, it")
 
 
 def _fitted(outputs: Outputs, recorded: Mapping[str, LazyValue]) -> Outputs:
@@ -230,21 +204,3 @@ def _fitted(outputs: Outputs, recorded: Mapping[str, LazyValue]) -> Outputs:
         if isinstance(value, TENSOR) and isinstance(like, TENSOR) and value.size == like.size:
             fitted[name] = fetch_tensor(value).astype(like.dtype).reshape(like.shape)
     return fitted
-
-
-def _effect(a: Outputs, b: Outputs, tolerance: Tolerance, subject: str) -> Effect:
-    if difference := compare_all(a, b, tolerance):
-        return Effect(True, f"{subject} {_moves(difference)}.", difference)
-    if difference := compare_all(a, b, tolerance.closer):
-        return Effect(True, f"{subject} {_moves(difference)}, in a part whose values are small.", difference)
-    if difference := compare_all(a, b, EXACT):
-        return Effect(False, f"{subject} {_moves(difference)}, within the tolerance.", replace(difference, count=0))
-    return Effect(False, "It never reaches an output.")
-
-
-def _moves(difference: Difference) -> str:
-    if difference.error is not None:
-        return f"moves the output {difference.tensor!r} by a relative error of {difference.error:.2g}"
-    if difference.kind == "nonfinite":
-        return f"puts NaN or infinity in the output {difference.tensor!r} on one side"
-    return f"changes the {difference.kind} of the output {difference.tensor!r}: {difference.a} against {difference.b}"

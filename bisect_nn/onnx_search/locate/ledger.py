@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from bisect_nn.core.results import Effect, Node, Noise, Verdict
+from bisect_nn.core.side import Outputs
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.onnx_search.locate.scanner import Scan
 from bisect_nn.onnx_search.probe.noise import NoiseSite
-from bisect_nn.onnx_search.probe.pair import Outcome, Outputs, Pair
+from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.onnx_search.probe.recording import Recording
+from bisect_nn.search.verdict import verdict_from
 
 
 class State(Enum):
@@ -23,7 +25,7 @@ class State(Enum):
 
 @dataclass(frozen=True)
 class Fault:
-    """Each place is a set of nodes that fails on identical inputs. The first is 1-minimal. Faults may overlap."""
+    """One bug, as the sets of nodes that fail on identical inputs. The first is 1-minimal. Faults may overlap."""
 
     places: tuple[Nodes, ...]
 
@@ -51,7 +53,7 @@ class Doubt:
 
 
 class Ledger:
-    """It starts with every node open, which means unresolved."""
+    """The state of each node. It starts with every node open, which means unresolved."""
 
     def __init__(self, graph: Graph, is_extra: bool = False) -> None:
         """The verdict does not rest on an extra sample, so its outputs may be blank."""
@@ -84,7 +86,7 @@ class Ledger:
         self.known |= dict.fromkeys(nodes, state)
 
     def having(self, *states: State) -> set[int]:
-        """Less the deferred nodes."""
+        """The nodes in these states, less the deferred ones."""
         return {node for node, state in self.known.items() if state in states}.difference(*self._deferred)
 
     @property
@@ -94,7 +96,7 @@ class Ledger:
 
     @property
     def left_open(self) -> list[int]:
-        """With the deferred nodes."""
+        """The open nodes, with the deferred ones."""
         return [node for node, state in self.known.items() if state is State.OPEN]
 
     @property
@@ -132,7 +134,7 @@ class Ledger:
         self.set_apart(fault, needed)
 
     def set_apart(self, fault: Fault, needed: Iterable[int]) -> None:
-        """Nodes that fail together may hide wrong values. They are searched later, and the `needed` ones last."""
+        """Defers nodes that fail together, since they may hide wrong values. The `needed` ones come last."""
         self._deferred = self._deferred or [set(), set()]
         others, last = self._deferred[0], self._deferred[-1]
         last.update(needed)
@@ -153,7 +155,7 @@ class Ledger:
         self.unexplained = None if cause.outcome.differs else self.unexplained
 
     def withdraw(self, cause: Settled, reason: str) -> None:
-        """For a cause that no repro bears out."""
+        """Turns a cause that no repro bears out into a doubt."""
         self.causes.remove(cause)
         self.add_doubt(Doubt(reason, (cause.nodes, cause.outcome.case)))
 
@@ -185,8 +187,5 @@ class Ledger:
 
 
 def verdict_of(ledgers: Sequence[Ledger]) -> Verdict:
-    if any(ledger.causes for ledger in ledgers):
-        return "diverges"
-    if not ledgers or any(ledger.doubt for ledger in ledgers):
-        return "unresolved"
-    return "noise" if any(ledger.noise for ledger in ledgers) else "agree"
+    has_doubt = not ledgers or any(ledger.doubt for ledger in ledgers)
+    return verdict_from(any(each.causes for each in ledgers), has_doubt, any(each.noise for each in ledgers))

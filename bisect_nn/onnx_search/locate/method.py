@@ -1,5 +1,6 @@
 """The search: take the step that the ledger calls for, until nothing in it is open."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ from bisect_nn.onnx_search.locate import agreement, bodies, by_bisection, by_sca
 from bisect_nn.onnx_search.locate.ledger import Doubt, Fault, Ledger, State
 from bisect_nn.onnx_search.locate.search import Search
 
+log = logging.getLogger(__name__)
 Step = Callable[[Search, Ledger], None]
 MOST_VISITS = 3  # to one state of the ledger. More mean that the steps go round in a circle.
 
@@ -17,7 +19,9 @@ MOST_VISITS = 3  # to one state of the ledger. More mean that the steps go round
 def locate_faults(search: Search, ledger: Ledger) -> None:
     """Take steps until none is left, as pinning a fault can uncover another. A stuck one costs only its own nodes."""
     visits: Counter[int] = Counter()
-    while step := next_step(ledger):
+    while chosen := next_step(ledger):
+        step, why = chosen
+        log.info("%s (%d nodes are open)", why, len(ledger.region))
         visits[state := hash((ledger.state, search.pair))] += 1
         if visits[state] > MOST_VISITS:
             ledger.give_up(ledger.left_open, search.doubt("the fault comes back although its nodes were left out"))
@@ -25,6 +29,7 @@ def locate_faults(search: Search, ledger: Ledger) -> None:
         try:
             step(search, ledger)
         except Stuck as reason:
+            log.info("these nodes are given up: %s", reason)
             ledger.give_up(ledger.region, search.doubt(reason))
             ledger.unsettled, ledger.unexplained = [], None
         if search.pair.is_symbolic and ledger.failing and not ledger.unsettled and (ledger.region or ledger.deferred):
@@ -36,24 +41,29 @@ def locate_faults(search: Search, ledger: Ledger) -> None:
     consequences.merge(search, ledger)
 
 
-def next_step(ledger: Ledger) -> Step | None:
+def next_step(ledger: Ledger) -> tuple[Step, str] | None:
+    """Chooses a step, and says why."""
     if ledger.unsettled:
-        return causes.settle
+        return causes.settle, "some nodes differ on identical inputs, so their effect on the outputs is measured"
     if region := ledger.region:
         if (rest := ledger.rest) is None:
-            return Search.probe_rest
+            return Search.probe_rest, "the other nodes are run with the right values behind those that are pinned"
         if rest.agrees:
-            return agreement.accept
+            return agreement.accept, "the outputs agree, which clears the nodes whose faults they could have shown"
         if not rest.differs:
-            return failures.locate
+            return failures.locate, "a side gives no outputs, so the nodes that it fails on are looked for"
         if not ledger.graph.random.isdisjoint(region):
-            return _pin_random_nodes
-        return by_bisection.locate if ledger.scanned.issuperset(region) else by_scan.locate
+            return _pin_random_nodes, "the outputs differ and some nodes are random, so both sides get one draw"
+        if ledger.scanned.issuperset(region):
+            return by_bisection.locate, "the outputs differ although no single node does, so the graph is bisected"
+        return by_scan.locate, "the outputs differ, so each node is checked on its own inputs"
     if ledger.unexplained:
-        return causes.require_explanation
+        return causes.require_explanation, "no cause explains the mismatch yet, so rounding is measured"
     if ledger.deferred:
-        return lambda _, ledger: ledger.resume_deferred()
-    return partial(bodies.search_next, locate_faults) if ledger.unopened else None
+        return lambda _, ledger: ledger.resume_deferred(), "the nodes that were put off have their turn"
+    return (
+        (partial(bodies.search_next, locate_faults), "a pinned node has a body to search") if ledger.unopened else None
+    )
 
 
 def _pin_random_nodes(search: Search, ledger: Ledger) -> None:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from bisect_nn.backends.spec import REFERENCE, Spec
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import Failure
+from bisect_nn.core.sample import Recipe, Sample
 from bisect_nn.graph import walk
 from bisect_nn.graph.case import AtAnyShape
-from bisect_nn.graph.generate import Recipe
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample, regenerated
+from bisect_nn.graph.inputs import regenerated
 from bisect_nn.graph.other_inputs import Refusal
 from bisect_nn.graph.slicing import cut, whole
 from bisect_nn.onnx_search.probe.recording import Believed, expose

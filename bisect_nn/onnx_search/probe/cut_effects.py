@@ -10,10 +10,10 @@ from onnx import helper
 from bisect_nn.core.results import SIDES
 from bisect_nn.core.tolerance import compare_all
 from bisect_nn.graph import walk
-from bisect_nn.graph.case import Case
+from bisect_nn.graph.case import Case, names_in
 from bisect_nn.graph.index import Graph
 from bisect_nn.onnx_search.probe.pair import Outcome, Pair
-from bisect_nn.onnx_search.probe.symptom import Symptom, names_in
+from bisect_nn.onnx_search.probe.symptom import Symptom
 
 
 def invents_a_fusion(outcome: Outcome, model: Callable[[], Case], pair: Pair) -> bool:

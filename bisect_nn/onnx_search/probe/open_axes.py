@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from bisect_nn.backends.abilities import MOST_SHOWN_ELEMENTS
 from bisect_nn.backends.spec import Spec
+from bisect_nn.core.sample import Sample
 from bisect_nn.core.store import TENSOR, LazyValue, fetch, fetch_tensor, identity
 from bisect_nn.graph.case import AtAnyShape, Case
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample
 from bisect_nn.graph.sizes import dynamic_dims
 from bisect_nn.graph.slicing import SHAPE_OF, declare, showing_shapes, untyped, whole
 from bisect_nn.onnx_search.probe.other_sizes import other_sizes

@@ -7,7 +7,7 @@ from bisect_nn.backends.abilities import Watch
 from bisect_nn.backends.spec import Spec
 from bisect_nn.core.results import SIDES, Mismatch, SideName
 from bisect_nn.core.scope import in_parallel
-from bisect_nn.core.store import LazyValue
+from bisect_nn.core.side import Outputs
 from bisect_nn.core.tolerance import Tolerance, compare_all
 from bisect_nn.graph import ops
 from bisect_nn.graph.case import AtAnyShape, Case
@@ -15,7 +15,6 @@ from bisect_nn.graph.edit import all_nodes
 from bisect_nn.onnx_search.probe.recording import Believed
 from bisect_nn.workers.runner import Result, Runner
 
-Outputs = dict[str, LazyValue]
 # Enough runs to catch a side that goes wrong one time in four.
 REPEATS_WHEN_UNSTEADY = 20
 

@@ -7,8 +7,6 @@ from functools import cache
 
 from bisect_nn.backends.registry import built_in
 from bisect_nn.core.results import Failure, Kind, Mismatch, SideName
-from bisect_nn.graph import walk
-from bisect_nn.graph.case import Case
 
 WRONG_RESULTS = ("values", "nonfinite", "shape", "dtype", "nondeterministic")
 MOST_WORDS, MOST_WORDS_IN_A_PHRASE = 24, 10
@@ -26,9 +24,9 @@ class Symptom:
         return cls(mismatch.kind, mismatch.side, mismatch.failure, names)
 
     def matches(self, found: Mismatch | None, names: Container[str] = (), same_kind: bool = False) -> bool:
-        """Any wrong result matches another, unless `same_kind`: one fault can give a wrong value or a NaN.
+        """Whether it is this fault. Any wrong result matches another, unless `same_kind`.
 
-        `names` are those of the model that gave `found`, where it is another one.
+        One fault can give a wrong value or a NaN. `names` are those of the model that gave `found`, if another did.
         """
         if found is None:
             return False
@@ -38,7 +36,7 @@ class Symptom:
         return is_alike and (self.failure is None or self.matches_failure(found.failure, names))
 
     def matches_failure(self, found: Failure | None, names: Container[str] = ()) -> bool:
-        """The same kind, stage and words, numbers and names aside."""
+        """Whether it has the same kind, stage and words, numbers and names aside."""
         own = self.failure
         if own is None or found is None or found.kind != own.kind:
             return False
@@ -79,7 +77,8 @@ class Symptom:
             if not token.startswith(word):
                 runs.append([])
             is_plain = word.isalpha() and word not in self.names and word not in names
-            runs[-1] += [word] * is_plain
+            if is_plain:
+                runs[-1].append(word)
             if not is_plain or not token.endswith(word):
                 runs.append([])
         return runs
@@ -90,8 +89,3 @@ def _varying() -> re.Pattern[str]:
     """Every built-in backend's wording counts, since a program or a plugin may wrap any of them."""
     known = (kind.traits.varying_words for kind in built_in().values())
     return re.compile("|".join([*filter(None, known), r"(?<!\w)'[^']*'", r'"[^"]*"']))
-
-
-def names_in(*cases: Case) -> set[str]:
-    nodes = [node for case in cases for node in walk.nested_nodes(case.model.graph.node)]
-    return {name for node in nodes for name in (node.name, *node.input, *node.output)}

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,31 +12,21 @@ import onnx
 
 from bisect_nn.backends.spec import Spec
 from bisect_nn.core.errors import Stuck, UsageError, listing
+from bisect_nn.core.sample import Recipe, Sample
 from bisect_nn.core.store import LazyValue
-from bisect_nn.core.tolerance import blank_among, is_float
+from bisect_nn.core.tolerance import blank_among
 from bisect_nn.graph import walk, weights
 from bisect_nn.graph.bodies import bodies
-from bisect_nn.graph.generate import Recipe, generate_by
+from bisect_nn.graph.generate import generate_by
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import Sample, regenerated
+from bisect_nn.graph.inputs import regenerated
 from bisect_nn.graph.slicing import whole
 from bisect_nn.onnx_search.probe.accepted_inputs import accepted_sample
 from bisect_nn.onnx_search.probe.recording import Believed, expose, run_body
+from bisect_nn.search.values import changed, in_other_ranges, turns_for
 from bisect_nn.workers.runner import Runner
 
-Change = Callable[[np.ndarray], np.ndarray]
-FLOAT_CHANGES: dict[str, Change] = {
-    "made positive": np.abs,
-    "times 0.01": lambda x: x * 0.01,
-    "times 10": lambda x: x * 10,
-    "times 100": lambda x: x * 100,
-    "made negative": lambda x: -np.abs(x),
-    "between 0 and 1": lambda x: np.abs(x) % 1,
-    "between 0 and 255": lambda x: np.abs(x) % 1 * 255,
-}
-BOOL_CHANGES: dict[str, Change] = {"inverted": np.logical_not, "all true": np.ones_like, "all false": np.zeros_like}
-INTEGER_CHANGES: dict[str, Change] = {"set to 0": np.zeros_like, "set to 1": np.ones_like, "negated": np.negative}
-MOST_TRIALS = 32
+MOST_TRIALS = 48
 # An If's label, and then_branch or else_branch.
 Branch = tuple[str, str]
 MOST_ITERATIONS = 8
@@ -67,15 +57,7 @@ def into_other_branches(
 
 def _notes_on(missed: Sequence[Branch]) -> list[str]:
     not_run = listing((f"{branch} of If {label}" for label, branch in missed), most=4)
-    return [f"Not run, so not tested: {not_run}. Give --inputs that lead there."] * bool(missed)
-
-
-def with_other_floats(sample: Sample) -> Iterator[Sample]:
-    """Its generated floats, changed in each way."""
-    sample = sample.instead_of or sample
-    generated = sample.recipe.names if sample.recipe else ()
-    floats = [name for name in generated if _changes(sample, name) is FLOAT_CHANGES]
-    return (_changed(sample, floats, *change) for change in FLOAT_CHANGES.items() if floats)
+    return [f"Not run, so not tested: {not_run}. Give --inputs that lead there."] if missed else []
 
 
 class _Chooser:
@@ -95,7 +77,7 @@ class _Chooser:
     def responsive(self, sample: Sample) -> Sample:
         """With the fewest blank outputs."""
         best, blanks = sample, self._blanks(sample) or []
-        for other in with_other_floats(sample) if blanks else ():
+        for other in in_other_ranges(sample) if blanks else ():
             if blanks and (fewer := self._blanks(other)) is not None and len(fewer) < len(blanks):
                 note = f"On the first generated inputs, {listing(self._blanks(sample) or ())} showed nothing."
                 best, blanks = replace(other, notes=(*sample.notes, note), instead_of=sample), fewer
@@ -140,8 +122,8 @@ class _Chooser:
         names = sorted((name for name in recipe.names if name in reads), key=lambda name: np.prod(recipe.shapes[name]))
         for name in names:
             for value in _compared_with(graph, name):
-                yield _changed(sample, [name], f"set to {value}", partial(np.full_like, fill_value=value))
-            yield from (_changed(sample, [name], *change) for change in _changes(sample, name).items())
+                yield changed(sample, [name], f"set to {value}", partial(np.full_like, fill_value=value))
+            yield from (changed(sample, [name], *change) for change in turns_for(sample.feeds[name]).items())
         for size, new in itertools.product(dict.fromkeys(recipe.shapes[name][k] for name, k in recipe.free), (0, 1, 2)):
             axes = {(name, k) for name, k in recipe.free if recipe.shapes[name][k] == size != new}
             shapes = {n: tuple(new if (n, k) in axes else d for k, d in enumerate(s)) for n, s in recipe.shapes.items()}
@@ -158,26 +140,6 @@ def _compared_with(graph: Graph, name: str) -> list[int | float]:
     literals = (graph.literal(other) for node in readers if node.op_type == "Equal" for other in node.input)
     lone = (tensor for tensor in literals if tensor is not None and math.prod(tensor.dims) == 1)
     return list(dict.fromkeys(weights.to_array(tensor, graph.folder).item() for tensor in lone))
-
-
-def _changes(sample: Sample, name: str) -> dict[str, Change]:
-    value = sample.feeds[name]
-    if not isinstance(value, np.ndarray):
-        return {}
-    return (
-        FLOAT_CHANGES
-        if is_float(value.dtype)
-        else {"b": BOOL_CHANGES, "i": INTEGER_CHANGES, "u": INTEGER_CHANGES}.get(value.dtype.kind, {})
-    )
-
-
-def _changed(sample: Sample, names: Sequence[str], how: str, change: Change) -> Sample:
-    assert sample.recipe is not None
-    arrays = {name: np.asarray(sample.feeds[name]) for name in names}
-    feeds = sample.feeds | {name: np.asarray(change(x)).astype(x.dtype) for name, x in arrays.items()}
-    recipe = replace(sample.recipe, names=tuple(name for name in sample.recipe.names if name not in names))
-    recipe = replace(recipe, free=tuple(axis for axis in recipe.free if axis[0] not in names))
-    return replace(sample, feeds=feeds, source=f"{sample.source}, {listing(names, most=3)} {how}", recipe=recipe)
 
 
 def all_branches(graph: Graph) -> list[Branch]:

@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bisect_nn.core.results import SIDES, Blame, SideName, other
+from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import fetch
 from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.metadata import without_metadata
 from bisect_nn.graph.proto_values import write_proto_value
-from bisect_nn.onnx_search.probe.pair import Outcome, Outputs, Sides
-from bisect_nn.onnx_search.repro.script import LOCAL_PATHS, ScriptWriter
+from bisect_nn.onnx_search.probe.pair import Outcome, Sides
+from bisect_nn.onnx_search.repro.script import ScriptWriter
 from bisect_nn.report.files import write_json, write_text
+from bisect_nn.report.repro import LOCAL_PATHS
 
 REPRO_VERSION = 2
 

@@ -4,25 +4,19 @@ All that it quotes comes from the repro. The finding's names, messages and value
 """
 
 import re
-import zipfile
 from pathlib import Path
 
 import numpy as np
 
 from bisect_nn.backends.issue_form import Draft, IssueForm, TestCase, paragraphs
-from bisect_nn.core.errors import without_local_paths
 from bisect_nn.core.results import SIDES, Finding, other
 from bisect_nn.core.store import TENSOR, LazyValue, fetch
 from bisect_nn.graph import edit
 from bisect_nn.onnx_search.repro import literals
 from bisect_nn.onnx_search.repro.folder import Repro
-from bisect_nn.onnx_search.repro.script import LOCAL_PATHS
 from bisect_nn.report import text
-from bisect_nn.report.files import write_text
-from bisect_nn.report.templating import render
+from bisect_nn.report.repro import array_source, environment_of, steps_in, string, write_issue_files
 from bisect_nn.report.text import fenced, markdown
-
-_NOT_FOR_ATTACHING = {"unshrunk", LOCAL_PATHS, "repro.zip", "issue.md", "__pycache__"}
 
 
 def write_issue(
@@ -39,22 +33,14 @@ def write_issue(
         expected=f"{markdown(good.spec)} gives:\n\n{fenced(_shown(repro.expected[name]))}",
         actual=paragraphs(_actual(repro, name, backends), _explanation(finding, repro, backends)),
         traceback=_traceback(repro),
-        environment=_environment(finding, backends, machine),
-        steps=_steps(folder),
+        environment=environment_of(finding, backends, machine),
+        steps=steps_in(folder),
         version=markdown(backends[repro.suspect].version),
         options={key: markdown(value.rpartition("/")[2]) for key, value in spec.options.items()},
         machine=machine,
         test=_test_case(repro, good.name),
     )
-    is_request = form.is_feature_request(finding)
-    prefix, sections = (form.request_prefix, form.request(draft)) if is_request else (form.bug_prefix, form.bug(draft))
-    issue = render("issue.md.jinja", prefix=prefix, title=repro.title, sections=sections)
-    write_text(folder / "issue.md", without_local_paths(issue))
-    # GitHub does not accept .onnx attachments.
-    with zipfile.ZipFile(folder / "repro.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for path in sorted(folder.rglob("*")):
-            if path.is_file() and _NOT_FOR_ATTACHING.isdisjoint(path.relative_to(folder).parts):
-                archive.write(path, path.relative_to(folder))
+    write_issue_files(folder, form, repro.title, draft)
 
 
 def _actual(repro: Repro, name: str, backends: text.Backends) -> str:
@@ -80,7 +66,7 @@ def _explanation(finding: Finding, repro: Repro, backends: text.Backends) -> str
     # The type of a function's call is a name of the user's, unless the repro has it too.
     root = finding.root and finding.root.op_type
     is_shown = any(node.op_type == root for node in edit.all_nodes(repro.outcome.case.model))
-    origin = [f"The fault begins at the {markdown(root)} node."] * is_shown
+    origin = [f"The fault begins at the {markdown(root)} node."] if is_shown else []
     origin += [f"Its code is at {_code(text.source_label(finding.source))}."] if finding.source else []
     return paragraphs(
         " ".join(origin),
@@ -100,29 +86,10 @@ def _traceback(repro: Repro) -> str:
     return fenced("\n".join(["Traceback (most recent call last):", *map(text.plain, frames)])) if frames else ""
 
 
-def _environment(finding: Finding, backends: text.Backends, machine: dict[str, str]) -> str:
-    lines = [
-        *(markdown(f"{backend.spec} {backend.version}") for backend in backends.values()),
-        f"onnx {machine['onnx']}, numpy {machine['numpy']}, Python {machine['python']}",
-        f"{machine['system']} {machine['release']}, {machine['architecture']}",
-        f"CPU: {machine['cpu']} ({machine['cpu features']})",
-        f"Reduced by bisect-nn {machine['bisect-nn']}, fingerprint {finding.fingerprint}",
-    ]
-    return "\n".join(f"- {line}" for line in lines)
-
-
-def _steps(folder: Path) -> str:
-    script = (folder / "repro.py").read_text(encoding="utf-8")
-    if "HERE" in script:
-        return paragraphs("Unpack the attached repro.zip and run `python repro.py`:", fenced(script, "python"))
-    how = "Run this script. The attached repro.zip has the same model as an .onnx file."
-    return paragraphs(how, fenced(script, "python"))
-
-
 def _test_case(repro: Repro, other_side: str) -> TestCase | None:
     case, mismatch = repro.outcome.case, repro.outcome.mismatch
     arrays = {name: value for name, held in case.feeds.items() if isinstance(value := fetch(held), np.ndarray)}
-    feeds = {literals.string(name): literals.array_source(array) for name, array in arrays.items()}
+    feeds = {string(name): array_source(array) for name, array in arrays.items()}
     graph = None if case.model.functions else literals.graph_source(case.model.graph, arrays)
     if graph is None or mismatch is None or len(feeds) < len(case.feeds) or None in feeds.values():
         return None

@@ -1,6 +1,5 @@
-"""Models and arrays as Python source. Whatever a name holds, it ends up inside a string literal."""
+"""Models as Python source. Whatever a name holds, it ends up inside a string literal."""
 
-import json
 import keyword
 import re
 import textwrap
@@ -11,21 +10,16 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from bisect_nn.graph import edit, walk
+from bisect_nn.report.repro import array_source, string
 
-MOST_INLINE_ELEMENTS = 200
 MOST_INLINE_CHARACTERS = 4000
 # A maintainer may have an onnx as old as 1.16. Its parser knows types up to int4, and reads values of only these.
 _LAST_OLD_TYPE = TensorProto.INT4
 _OLD_VALUE_TYPES = {*range(TensorProto.FLOAT, TensorProto.UINT64 + 1)} - {TensorProto.FLOAT16}
 
 
-def string(text: str) -> str:
-    plain = text.isascii() and text.isprintable()
-    return json.dumps(text) if plain else ascii(text)
-
-
 def model_source(model: onnx.ModelProto) -> str | None:
-    """The model in ONNX's text syntax, as a literal. None when it is long or would not read back the same."""
+    """Spells the model in ONNX's text syntax. None when it is long or would not read back the same."""
     if model.ByteSize() > MOST_INLINE_CHARACTERS or not _suits_old_parsers(model):
         return None
     try:
@@ -84,32 +78,6 @@ def _attribute(attribute: onnx.AttributeProto) -> object:
     return attribute.name, attribute.type, helper.get_attribute_value(attribute)
 
 
-def array_source(array: object) -> str | None:
-    """None for what is too long, or has no short spelling."""
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub" or array.dtype.isbuiltin != 1:
-        return None
-    dtype, flat = f"np.{array.dtype.name}" if array.dtype.kind != "b" else "bool", array.reshape(-1)
-    if not flat.size:
-        return f"np.zeros({array.shape}, {dtype})"
-    if flat.size > 4 and (flat == flat[0]).all():
-        return f"np.full({array.shape}, {_number(flat[0])}, {dtype})"
-    if flat.size > MOST_INLINE_ELEMENTS:
-        return None
-    if not array.ndim:
-        return f"np.array({_number(flat[0])}, {dtype})"
-    reshape = f".reshape{array.shape}" if array.ndim > 1 else ""
-    return f"np.array([{', '.join(map(_number, flat))}], {dtype}){reshape}"
-
-
-def _number(value: np.generic) -> str:
-    text = str(value)
-    return (
-        text.replace("nan", "np.nan").replace("inf", "np.inf")
-        if text == "-0.0" or not text.endswith(".0")
-        else text[:-2]
-    )
-
-
 def graph_source(graph: onnx.GraphProto, feeds: Mapping[str, np.ndarray]) -> str | None:
     """Calls of `onnx.helper` that build the graph, with Constant nodes for its weights and the shapes of `feeds`.
 
@@ -141,7 +109,7 @@ def _graph_source(graph: onnx.GraphProto, feeds: Mapping[str, np.ndarray]) -> st
 
 
 def listed(items: Iterable[str], brackets: str = "[]") -> str:
-    """On one line if that is short, or else one to a line."""
+    """Lists the items on one line if that is short, or else one to a line."""
     items = list(items)
     if len(line := ", ".join(items)) <= 80 and "\n" not in line:
         return brackets[0] + line + brackets[1]
@@ -160,7 +128,7 @@ def _entry_source(entry: onnx.ValueInfoProto, fed: np.ndarray | None) -> str:
 
 def _node_source(node: onnx.NodeProto) -> str:
     parts = [string(node.op_type), listed(map(string, node.input)), listed(map(string, node.output))]
-    parts += [f"domain={string(node.domain)}"] * bool(node.domain)
+    parts += [f"domain={string(node.domain)}"] if node.domain else []
     for attribute in node.attribute:
         if not attribute.name.isidentifier() or keyword.iskeyword(attribute.name):
             raise _NoSpelling

@@ -4,18 +4,14 @@ import os
 import re
 from dataclasses import dataclass
 
-import numpy as np
-
 from bisect_nn.core.results import SIDES, SideName, other
-from bisect_nn.core.store import fetch, fetch_tensor, tensors_in
-from bisect_nn.core.tolerance import DEFAULT_LIMITS, errors_between
+from bisect_nn.core.store import fetch
+from bisect_nn.graph.case import names_in
 from bisect_nn.onnx_search.probe.pair import Outcome, Sides
-from bisect_nn.onnx_search.probe.symptom import Symptom, names_in
+from bisect_nn.onnx_search.probe.symptom import Symptom
 from bisect_nn.onnx_search.repro import literals
-from bisect_nn.report.templating import render
+from bisect_nn.report.repro import LOCAL_PATHS, array_source, comparison_of, inert, script_from, string
 
-# Beside the script, and left out of what is attached.
-LOCAL_PATHS = "local-paths.json"
 # A probe runs in a warm worker, while a script's child has to import its backend first.
 STARTUP_SECONDS = 10
 MOST_REPEATS = 200  # of a side that is not repeatable; the script stops at the first difference
@@ -68,16 +64,15 @@ class ScriptWriter:
         stdlib |= {"os"} if self.paths else set()
         stdlib |= {"json"} if any(not path.attached for path in self.paths) else set()
         model = literals.model_source(self.case.model)
-        arrays = {name: literals.array_source(fetch(value)) for name, value in self.case.feeds.items()}
+        arrays = {name: array_source(fetch(value)) for name, value in self.case.feeds.items()}
         stdlib |= {"os"} if model is None or None in arrays.values() else set()
         entries = [entry for entry in self.case.model.graph.input if entry.name in arrays]
         feeds = [
-            (literals.string(e.name), arrays[e.name] or _loader(k, e.type.WhichOneof("value")))
-            for k, e in enumerate(entries)
+            (string(e.name), arrays[e.name] or _loader(k, e.type.WhichOneof("value"))) for k, e in enumerate(entries)
         ]
-        text = render(
+        return script_from(
             "repro.py.jinja",
-            title=_inert(self.title),
+            title=inert(self.title),
             stdlib=sorted(stdlib),
             setups=dict.fromkeys(script.setup for script in self.scripts.values() if script.setup),
             imports=dict.fromkeys(line for side in sides.values() if not side["python"] for line in side["imports"]),
@@ -93,19 +88,20 @@ class ScriptWriter:
             kind="watched" if is_watched else self.mismatch.kind,
             timeout=self.pair.timeout + STARTUP_SECONDS if self.mismatch.kind == "timeout" else None,
             repeats=MOST_REPEATS,
-            fragment=literals.string(Symptom.of(self.mismatch, names_in(self.case)).phrase) if failure else None,
+            fragment=string(Symptom.of(self.mismatch, names_in(self.case)).phrase) if failure else None,
             **self._comparison(),
         )
-        return re.sub(r"\n{4,}", "\n\n\n", text)
 
     def _side(self, side: SideName, is_watched: bool) -> dict:
         spec, script = self.pair.spec(side), self.scripts[side]
-        name = re.sub(r"\W", "_", spec.name, flags=re.ASCII) + f"_{side}" * (self.pair.a.name == self.pair.b.name)
+        name = re.sub(r"\W", "_", spec.name, flags=re.ASCII) + (
+            f"_{side}" if self.pair.a.name == self.pair.b.name else ""
+        )
         label = spec.title if self.pair.a.name != self.pair.b.name else spec.public
         paths = [path for path in self.paths if path.side == side]
         return {
             "function": f"run_{name}",
-            "label": _inert(label),
+            "label": inert(label),
             "imports": script.imports.splitlines(),
             "body": script.body,
             "paths": [path for path in paths if path.variable != "python"],
@@ -119,28 +115,8 @@ class ScriptWriter:
         if difference is None or differing is None:
             return {"output": 0}
         a, b = (outputs[difference.tensor] for outputs in differing)
-        pairs = zip(tensors_in(a), tensors_in(b), strict=False)
-        alike = [(fetch_tensor(x), fetch_tensor(y)) for x, y in pairs if x.shape == y.shape]
-        dtype = alike[0][0].dtype if alike else np.dtype(np.float32)
-        limit, tolerance = DEFAULT_LIMITS.get(dtype.name, 0.0), self.pair.tolerance
-        scales = [errors_between(x, y, tolerance.by_parts).scale for x, y in alike] or [1.0]
-        rtol = limit if any(np.ndim(scale) for scale in scales) else 0.0
-        atol = limit * min(float(np.min(scale)) for scale in scales)
-        if tolerance.is_users:
-            rtol, atol = tolerance.allclose
-        is_exact = dtype.kind in "OUSb" or (dtype.kind in "iu" and not tolerance.is_users)
-        return {
-            "output": self.case.outputs.index(difference.tensor),
-            "is_sequence": isinstance(a, list) or isinstance(b, list) or a is None or b is None,
-            "close": None if is_exact else f"rtol={rtol:g}, atol={atol:.3g}",
-            "widen": dtype.isbuiltin == 2 or dtype == np.float16,
-            "a_is_expected": self.suspect == "b",
-        }
-
-
-def _inert(text: str) -> str:
-    """Safe inside any string literal or docstring."""
-    return re.sub(r"[^\w ()+,.:='-]", "?", text, flags=re.ASCII)
+        output = self.case.outputs.index(difference.tensor)
+        return {"output": output, "a_is_expected": self.suspect == "b", **comparison_of(a, b, self.pair.tolerance)}
 
 
 def _loader(position: int, kind: str | None) -> str:

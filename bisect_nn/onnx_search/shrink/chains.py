@@ -70,7 +70,7 @@ def _from_a_shape(name: str, value: np.ndarray, form: str | None) -> Iterator[_W
     dims = value.ravel().tolist()
     if form and value.dtype == np.int64 and min(dims, default=0) > 0 and math.prod(dims) <= MOST_ELEMENTS_FOR_A_SHAPE:
         like, shape = {f"{name}/like": np.zeros(dims, np.float32)}, name if value.ndim else f"{name}/shape"
-        squeeze = [helper.make_node("Squeeze", [shape], [name])] * (not value.ndim)
+        squeeze = [helper.make_node("Squeeze", [shape], [name])] if value.ndim == 0 else []
         yield _Way(name, nodes=[helper.make_node("Shape", list(like), [shape]), *squeeze], fed=like)
 
 
@@ -82,9 +82,8 @@ def _bridges(trace: ImportTrace, source: str, name: str, value: np.ndarray) -> I
         for k in range(value.ndim - start.ndim + 1)
         if all(n in (1, m) for n, m in zip(start.shape, value.shape[k:], strict=False))
     ]
-    cast: list[_Step] = [("Cast", {}, {"to": helper.np_dtype_to_tensor_dtype(value.dtype)})] * (
-        start.dtype != value.dtype
-    )
+    to = helper.np_dtype_to_tensor_dtype(value.dtype)
+    cast: list[_Step] = [] if start.dtype == value.dtype else [("Cast", {}, {"to": to})]
     spread: _Step = ("Or" if value.dtype.kind == "b" else "Add", {f"{name}/other": np.zeros_like(value)}, {})
 
     def unsqueeze(axes: list[int]) -> list[_Step]:

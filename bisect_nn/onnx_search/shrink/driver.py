@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from bisect_nn.graph import edit
 from bisect_nn.onnx_search.shrink.bodies import reduce_bodies, with_idle_branches_taken
-from bisect_nn.onnx_search.shrink.dims import SMALL_ENOUGH, divide_dims, shorten_lists, shrink_dims
+from bisect_nn.onnx_search.shrink.dims import divide_dims, shorten_lists
 from bisect_nn.onnx_search.shrink.holdings import holdings
 from bisect_nn.onnx_search.shrink.names import rename, tidy
 from bisect_nn.onnx_search.shrink.nodes import (
@@ -14,10 +14,11 @@ from bisect_nn.onnx_search.shrink.nodes import (
     freeze_integer_inputs,
     prefer_float32,
 )
-from bisect_nn.onnx_search.shrink.private import is_setting_attribute, retained
+from bisect_nn.onnx_search.shrink.private import is_setting_attribute
 from bisect_nn.onnx_search.shrink.problem import Problem
 from bisect_nn.onnx_search.shrink.trees import prune_trees
 from bisect_nn.onnx_search.shrink.values import replace_values
+from bisect_nn.search.cropping import SMALL_ENOUGH, shrink_dims
 
 
 class Size(NamedTuple):
@@ -50,7 +51,7 @@ GOOD_ENOUGH = Size(operators=8, elements=SMALL_ENOUGH, private=0)
 
 
 def size_of(problem: Problem) -> Size:
-    kept = retained(problem)
+    kept = problem.retained
     return Size(
         sum(node.op_type not in ("Constant", "Identity") for node in edit.all_nodes(problem.case.model)),
         sum(holding.size for holding in holdings(problem.case) if not is_setting_attribute(holding)),

@@ -1,16 +1,16 @@
 """Tells the user's data from the settings that say what an operator does, and lists what is left of both."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import numpy as np
 import onnx
 
 from bisect_nn.core.results import Retained
-from bisect_nn.core.tolerance import is_float, widened
 from bisect_nn.graph import edit, ops
 from bisect_nn.graph.case import Case
 from bisect_nn.onnx_search.shrink.holdings import Holding, holdings
-from bisect_nn.onnx_search.shrink.problem import Problem
+from bisect_nn.search.plain_values import is_round, special_elements
 
 # What ONNX's schemas call the operands that act as attributes.
 _STEERING_OPERANDS = {
@@ -34,26 +34,6 @@ _SETTING_ATTRIBUTES = {
 }
 # These give a tree its form. Other numbers in their place make no tree, so only pruning changes them.
 _TREE_FORM = ("ids", "leafs", "modes", "roots", "tracks_true")
-
-
-def special_elements(array: np.ndarray) -> np.ndarray:
-    """NaN, infinity and the ends of an integer's range: faults hang on them, and they reveal nothing."""
-    if is_float(array.dtype):
-        return ~np.isfinite(widened(array))
-    if array.dtype.kind == "i":
-        return (array == np.iinfo(array.dtype).min) | (array == np.iinfo(array.dtype).max)
-    return np.zeros(array.shape, bool)
-
-
-def is_round(array: np.ndarray) -> bool:
-    """Numbers of two digits, powers of two and the ends of a range, as in an exponent, an epsilon or a mask."""
-    if array.dtype.kind not in "fiub":
-        return False
-    largest = np.finfo(array.dtype).max if array.dtype in (np.float16, np.float32, np.float64) else 0
-    return array.dtype.kind == "b" or all(
-        float(f"{x.item():.1e}") == float(str(x)) or np.frexp(abs(x.item()))[0] == 0.5 or abs(x) == largest
-        for x in array[~special_elements(array)]
-    )
 
 
 def is_tree_form(holding: Holding) -> bool:
@@ -118,10 +98,10 @@ def steering_tensors(case: Case) -> set[str]:
     }
 
 
-def retained(problem: Problem) -> Retained:
+def retained(case: Case, replaced: Collection[str], is_renamed: bool) -> Retained:
     """What the case still holds of the user's model and inputs."""
-    steering = steering_tensors(problem.case)
-    kept = [holding for holding in holdings(problem.case) if holding.size and holding.key not in problem.replaced]
+    steering = steering_tensors(case)
+    kept = [holding for holding in holdings(case) if holding.size and holding.key not in replaced]
 
     def is_setting(holding: Holding) -> bool:
         is_coefficient = holding.size == 1 and not holding.is_fed and is_round(holding.read())
@@ -132,5 +112,5 @@ def retained(problem: Problem) -> Retained:
         weights=tuple(key for key, is_fed in data.items() if not is_fed),
         inputs=tuple(key for key, is_fed in data.items() if is_fed),
         settings=tuple(dict.fromkeys(holding.key for holding in kept if holding.key not in data)),
-        names=not problem.renamed,
+        names=not is_renamed,
     )

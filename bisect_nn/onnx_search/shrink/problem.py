@@ -2,16 +2,22 @@
 
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
+import numpy as np
+
 from bisect_nn.core.errors import Stopped
+from bisect_nn.core.results import Retained
+from bisect_nn.core.sample import Axis
 from bisect_nn.core.scope import Scope, raise_if_stopped
 from bisect_nn.graph import edit
 from bisect_nn.graph.case import Case
 from bisect_nn.onnx_search.probe.pair import Outcome
+from bisect_nn.onnx_search.shrink.crops import cropped
+from bisect_nn.onnx_search.shrink.holdings import with_values
+from bisect_nn.onnx_search.shrink.private import retained
+from bisect_nn.search.shrinking import Fill, Follow, Reducer
 from bisect_nn.workers.runner import Result
 
 Edit = Callable[[Case], Iterable[Case | None]]
@@ -25,8 +31,8 @@ class _Fruitless(Exception):
     pass
 
 
-class Problem:
-    """`best` is always a case that was seen to fail, so shrinking can stop at any moment."""
+class Problem(Reducer[Case, Outcome]):
+    """Shrinks an ONNX case."""
 
     def __init__(
         self,
@@ -35,9 +41,8 @@ class Problem:
         still_fails: Callable[[Case], Outcome | None],
         jobs: int,
     ) -> None:
-        """`run_quickly` is the cheap half of the test: a candidate that no backend runs costs no slow compile."""
-        self.best, self.run_quickly, self._still_fails, self._jobs = best, run_quickly, still_fails, jobs
-        self.replaced: set[str] = set()  # keys of holdings whose values no longer come from the user
+        super().__init__(best, still_fails, jobs)
+        self.run_quickly = run_quickly
         self.renamed = False
         self._variants: Edit = lambda _: ()
         self._endless: set[str] = set()
@@ -47,6 +52,34 @@ class Problem:
     def case(self) -> Case:
         return self.best.case
 
+    @property
+    def retained(self) -> Retained:
+        return retained(self.case, self.replaced, self.renamed)
+
+    def arrays(self, case: Case) -> dict[str, np.ndarray]:
+        return edit.arrays_of(case)
+
+    def settings(self, case: Case) -> set[str]:
+        return edit.settings_of(case)
+
+    def cropped(self, case: Case, windows: Mapping[Axis, slice], follow: Follow | None = None) -> Case | None:
+        return cropped(case, windows, follow)
+
+    def filled(self, case: Case, keys: Collection[str], fill: Fill) -> Case | None:
+        return with_values(case, lambda holding: fill(holding.read()) if holding.key in keys else None)
+
+    def are_fed(self, keys: Collection[str]) -> bool:
+        return self.case.feeds.keys() >= set(keys)
+
+    def worst_element(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+        difference = self.best.mismatch and self.best.mismatch.difference
+        if not difference or not self.best.differing:
+            return None
+        return difference.index, getattr(self.best.differing[0][difference.tensor], "shape", ())
+
+    def keep(self, result: Outcome) -> None:
+        self.best, self._nodes_left = result, self._patience
+
     def runs(self, case: Case) -> bool:
         self._nodes_left -= sum(1 for _ in edit.all_nodes(case.model))
         if self._nodes_left < 0:
@@ -55,7 +88,7 @@ class Problem:
         return all(results is not None and not any(result.failure for result in results) for results in runs)
 
     def run_in_time(self, case: Case) -> list[Result] | None:
-        """None for a case whose loop seems not to end."""
+        """Runs the case on the quick sides. None for one whose loop seems not to end."""
         if not edit.open_loops(case):
             return self.run_quickly(case)
         if case.key not in self._endless:
@@ -67,7 +100,7 @@ class Problem:
 
     @contextmanager
     def also_running(self, variants: Edit) -> Iterator[None]:
-        """Meanwhile, a candidate counts as running only if these variants of it do too."""
+        """Makes a candidate count as running only if these variants of it do too."""
         before, self._variants = self._variants, variants
         try:
             yield
@@ -76,42 +109,10 @@ class Problem:
 
     @contextmanager
     def while_it_pays(self) -> Iterator[None]:
-        """Around a pass that tries combinations of axes. On a large case, that could take hours."""
+        """Ends a pass that gains nothing. On a large case, trying combinations of axes could take hours."""
         self._nodes_left = self._patience = MOST_FRUITLESS_NODES
         try:
             with suppress(_Fruitless):
                 yield
         finally:
             self._nodes_left = self._patience = math.inf
-
-    def attempt(self, candidates: Iterable[Case | None], at_once: int | None = None) -> Case | None:
-        """Keep and return the first candidate that still fails. Later ones are tested ahead on idle cores."""
-        usable = (case for case in candidates if case is not None and self.runs(case))
-        testing: deque[Future[Outcome | None]] = deque()
-        with Scope() as scope:
-            while True:
-                while len(testing) < (at_once or self._jobs) and (case := next(usable, None)):
-                    testing.append(scope.start(self._still_fails, case))
-                if not testing:
-                    return None
-                if outcome := testing.popleft().result():
-                    self.best, self._nodes_left = outcome, self._patience
-                    return outcome.case
-
-    def attempt_each(self, edits: Iterable[Edit]) -> None:
-        """Apply each edit once, by its first candidate that still fails."""
-        pending = list(edits)
-        while pending:
-            pending = pending[self._first_to_work(pending) + 1 :]
-
-    def _first_to_work(self, edits: list[Edit]) -> int:
-        base, origin = self.case, {}
-
-        def candidates() -> Iterator[Case]:
-            for position, change in enumerate(edits):
-                for case in filter(None, change(base)):
-                    origin[case] = position
-                    yield case
-
-        kept = self.attempt(candidates())
-        return origin[kept] if kept else len(edits)

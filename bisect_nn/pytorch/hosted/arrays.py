@@ -9,14 +9,11 @@ import onnx
 import torch
 from torch.utils import _pytree as pytree
 
-from bisect_nn.core import store
-from bisect_nn.pytorch.flow import Entries
-
 _BFLOAT16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
-    """Complex numbers become pairs, as exporters write them."""
+    """Makes an array of any tensor. Complex numbers become pairs, as exporters write them."""
     tensor = tensor.detach().cpu()
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense().resolve_conj().resolve_neg()
     if tensor.is_complex():
@@ -30,12 +27,18 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def read_tensors(entries: Entries) -> dict[str, torch.Tensor]:
-    return {name: to_tensor(store.fetch_tensor(held)) for name, held in store.read(entries).items()}
+def to_tensor_like(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+    """Makes a tensor on the device of another, with its axes in the same order in memory, such as channels last."""
+    tensor = to_tensor(array)
+    tensor = (torch.view_as_complex(tensor) if like.is_complex() else tensor).to(like.device)
+    if like.layout != torch.strided or like.is_contiguous() or like.dim() != tensor.dim():
+        return tensor
+    order = sorted(range(like.dim()), key=lambda axis: -like.stride(axis))
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=like.device).copy_(tensor)
 
 
 def tensors_of(value: Any) -> Iterator[torch.Tensor]:
-    """In the order in which exporters flatten them."""
+    """Yields the tensors in a nest, in the order in which exporters flatten them."""
     for leaf in pytree.tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
             yield leaf

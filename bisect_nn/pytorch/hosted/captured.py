@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from bisect_nn.pytorch.flow import Dataflow, Operation
+from bisect_nn.core.trace import Op, Trace
 from bisect_nn.pytorch.hosted.lines import line_among
 
 Compute = Callable[[Mapping[str, Any]], Sequence[Any]]
@@ -17,19 +17,19 @@ Compute = Callable[[Mapping[str, Any]], Sequence[Any]]
 
 @dataclass(frozen=True)
 class Captured:
-    flow: Dataflow
+    trace: Trace  # without values
     computes: Sequence[Compute]  # one for each operation
     fixed: Mapping[str, Any]  # weights and constants
 
     def run(
         self, inputs: Sequence[torch.Tensor], put: Mapping[str, torch.Tensor], wanted: Collection[str]
     ) -> Iterator[tuple[str, torch.Tensor | Exception]]:
-        """Leaves out what follows from an operation that raises."""
-        values = {**self.fixed, **dict(zip(self.flow.inputs, inputs, strict=True)), **put}
+        """Yields the `wanted` results. What follows from an operation that raises is left out."""
+        values = {**self.fixed, **dict(zip(self.trace.inputs, inputs, strict=True)), **put}
         left = set(wanted)
         yield from ((name, values[name]) for name in left & values.keys() if isinstance(values[name], torch.Tensor))
-        last_reader = {name: k for k, each in enumerate(self.flow.operations) for name in each.reads}
-        for k, (operation, compute) in enumerate(zip(self.flow.operations, self.computes, strict=True)):
+        last_reader = {name: k for k, each in enumerate(self.trace.ops) for name in each.reads}
+        for k, (operation, compute) in enumerate(zip(self.trace.ops, self.computes, strict=True)):
             if not all(name in values for name in operation.reads):
                 continue
             try:
@@ -64,14 +64,14 @@ def of_exported_program(program: torch.export.ExportedProgram) -> Captured:
             frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
             modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
             line = line_among(((f, int(n)) for f, n in reversed(frames)), str(node.target), "".join(modules[-1:]))
-            operations.append(Operation(tuple(each.name for each in node.all_input_nodes), (node.name,), line))
+            operations.append(Op(tuple(each.name for each in node.all_input_nodes), (node.name,), line))
             computes.append(partial(_call_node, node))
     results = zip(signature.output_specs, program.graph.output_node().args[0], strict=True)
     outputs = [
         node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, torch.fx.Node)
     ]
     tensors = tuple(node.name for node in outputs if isinstance(node.meta.get("val"), torch.Tensor))
-    return Captured(Dataflow(tuple(operations), tuple(inputs), tensors, dict.fromkeys(fixed, "")), computes, fixed)
+    return Captured(Trace(tuple(operations), tuple(inputs), tensors, dict.fromkeys(fixed, "")), computes, fixed)
 
 
 def _call_node(node: torch.fx.Node, values: Mapping[str, Any]) -> list[Any]:
@@ -80,7 +80,7 @@ def _call_node(node: torch.fx.Node, values: Mapping[str, Any]) -> list[Any]:
 
 
 def of_trace(graph: torch.Graph, given: Sequence[Any], positions: Sequence[int]) -> Captured:
-    """`given` has a value for each input of the graph. Those at `positions` are the example's tensors."""
+    """Reads a TorchScript graph. `given` has a value for each input of it, with the example's at `positions`."""
     names = [value.debugName() for value in graph.inputs()]
     inputs = tuple(names[k] for k in positions)
     fixed = {name: value for name, value in zip(names, given, strict=True) if name not in inputs}
@@ -89,10 +89,10 @@ def of_trace(graph: torch.Graph, given: Sequence[Any], positions: Sequence[int])
         frames = re.findall(r"(?m)^(.+?)\((\d+)\): ", node.sourceRange())
         line = line_among(((f, int(n)) for f, n in frames), node.kind().replace("::", "."), _module_of(node))
         reads = {value.debugName(): value for value in _read_from_outside(node) if not _is_constant(value)}
-        operations.append(Operation(tuple(reads), tuple(value.debugName() for value in node.outputs()), line))
+        operations.append(Op(tuple(reads), tuple(value.debugName() for value in node.outputs()), line))
         computes.append(partial(_call_alone, cache(partial(_as_function, graph, node, reads)), list(reads)))
     outputs = tuple(value.debugName() for value in graph.outputs())
-    return Captured(Dataflow(tuple(operations), inputs, outputs, dict.fromkeys(fixed, "")), computes, fixed)
+    return Captured(Trace(tuple(operations), inputs, outputs, dict.fromkeys(fixed, "")), computes, fixed)
 
 
 def _module_of(node: torch.Node) -> str:

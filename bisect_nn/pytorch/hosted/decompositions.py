@@ -43,7 +43,7 @@ _OWN: dict[str, Callable[..., Any]] = {"avg_pool2d": partial(_average_pool, 2), 
 
 
 def table_for(names: Collection[str]) -> dict[Any, Callable[..., Any]]:
-    """`names` are those of ATen, as `roll`. PyTorch's own decompositions serve for most."""
+    """Finds decompositions for these names of ATen, such as `roll`. PyTorch's own serve for most."""
     packets = [getattr(aten, name) for name in names if hasattr(aten, name)]
     own = {getattr(aten, name).default: _OWN[name] for name in names if name in _OWN}
     return {**get_decompositions(packets), **own}
@@ -51,7 +51,7 @@ def table_for(names: Collection[str]) -> dict[Any, Callable[..., Any]]:
 
 @contextmanager
 def decomposing(names: Collection[str]) -> Iterator[None]:
-    """The exporter keeps each operator that it has a translation for, and has no option against that."""
+    """Makes the exporter decompose these operators. It has no option for those that it can translate."""
     run, table = torch.export.ExportedProgram.run_decompositions, table_for(names)
 
     def with_table(program: Any, decomp_table: Any = None, *rest: Any, **options: Any) -> Any:

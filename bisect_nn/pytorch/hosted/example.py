@@ -18,9 +18,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from bisect_nn.core.errors import InUsersCode, UsageError, listing
-from bisect_nn.pytorch.flow import Argument, Axis
+from bisect_nn.core.store import Values, fetch_tensor
+from bisect_nn.pytorch.hosted.arrays import to_tensor_like
 from bisect_nn.pytorch.hosted.lines import users_traceback
 from bisect_nn.pytorch.hosted.recorder import WeightWrites
+from bisect_nn.pytorch.hosted.state import Snapshot
+from bisect_nn.pytorch.messages import Argument, OpenAxis
 
 _RETURN = "It must return (module, args), or (module, args, options) with options for torch.onnx.export."
 # These say where files go and what is printed, and change nothing in the model.
@@ -30,13 +33,15 @@ _SIDE_EFFECTS = ("f", "verbose", "report", "verify", "profile", "dump_exported_p
 @dataclass(frozen=True)
 class Example:
     module: torch.nn.Module
-    args: tuple[Any, ...]
+    args: tuple[Any, ...]  # of a call of the module
     kwargs: dict[str, Any]
     options: dict[str, Any]
+    exported: tuple[Any, Any]  # the very objects that the exporter gets for its first two arguments
 
     @classmethod
-    def of(cls, module: Any, args: Any, options: Any = None) -> "Example":
-        """`args` is a tuple, one tensor, or a dict of keyword arguments."""
+    def of(cls, model: Any, given: Any, options: Any = None) -> "Example":
+        """Checks what the user gave. `given` is a tuple, one tensor, or a dict of keyword arguments."""
+        module = model.module() if isinstance(model, torch.export.ExportedProgram) else model
         if not isinstance(module, torch.nn.Module) or not isinstance(options or {}, Mapping):
             raise UsageError(f"The function gave {type(module).__name__} and {type(options).__name__}. {_RETURN}")
         options = {key: value for key, value in (options or {}).items() if key not in _SIDE_EFFECTS}
@@ -46,15 +51,13 @@ class Example:
                 f"torch.onnx.export has no option {listing(unknown)}. Its options are {listing(known, 30)}."
             )
         options.setdefault("dynamo", known["dynamo"].default)
-        kwargs = dict(options.pop("kwargs", None) or {})
-        if isinstance(args, Mapping):
-            args, kwargs = (), {**args, **kwargs}
-        args = tuple(args) if isinstance(args, list | tuple) else (args,)
+        if isinstance(given, Mapping):
+            given, options["kwargs"] = (), {**given, **(options.get("kwargs") or {})}
+        args = given = tuple(given) if isinstance(given, list | tuple) else (given,)
+        kwargs = dict(options.get("kwargs") or {})
         if args and isinstance(args[-1], dict) and not kwargs:  # as torch.onnx.export reads it
             args, kwargs = args[:-1], args[-1]
-        # Exporters differ in whether they go by the order of the call or by that of `forward`.
-        order = [*inspect.signature(module.forward).parameters, *kwargs]
-        example = cls(module, args, {key: kwargs[key] for key in sorted(kwargs, key=order.index)}, options)
+        example = cls(module, args, kwargs, options, (model, given))
         if not example.tensors:
             raise UsageError("The example holds no tensor. Give the module's arguments as PyTorch tensors.")
         return example
@@ -63,81 +66,90 @@ class Example:
     def tensors(self) -> list[torch.Tensor]:
         return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
 
+    def tensors_from(self, values: Values) -> list[torch.Tensor]:
+        """Makes these values into tensors that lie in memory as the example's do."""
+        return [
+            to_tensor_like(fetch_tensor(value), own) for value, own in zip(values.values(), self.tensors, strict=True)
+        ]
+
     def holding(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """New arguments, since a module may change those that it is given, as it does a cache."""
+        """Makes new arguments of these tensors, since a module may change those that it is given."""
         given = iter(tensors)
         return pytree.tree_map(
             lambda leaf: next(given) if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf),
             (self.args, self.kwargs),
         )
 
-    def copied(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self.holding([tensor.detach().clone() for tensor in self.tensors])
-
     @property
     def plain_weights(self) -> list[torch.Tensor]:
         return [p for p in self.module.parameters() if type(p) is torch.nn.Parameter and p.layout == torch.strided]
 
     @cached_property
-    def _written_weights(self) -> list[torch.Tensor]:
+    def _unwritten_weights(self) -> set[int]:
         """A copy of all weights for each run would double the memory."""
-        writes, (args, kwargs) = WeightWrites(self.plain_weights), self.copied()
-        if self.plain_weights:
-            with self._restoring([]), suppress(Exception), torch.no_grad(), writes:  # a plain run reports the error
+        writes, everything = WeightWrites(self.plain_weights), set(map(id, self.plain_weights))
+        if everything:
+            args, kwargs = self.holding([tensor.detach().clone() for tensor in self.tensors])
+            with self._restoring(everything), suppress(Exception), torch.no_grad(), writes:  # a plain run reports it
                 self.module(*args, **kwargs)
         for weight, value in reversed(writes.before):
             weight.data.copy_(value)
-        return [weight for weight, _ in writes.before]
+        return everything - {id(weight) for weight, _ in writes.before}
 
     def left_as_it_is(self) -> AbstractContextManager[None]:
-        """Every run starts from the same weights, buffers, modes and random numbers. Exporters reset the modes."""
-        return self._restoring(self._written_weights)
+        """Makes every run start from the same weights, state, modes and random numbers."""
+        return self._restoring(self._unwritten_weights)
 
     @contextmanager
-    def _restoring(self, weights: Sequence[torch.Tensor]) -> Iterator[None]:
-        attributes = [(each, dict(vars(each)), dict(each._buffers)) for each in self.module.modules()]
-        bound = [(weight, weight.data) for weight in self.plain_weights]
-        buffers = [(each, each.detach().clone()) for each in (*self.module.buffers(), *weights)]
-        held = (value for _, own, _ in attributes for value in own.values())
-        containers = [(each, each.copy()) for each in held if type(each) in (list, dict)]
+    def _restoring(self, unwritten: set[int]) -> Iterator[None]:
+        before = Snapshot([self.module, self.args, self.kwargs], unwritten)
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
                 yield
         finally:
-            for each, before, own_buffers in attributes:
-                if not isinstance(each, torch.jit.ScriptModule):
-                    vars(each).clear()
-                    vars(each).update(before)
-                    each._buffers.update(own_buffers)
-            for each, content in containers:
-                each.clear()
-                (each.extend if isinstance(each, list) else each.update)(content)
-            for weight, data in bound:
-                weight.data = data
-            for buffer, value in buffers:
-                if buffer.layout == torch.strided and not torch.equal(buffer, value):
-                    buffer.data.copy_(value)
+            before.restore()
 
-    def arguments(self) -> Iterator[Argument]:
-        given = list(self.options.get("input_names") or ())
+    def arguments(self) -> list[Argument]:
+        """Describes each tensor of the example, in the order of the call."""
+        positional, by_name = self._by_name()
         shapes = self.options.get("dynamic_shapes")
-        by_name = self._by_name()
+        if shapes is not None and hasattr(
+            shapes, "dynamic_shapes"
+        ):  # a ShapesCollection, which goes by the tensors' identity
+            shapes = shapes.dynamic_shapes(self.module, self.args, self.kwargs)
         if isinstance(shapes, list | tuple):
             shapes = dict(zip(by_name, shapes, strict=False))
-        for k, (path, declared) in enumerate(_with_shapes(by_name, shapes, "")):
+        found = {key: list(_with_shapes({key: value}, shapes, "")) for key, value in by_name.items()}
+        of_the_call = [each for key in (*positional, *self.kwargs) for each in found[key]]
+        # Tracing deals out the names in the order of `forward`.
+        named = of_the_call if self.options.get("dynamo") else [each for own in found.values() for each in own]
+        given = dict(zip((path for path, _ in named), self.options.get("input_names") or (), strict=False))
+        arguments = []
+        for path, declared in of_the_call:
             own = re.sub(r"\W+", "_", path).strip("_")
-            name = given[k] if k < len(given) else own
+            name = given.get(path, own)
             by_axes = (self.options.get("dynamic_axes") or {}).get(name)
             if isinstance(by_axes, list | tuple):
                 by_axes = {axis: f"{name}_{axis}" for axis in by_axes}
-            yield Argument(name, tuple(_axes(declared or by_axes or {})), (own,))
+            arguments.append(Argument(name, own, tuple(_axes(declared or by_axes or {}))))
+        return arguments
 
-    def _by_name(self) -> dict[str, Any]:
-        formals = inspect.signature(self.module.forward).parameters.values()
-        names = [formal.name for formal in formals if formal.kind < formal.VAR_POSITIONAL]
-        names += [f"args_{k}" for k in range(len(self.args))]
-        return dict(zip(names, self.args, strict=False)) | self.kwargs
+    def _by_name(self) -> tuple[list[str], dict[str, Any]]:
+        """The names of the positional arguments, and all arguments in the order of `forward`."""
+        try:
+            formals = inspect.signature(self.module.forward).parameters
+        except ValueError:  # a traced or loaded module has none
+            formals = inspect.signature(lambda *args: None).parameters
+        names = [name for name, formal in formals.items() if formal.kind < formal.VAR_POSITIONAL]
+        by_name = dict(zip(names, self.args, strict=False))
+        if rest := self.args[len(names) :]:
+            by_name[
+                next((name for name, formal in formals.items() if formal.kind == formal.VAR_POSITIONAL), "args")
+            ] = rest
+        return list(by_name), by_name | {
+            key: self.kwargs[key] for key in (*formals, *self.kwargs) if key in self.kwargs
+        }
 
 
 def _with_shapes(value: Any, shapes: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -153,13 +165,14 @@ def _with_shapes(value: Any, shapes: Any, path: str) -> Iterator[tuple[str, Any]
             yield from _with_shapes(child, own, f"{path}_{keys[0]}".replace("_[", "[").replace("_.", "."))
 
 
-def _axes(declared: Any) -> Iterator[Axis]:
+def _axes(declared: Any) -> Iterator[OpenAxis]:
     for position, dim in declared.items() if isinstance(declared, Mapping) else enumerate(declared):
         if dim is None or isinstance(dim, int) or "STATIC" in repr(dim):
             continue
-        least, most = getattr(dim, "min", None), getattr(dim, "max", None)
+        root = getattr(dim, "root", dim)  # of a derived dim, whose name is its formula
+        least, most = getattr(root, "min", None), getattr(root, "max", None)
         name = dim if isinstance(dim, str) else getattr(dim, "__name__", "")
-        yield Axis(position, name, max(1, int(least or 1)), most if isinstance(most, int) else None)
+        yield OpenAxis(position, name, int(least or 0), most if isinstance(most, int) else None)
 
 
 def load(file: Path, function: str) -> Example:

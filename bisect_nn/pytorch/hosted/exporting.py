@@ -1,9 +1,13 @@
-"""Exports a module just as the user does, and keeps what the exporter captured."""
+"""The calls that export a module just as the user does, and that run what the exporter captured."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import tempfile
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import dropwhile
 from pathlib import Path
 from traceback import StackSummary
@@ -14,56 +18,152 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from bisect_nn.backends.onnxscript.rewriter import leaving_out
-from bisect_nn.core.results import PyTorchLine
-from bisect_nn.pytorch.flow import OWN_OPTIONS
+from bisect_nn.backends.onnxscript.rewriter import REWRITER, leaving_out
+from bisect_nn.core.errors import UsageError
+from bisect_nn.core.results import CodeLine, Failure
+from bisect_nn.core.side import Results
+from bisect_nn.core.store import Values, fetch_tensor
+from bisect_nn.core.trace import Trace
 from bisect_nn.pytorch.hosted import captured
-from bisect_nn.pytorch.hosted.arrays import to_array
-from bisect_nn.pytorch.hosted.decompositions import decomposing
+from bisect_nn.pytorch.hosted.arrays import to_array, to_tensor
+from bisect_nn.pytorch.hosted.decompositions import decomposing, table_for
 from bisect_nn.pytorch.hosted.example import Example
-from bisect_nn.pytorch.hosted.lines import is_users, line_of_stack
+from bisect_nn.pytorch.hosted.lines import failure_of, is_users, line_of_stack
+from bisect_nn.pytorch.hosted.loaded import Loaded
+from bisect_nn.pytorch.messages import OWN_OPTIONS, Exported, Feeds, Subject
 
 # For each input that the file may have: the number of an argument, or the value of a plain number in the example.
 Inputs = list[int | np.ndarray]
 _translations: dict[str, Any] = {}
 
 
-def to_onnx(example: Example, file: Path, **changes: Any) -> tuple[Callable[[], captured.Captured], Inputs]:
-    args, kwargs = example.copied()
-    options = example.options | changes
+@dataclass
+class Capture:
+    """What an export of one subject has left behind."""
+
+    read: Callable[[], captured.Captured] | None = None
+    fixed_sizes: list[tuple[int, CodeLine]] = field(default_factory=list)  # left open at first, and fixed by this line
+    program: torch.export.ExportedProgram | None = None  # for a compiler that needs no ONNX
+
+
+def to_onnx(loaded: Loaded, subject: Subject) -> Exported | Failure:
+    file, capture = Path(tempfile.mkdtemp(dir=loaded.scratch), "model.onnx"), loaded.kept("capture", subject, Capture)
+    try:
+        with (
+            loaded.using(subject) as example,
+            _noting_fixed_sizes(loaded.names, example.options["dynamo"]) as capture.fixed_sizes,
+        ):
+            read, inputs = _export(example, file)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"The exporter needs {error.name}. Install it beside PyTorch.") from None
+    except Exception as error:
+        traceback.print_exc()
+        return failure_of(error, "export", loaded.names)
+    capture.read = cache(read)
+    return Exported(file, tuple(k if isinstance(k, int) else loaded.write([("", k)])[""] for k in inputs))
+
+
+def to_program(loaded: Loaded, subject: Subject) -> Failure | None:
+    """Captures the module for a compiler that takes PyTorch's own program."""
+    capture = loaded.kept("capture", subject, Capture)
+    try:
+        if capture.program is None:
+            with loaded.using(subject) as example, _noting_fixed_sizes(loaded.names) as capture.fixed_sizes:
+                capture.program = _program_of(example)
+            capture.read = cache(partial(captured.of_exported_program, capture.program))
+    except Exception as error:
+        traceback.print_exc()
+        return failure_of(error, "export", loaded.names)
+    return None
+
+
+def fixed_sizes(loaded: Loaded, subject: Subject) -> list[tuple[int, CodeLine]]:
+    return loaded.kept("capture", subject, Capture).fixed_sizes
+
+
+def captured_trace(loaded: Loaded, subject: Subject) -> Trace | Failure:
+    """Lists the operations of what the exporter captured."""
+    try:
+        return _captured(loaded, subject).trace
+    except Exception as error:
+        return failure_of(error, "export")
+
+
+def run_captured(loaded: Loaded, subject: Subject, feeds: Feeds, put: Values, wanted: Sequence[str]) -> Results:
+    program, tensors = _captured(loaded, subject), {name: to_tensor(fetch_tensor(value)) for name, value in put.items()}
+    with loaded.using(subject) as example, torch.no_grad():
+        return loaded.results(program.run(example.tensors_from(feeds.values), tensors, wanted), "run")
+
+
+def optimiser_rules(_: Loaded) -> list[str]:
+    return REWRITER.passes()
+
+
+def optimise(loaded: Loaded, file: Path, without: Sequence[str]) -> Path | Failure:
+    """Optimises a file as the exporter does, less these rules."""
+    import onnx_ir
+
+    program, optimised = (
+        torch.onnx.ONNXProgram(onnx_ir.load(file), None),
+        Path(tempfile.mkdtemp(dir=loaded.scratch), file.name),
+    )
+    try:
+        with leaving_out(without):
+            program.optimize()
+    except Exception as error:
+        return failure_of(error, "export")
+    program.save(optimised)
+    return optimised
+
+
+def decomposes(_: Loaded, name: str) -> bool:
+    return bool(table_for([name]))
+
+
+def _captured(loaded: Loaded, subject: Subject) -> captured.Captured:
+    capture = loaded.kept("capture", subject, Capture)
+    if capture.read is None and isinstance(failed := to_onnx(loaded, subject), Failure):
+        raise RuntimeError(failed.message)
+    assert capture.read is not None
+    return capture.read()
+
+
+def _export(example: Example, file: Path) -> tuple[Callable[[], captured.Captured], Inputs]:
+    """The exporter gets the user's own objects: it goes by their identity, their strides and their order."""
+    options = dict(example.options)
     is_stock = not options.get("custom_translation_table")
     rules, operators = (options.pop(key, ()) for key in OWN_OPTIONS)
     with (
-        example.left_as_it_is(),
         _keeping_traces() as traces,
         _tracing_into_helpers() if options["dynamo"] else nullcontext(),
         reusing_translations(options["dynamo"] and is_stock),
         leaving_out(rules) if rules else nullcontext(),
         decomposing(operators) if operators else nullcontext(),
     ):
-        program = torch.onnx.export(example.module, args, str(file), kwargs=kwargs, **options)
+        numbers, leaves = defaultdict(list), pytree.tree_leaves((example.args, example.kwargs))
+        for k, tensor in enumerate(example.tensors):
+            numbers[id(tensor)].append(k)
+        program = torch.onnx.export(*example.exported, str(file), **options)
     if program is not None:
-        return partial(captured.of_exported_program, program.exported_program), _inputs_of(program, (args, kwargs))
+        return partial(captured.of_exported_program, program.exported_program), _inputs_of(program, leaves)
     if not traces:  # a ScriptModule is not traced
         return _nothing_captured, list(range(len(example.tensors)))
     graph, flat = traces[0]
-    own = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    numbers = {id(tensor): k for k, tensor in enumerate(own)}
-    positions = [k for k, tensor in enumerate(flat) if id(tensor) in numbers]
+    sources: Inputs = [numbers[id(tensor)].pop(0) if numbers[id(tensor)] else to_array(tensor) for tensor in flat]
+    positions = [at for _, at in sorted((k, at) for at, k in enumerate(sources) if isinstance(k, int))]
     state = list(torch.jit._unique_state_dict(example.module).values())
-    read = [tensor for tensor, value in zip(flat, graph.inputs(), strict=False) if value.uses()]
-    inputs: Inputs = [numbers[id(tensor)] if id(tensor) in numbers else to_array(tensor) for tensor in read]
-    return partial(captured.of_trace, graph, [*flat, *state], positions), inputs
+    read = [source for source, value in zip(sources, graph.inputs(), strict=False) if value.uses()]
+    return partial(captured.of_trace, graph, [*flat, *state], positions), read
 
 
-def _inputs_of(program: Any, arguments: Any) -> Inputs:
+def _inputs_of(program: Any, leaves: Sequence[Any]) -> Inputs:
     """An int that is declared dynamic becomes an input too."""
     specs = program.exported_program.graph_signature.input_specs
     kinds = [type(spec.arg).__name__ for spec in specs if spec.kind.name == "USER_INPUT"]
     numbers = iter(range(len(kinds)))
     return [
         next(numbers) if isinstance(leaf, torch.Tensor) else np.array(leaf)
-        for leaf, kind in zip(pytree.tree_leaves(arguments), kinds, strict=False)
+        for leaf, kind in zip(leaves, kinds, strict=False)
         if kind != "ConstantArgument"
     ]
 
@@ -98,9 +198,9 @@ def _tracing_into_helpers() -> AbstractContextManager[object]:
 
 
 @contextmanager
-def noting_fixed_sizes(names: Mapping[int, str], is_symbolic: bool = True) -> Iterator[list[tuple[int, PyTorchLine]]]:
+def _noting_fixed_sizes(names: Mapping[int, str], is_symbolic: bool = True) -> Iterator[list[tuple[int, CodeLine]]]:
     """`names` has the name of each module under its `id`. Tracing has no symbolic sizes, and so notes nothing."""
-    fixed: list[tuple[int, PyTorchLine]] = []
+    fixed: list[tuple[int, CodeLine]] = []
     if not is_symbolic:
         yield fixed
         return
@@ -119,7 +219,7 @@ def noting_fixed_sizes(names: Mapping[int, str], is_symbolic: bool = True) -> It
 
 @contextmanager
 def reusing_translations(is_wanted: bool = True) -> Iterator[None]:
-    """Building the table of translations is two thirds of the time of a small export."""
+    """Builds the table of translations only once. That is two thirds of the time of a small export."""
     if not is_wanted:
         yield
         return
@@ -135,15 +235,14 @@ def reusing_translations(is_wanted: bool = True) -> Iterator[None]:
         yield
 
 
-def to_program(example: Example) -> torch.export.ExportedProgram:
-    """For a compiler that takes PyTorch's own program. Of the options only the dynamic dims concern it."""
-    args, kwargs = example.copied()
-    axes = [argument.axes for argument in example.arguments()]
-    shapes = example.options.get("dynamic_shapes")
+def _program_of(example: Example) -> torch.export.ExportedProgram:
+    """Of the options only the dynamic dims concern it."""
+    if isinstance(example.exported[0], torch.export.ExportedProgram):
+        return example.exported[0]
+    axes, shapes = [argument.axes for argument in example.arguments()], example.options.get("dynamic_shapes")
     if any(axes) and (shapes is None or any(isinstance(leaf, str) for leaf in pytree.tree_leaves(shapes))):
         shapes = torch.export.ShapesCollection()
-        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        for tensor, own in zip(tensors, axes, strict=True):
+        for tensor, own in zip(example.tensors, axes, strict=True):
             shapes[tensor] = {axis.position: torch.export.Dim.DYNAMIC for axis in own}
-    with example.left_as_it_is(), _tracing_into_helpers():
-        return torch.export.export(example.module, args, kwargs, dynamic_shapes=shapes)
+    with _tracing_into_helpers():
+        return torch.export.export(example.module, example.args, example.kwargs, dynamic_shapes=shapes)

@@ -1,19 +1,22 @@
 """Records an eager run: each operator, its line, and its results."""
 
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bisect_nn.core.results import PyTorchLine
-from bisect_nn.pytorch.flow import Dataflow, Operation
+from bisect_nn.core.side import Assumption
+from bisect_nn.core.trace import Op, Trace
 from bisect_nn.pytorch.hosted.arrays import tensors_of
 from bisect_nn.pytorch.hosted.lines import line_of_stack
+from bisect_nn.search.rounding import SWAY
 
 # Where a tensor lives is no part of what an operator computes.
 _PLACEMENT = ("device", "pin_memory", "layout", "generator")
@@ -21,29 +24,45 @@ _AS_WRITTEN = {"aten.is_nonzero.default": "if {}: pass"}
 _TESTS = tuple(
     getattr(torch.ops.aten, name).default for name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose")
 )
+# PyTorch does not say which of several equal values these take.
+_BREAKS_TIES = re.compile(r".*aten\.(topk|kthvalue|median|mode|sort|argsort)\.(?!.*stable=True)")
+# These only move or pick values, and so round nothing.
+_EXACT = re.compile(
+    r"aten\._?(clone|copy|contiguous|cat|stack|where|relu|clamp|abs|neg|embedding|gather|index|masked_fill|flip|roll|"
+    r"repeat|pad|constant_pad|tri[ul]|a?max|a?min|max_pool|topk|sort|full|reshape|flatten|to|type_as)"
+    r"(_nd|_copy|_select|_put|_like|imum|\dd|_)*\."
+)
+# From the name of a result, the result and its op, which is empty for a view: what takes its place.
+Alter = Callable[[str, torch.Tensor, str], torch.Tensor]
 
 
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, module: torch.nn.Module, keep: Callable[[str, torch.Tensor], None], objects: list[Any]) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        keep: Callable[[str, torch.Tensor], None],
+        objects: list[Any],
+        alter: Alter | None = None,
+    ) -> None:
         """`keep` is given each tensor under its name, before anything can write into it."""
         super().__init__()
-        self._keep, self._objects = keep, objects
+        self._keep, self._objects, self._alter = keep, objects, alter
         self._modules = {id(each): name for name, each in module.named_modules()}
         self._state = {id(each): name for name, each in (*module.named_parameters(), *module.named_buffers())}
-        self._operations: list[Operation] = []
+        self._ops: list[Op] = []
         self._weights: dict[str, str] = {}
         self._count = 0
         self._names = WeakIdKeyDictionary()  # a tensor's name, and the last write into its memory at that time
-        self._last_write: dict[int, Operation] = {}
+        self._last_write: dict[int, Op] = {}
 
-    def record(self, inputs: Sequence[torch.Tensor], run: Callable[[], Any]) -> Dataflow:
+    def record(self, inputs: Sequence[torch.Tensor], run: Callable[[], Any]) -> Trace:
         names = tuple(self._name(tensor, "x") for tensor in inputs)
         with self._active():
             result = run()
         outputs = tuple(map(self._read, tensors_of(result)))
-        return Dataflow(tuple(self._operations), names, outputs, self._weights)
+        return Trace(tuple(self._ops), names, outputs, self._weights)
 
     @contextmanager
     def _active(self) -> Iterator[None]:
@@ -70,22 +89,29 @@ class Recorder(TorchDispatchMode):
         if not changed and any(result is tensor for tensor in read):
             return result
         op = str(function)
-        is_alias = any(_memory(a) == _memory(b) for a in made for b in read)
+        is_view = any(_memory(a) == _memory(b) for a in made for b in read)
+        if self._alter:
+            label = "" if is_view and not changed else op
+            new = {id(each): self._alter(f"t{self._count + k}", each, label) for k, each in enumerate(made)}
+            new |= {id(each): each.copy_(new[id(each)]) for each in changed if new.get(id(each), each) is not each}
+            result = pytree.tree_map_only(torch.Tensor, lambda each: new[id(each)], result)
+            made = list(tensors_of(result))
         writes = tuple(self._name(tensor, "t") for tensor in made)
         names = iter(writes)
         targets = [next(names) if isinstance(each, torch.Tensor) else "_" for each in _listed(result)]
-        comma = "," * (len(targets) == 1 and isinstance(result, list | tuple))
+        comma = "," if len(targets) == 1 and isinstance(result, list | tuple) else ""
         call = _AS_WRITTEN.get(op, f"torch.ops.{op}({{}})").format(", ".join(shown))
-        operation = Operation(
+        operation = Op(
             reads,
             writes,
             line_of_stack(sys._getframe(), op, self._modules),
             f"{', '.join(targets)}{comma} = {call}" if made else call,
-            state is not None and not torch.equal(state, torch.get_rng_state()),
-            is_alias,
-            changes,
+            is_random=state is not None and not torch.equal(state, torch.get_rng_state()),
+            breaks_ties=bool(_BREAKS_TIES.match(call)),
+            is_view=is_view,
+            changes=changes,
         )
-        self._operations.append(operation)
+        self._ops.append(operation)
         self._last_write |= {_memory(tensor): operation for tensor in changed}
         for tensor, name in zip(made, writes, strict=True):
             self._names[tensor] = name, self._last_write.get(_memory(tensor))
@@ -106,7 +132,7 @@ class Recorder(TorchDispatchMode):
             return name
         # It was written into through another view, and so holds a new value.
         new = self._name(tensor, "t")
-        self._operations.append(Operation((name, *write.writes), (new,), write.line, f"{new} = {name}", is_alias=True))
+        self._ops.append(Op((name, *write.writes), (new,), write.where, f"{new} = {name}", is_view=True))
         return new
 
     def _literal(self, value: Any) -> str:
@@ -136,24 +162,19 @@ def _written_into(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     return list(tensors_of([given.get(f.name) for f in formals if f.alias_info and f.alias_info.is_write]))
 
 
-class Rounder(Recorder):
+def rounding_differently(seed: int) -> Alter:
     """Moves each result by as much as another order of summing would, to show what the module makes of rounding."""
+    generator = torch.Generator().manual_seed(seed)
 
-    def __init__(self, module: torch.nn.Module, keep: Callable[[str, torch.Tensor], None], seed: int) -> None:
-        super().__init__(module, keep, [])
-        self._generator = torch.Generator().manual_seed(seed)
+    def alter(_name: str, tensor: torch.Tensor, op: str) -> torch.Tensor:
+        size = SWAY.get(str(tensor.dtype).removeprefix("torch."))
+        if not size or tensor.layout != torch.strided or not op or _EXACT.match(op):
+            return tensor
+        sway = torch.rand(tensor.shape, generator=generator).sub_(0.5).mul_(2 * size).to(tensor.device)
+        # Whole numbers, such as those of masks and counts, come out exact in any order.
+        return tensor.add_(sway.masked_fill_(tensor == tensor.round(), 0).mul_(tensor.nan_to_num()))
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = super().__torch_dispatch__(function, types, args, kwargs)
-        read = list(tensors_of((args, kwargs)))
-        for tensor in tensors_of(result):
-            is_new = all(_memory(tensor) != _memory(each) for each in read)
-            if is_new and tensor.is_floating_point() and tensor.layout == torch.strided:
-                sway = torch.rand(tensor.shape, generator=self._generator).mul_(4).sub_(2).to(tensor.device)
-                # Whole numbers, such as those of masks and counts, come out exact in any order.
-                sway.mul_(torch.finfo(tensor.dtype).eps).masked_fill_(tensor == tensor.round(), 0)
-                tensor.add_(tensor.nan_to_num().mul_(sway))
-        return result
+    return alter
 
 
 class WeightWrites(TorchDispatchMode):
@@ -180,10 +201,10 @@ class Decisions(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.taken: list[tuple[PyTorchLine, bool]] = []
+        self.taken: list[Assumption] = []
 
     def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if isinstance(result, bool) and function in _TESTS:
-            self.taken.append((line_of_stack(sys._getframe(), None, {}), result))
+            self.taken.append(Assumption(line_of_stack(sys._getframe(), None, {}), result))
         return result

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
+from bisect_nn.commands.compare.second_model import match_tensors
+from bisect_nn.core.side import Side
+from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.matching import Flow, match_tensors
 from tests.commands.compare.test_compare import tensors_of, with_scaled_weight
 from tests.commands.compare.test_compare_answers import LAYERS, WEIGHTS, X, compare, model  # noqa: F401
 from tests.models import cnn, quantised
@@ -21,11 +23,21 @@ def renamed(original, **options):
     return onnx.compose.add_prefix(original, "t/", **{"rename_inputs": False, "rename_outputs": False} | options)
 
 
-def evaluated(graph, nodes, values):
-    values = {"u": WEIGHTS["u"], **values}
-    for node in (graph.nodes[k] for k in nodes):
+def evaluated(graph, nodes, values, put=()):
+    values = {"u": WEIGHTS["u"], **values, **dict(put)}
+    for node in (graph.nodes[k] for k in nodes if graph.nodes[k].output[0] not in put):
         values[node.output[0]] = ReferenceEvaluator(node).run(None, {name: values[name] for name in node.input})[0]
-    return values
+    return {name: values[name] for k in nodes for name in graph.writes[k]}
+
+
+class Evaluated(Side):
+    name = "the model"
+
+    def __init__(self, graph):
+        self.graph = graph
+
+    def rerun(self, sample, trace, ops, values, put):
+        return evaluated(self.graph, ops, X | values, put)
 
 
 @settings(max_examples=30)
@@ -38,8 +50,8 @@ def test_each_tensor_finds_its_twin_past_any_number_of_faults(steps, faulty):
         return Graph(model(" ".join(body)), None)
 
     ours, theirs = graph_of("a", ()), graph_of("b", faulty)
-    a, b = (evaluated(graph, graph.operators, X) for graph in (ours, theirs))
-    pairs = match_tensors(ours, a, Flow.of(theirs, b), {"y": "y"}, lambda *arguments: evaluated(ours, *arguments))
+    a, b = (graph.as_trace().holding(evaluated(graph, graph.operators, X)) for graph in (ours, theirs))
+    pairs = match_tensors(Evaluated(ours), a, b, {"y": "y"}, Tolerance())
     assert pairs == {"y": "y"} | {f"a{k}": f"b{k}" for k in range(len(steps) - 1)}
 
 

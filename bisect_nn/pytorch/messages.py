@@ -1,0 +1,116 @@
+"""What the search and the process that holds the module say to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bisect_nn.core.store import LazyValue, Values, identity, tensors_in
+
+# Options beside the exporter's: the rules that its optimiser must leave out, and the operators to decompose.
+OWN_OPTIONS = ("without_rules", "decomposed")
+# The options that bear on single operators.
+FOR_EXCERPTS = ("dynamo", "opset_version", "optimize", "do_constant_folding", *OWN_OPTIONS)
+
+
+@dataclass(frozen=True)
+class Snippet:
+    """A few operators as the source of a module. Its names say nothing of the user's model."""
+
+    statements: tuple[str, ...]
+    values: Values  # of its inputs x0, x1, ... and its weights w0, w1, ...
+    outputs: tuple[str, ...]
+    # The shapes of the example that it is exported with, for the inputs that have dynamic dims.
+    exported_at: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    @property
+    def feeds(self) -> dict[str, LazyValue]:
+        return {name: value for name, value in self.values.items() if name.startswith("x")}
+
+    @property
+    def weights(self) -> dict[str, LazyValue]:
+        return {name: value for name, value in self.values.items() if name.startswith("w")}
+
+    @property
+    def source(self) -> str:
+        lines = [
+            *(f"{name} = self.{name}" for name in self.weights),
+            *self.statements,
+            f"return {', '.join(self.outputs)}",
+        ]
+        head = f"class Repro(torch.nn.Module):\n    def forward({', '.join(('self', *self.feeds))}):\n"
+        return head + "".join(f"        {line}\n" for line in lines)
+
+    @property
+    def key(self) -> str:
+        return self.source + identity(list(self.values.values())) + repr(self.exported_at)
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.size for value in self.values.values() for tensor in tensors_in(value))
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Another way to run a module. A route's subclass is sent to the module's process, and used there."""
+
+    def prepare(self, module: Any) -> Callable[..., Any]:
+        """Returns what is called in place of the module."""
+        return module
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Which module a call is about, and in which form. The user's own stays as it is."""
+
+    snippet: Snippet | None = None  # in place of the user's module
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the exporter, over the user's own
+    in_eval: bool = False
+    variant: Variant = Variant()
+
+
+@dataclass(frozen=True)
+class Feeds:
+    values: Values  # for each tensor of the example, in order
+    earlier: tuple[Values, ...] = ()
+
+
+@dataclass(frozen=True)
+class OpenAxis:
+    """An axis that the export's options declare dynamic."""
+
+    position: int
+    name: str  # empty when the options leave it to the exporter; it may be a formula, such as "2*half"
+    least: int = 0
+    most: int | None = None
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One tensor of the example."""
+
+    name: str  # from `input_names`, if the options have that
+    own_name: str  # from `forward`
+    axes: tuple[OpenAxis, ...] = ()
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    version: str
+    arguments: tuple[Argument, ...]
+    example: Values
+    options: dict[str, Any]  # those for the exporter that a repro needs too
+    output_names: tuple[str, ...]
+    trains: bool  # some module is in training mode
+    elements: int  # of its weights
+    needs_dynamo: bool = False  # the options hold what only that exporter takes
+
+
+@dataclass(frozen=True)
+class Exported:
+    file: Path
+    # The file's inputs in order, if the exporter tells: an argument's number, or a plain number of the example.
+    inputs: tuple[int | LazyValue, ...] | None = None

@@ -1,0 +1,322 @@
+"""The search along a route: run both ends, and where they differ find each gap, its stage, and its effect."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from bisect_nn.core.errors import Stuck
+from bisect_nn.core.progress import ProgressLog
+from bisect_nn.core.results import (
+    NO_LINE,
+    CodeLine,
+    Failure,
+    Harmless,
+    Mismatch,
+    Node,
+    Noise,
+    Tried,
+    Unresolved,
+    Verdict,
+)
+from bisect_nn.core.sample import Sample
+from bisect_nn.core.side import Outputs, Side, mismatch_of, renamed
+from bisect_nn.core.tolerance import Tolerance, compare, error_of, is_blank, largest_error
+from bisect_nn.core.trace import Trace
+from bisect_nn.search.coverage import FurtherSamples
+from bisect_nn.search.excerpts import Excerpts
+from bisect_nn.search.explaining import Explainer, Rounding
+from bisect_nn.search.pairing import Gap, GapSearch
+from bisect_nn.search.rounding import amplifies, noise_between
+from bisect_nn.search.stages import Culprit, Route
+from bisect_nn.search.verdict import Judgement, verdict_from
+
+log = logging.getLogger(__name__)
+
+MOST_GAPS, MOST_PLACES, MOST_DISTURBED = 100, 4, 5
+# With another checkpoint every layer is a gap, and the first few say all.
+MOST_WEIGHT_GAPS = 3
+Explained = dict[object, tuple[Culprit | Rounding, list[Gap]]]
+
+
+@dataclass
+class Found:
+    """What is known so far. It stays true when the search is stopped."""
+
+    culprits: list[Culprit] = field(default_factory=list)
+    harmless: list[Harmless] = field(default_factory=list)
+    symptom: Mismatch | None = None
+    noise: Noise | None = None
+    doubt: Unresolved | None = field(default_factory=lambda: Unresolved("the search did not begin"))
+    sample: Sample | None = None  # that the verdict rests on
+    tried: list[Tried] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    is_unlocated: bool = False  # the symptom is more than rounding, and nobody has asked where it comes from
+    given: int = 0  # how many samples the user gave
+    compared: int = 0  # samples of any kind
+    error: float = 0.0  # the largest relative error of the outputs on any
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_from(bool(self.culprits) or self.is_unlocated, bool(self.doubt), bool(self.noise))
+
+    @property
+    def judgement(self) -> Judgement:
+        symptom = None if self.verdict == "agree" else self.symptom
+        dims = self.sample.dims if self.sample and symptom else None
+        return Judgement(self.verdict, symptom, dims, self.doubt.reason if self.doubt else "")
+
+
+class RouteSearch:
+    """With `locates=False` it searches only as far as is needed to tell rounding from a fault."""
+
+    def __init__(
+        self,
+        route: Route,
+        tolerance: Tolerance,
+        seed: int = 0,
+        progress: ProgressLog | None = None,
+        locates: bool = True,
+    ) -> None:
+        self.route, self.tolerance, self.seed, self.found = route, tolerance, seed, Found()
+        self.progress, self._locates = progress or ProgressLog(), locates
+        self._traced: tuple[Sample, Trace] | None = None
+        self._shaken: list[Trace | None] = []
+
+    def run(self, samples: Sequence[Sample]) -> None:
+        """Fills `found`. Raises Stuck or Stopped when it cannot finish."""
+        found, first = self.found, samples[0]
+        found.given = len(samples)
+        if not all(map(self._agrees, samples)):
+            if self.route.open_dims(first):
+                found.notes.append("Other sizes are tried once these inputs agree.")
+        elif self._agrees_beyond(first):
+            found.sample = found.sample if found.noise else first
+            self.route.after_agreement(self, first)
+        found.doubt = next((Unresolved(each.doubt) for each in found.culprits if each.doubt), None)
+
+    def _trace(self, sample: Sample) -> Trace:
+        """Side a's. The traces of the last sample are kept."""
+        if self._traced is None or self._traced[0] is not sample:
+            self._traced, self._shaken = (sample, self.route.a.trace(sample)), []
+        return self._traced[1]
+
+    def _disturbed(self, sample: Sample, count: int) -> list[Trace]:
+        self._trace(sample)
+        self._shaken += [
+            self.route.a.disturbed(sample, seed) for seed in range(len(self._shaken), min(count, MOST_DISTURBED))
+        ]
+        return [trace for trace in self._shaken if trace]
+
+    def pair(self, sample: Sample, tolerance: Tolerance, labels: Sequence[str] = ()) -> GapSearch:
+        trace = self._trace(sample)
+        self.progress.update("find the line", len(trace.ops))
+        return GapSearch(trace, self.route.paired, sample, tolerance, labels)
+
+    def excerpts(self, sample: Sample) -> Excerpts:
+        return Excerpts(self.route, self._trace(sample), self.tolerance)
+
+    def _agrees_beyond(self, base: Sample) -> bool:
+        found, coverage = self.found, FurtherSamples(self.route, base, self.seed)
+        for sample in coverage.samples():
+            before = found.symptom, found.noise, found.sample
+            if not self._agrees(sample):
+                return False
+            if sample.is_made_up:  # rounding counts only on the user's own values
+                found.symptom, found.noise, found.sample = before
+        found.notes += coverage.notes
+        return True
+
+    def _agrees(self, sample: Sample) -> bool:
+        """Whether the outputs agree, rounding aside. It searches where they do not."""
+        self.progress.update("compare")
+        route, found, count = self.route, self.found, len(self.found.culprits)
+        expected, got = route.a.outputs(sample), route.b.outputs(sample)
+        if isinstance(expected, Failure) or not expected:
+            raise Stuck(f"{route.a.name} gives no tensor on {sample.source}")
+        symptom, in_a_part = (mismatch_of(expected, got, each) for each in (self.tolerance, self.tolerance.closer))
+        self._note_tried(sample, expected, got)
+        log.info("%s: the outputs %s", sample.source, "differ" if in_a_part else "agree")
+        if not in_a_part:
+            if any(map(is_blank, expected.values())) and not sample.is_made_up and not sample.earlier:
+                self._require_more_than_blanks(sample)
+            return True
+        found.sample, found.symptom = sample, symptom or found.symptom
+        if symptom and not self._locates and not self._noise_on(sample, route.b):
+            found.is_unlocated = True
+            return False
+        tolerance = self.tolerance if symptom else self.tolerance.closer
+        if state := self._kept_state(sample, got, in_a_part):
+            found.culprits.append(state)
+        else:
+            self._search(sample, expected, got, tolerance)
+        is_faulty = len(found.culprits) > count
+        found.symptom = found.symptom or (in_a_part if is_faulty else None)
+        found.noise = found.noise if found.symptom else None
+        return not is_faulty
+
+    def _note_tried(self, sample: Sample, expected: Outputs, got: Outputs | Failure) -> None:
+        error = float("inf") if isinstance(got, Failure) else max(map(error_of, expected.values(), got.values()))
+        self.found.compared, self.found.error = self.found.compared + 1, max(self.found.error, error)
+        if sample.dims:
+            self.found.tried.append(Tried(sample.dims, error if error < float("inf") else None))
+
+    def _search(self, sample: Sample, expected: Outputs, got: Outputs | Failure, tolerance: Tolerance) -> None:
+        route, last = self.route, self.route.stages[-1]
+        halfway = got if route.paired is route.b else route.paired.outputs(sample)
+        if early := mismatch_of(expected, halfway, tolerance):
+            log.info("%s differs already, so its tensors are paired with those of %s", route.paired.name, route.a.name)
+            self._search_by_values(sample, tolerance, early, [] if isinstance(halfway, Failure) else list(halfway))
+        if self.route is not route:
+            return
+        if last.search and not isinstance(halfway, Failure) and mismatch_of(halfway, got, tolerance):
+            log.info("%s differs from %s, so the last stage is searched", route.b.name, route.paired.name)
+            last.search(self, sample, None)
+        elif not early:
+            self.found.noise = self._noise_on(sample, route.b)
+            if self.found.noise is None:
+                raise Stuck("each stage stays within the tolerance, but together they do not")
+
+    def _search_by_values(self, sample: Sample, tolerance: Tolerance, symptom: Mismatch, labels: Sequence[str]) -> None:
+        route, failure = self.route, symptom.failure
+        culprit = route.explain_failure(failure, sample) if failure else None
+        if failure and failure.stage == "export":
+            if (culprit := culprit or self.excerpts(sample).culprit_of_failure(failure)) is None:
+                raise Stuck(f"{route.noun} fails, but not when it is given the module's operators alone")
+            self.found.culprits.append(culprit.proven("The whole module fails with this error."))
+            raise Stuck(f"{route.noun} fails, so there is nothing to compare")
+        if culprit:
+            self.found.culprits.append(culprit)
+        else:
+            self._close_gaps(self.pair(sample, tolerance, labels), symptom)
+
+    def _close_gaps(self, search: GapSearch, symptom: Mismatch) -> None:
+        route, sample, explained = self.route, search.sample, Explained()
+        if search.mismatch() is None:
+            raise Stuck(f"each part of {route.noun} is right, and only the whole is not. Its annotations may be wrong")
+        explainer = Explainer(route, search, lambda count: self._disturbed(sample, count))
+        try:
+            while search.mismatch():
+                gap = search.close_next()
+                if first := route.explain_first(gap, search, symptom):
+                    explained.clear()
+                    self._go_on_from(first, sample)
+                    return
+                if gap is None:
+                    raise Stuck(_lost(route, search))
+                _file_gap(gap, search, explainer, explained)
+        finally:
+            late = self._settle(search, list(explained.values()))
+        if late and (last := route.stages[-1]).search:
+            last.search(self, sample, late)
+
+    def _settle(self, search: GapSearch, explained: Sequence[tuple[Culprit | Rounding, list[Gap]]]) -> CodeLine | None:
+        """Keeps the causes. Returns a line that is left to the last stage's own search, if there is one."""
+        route, found, is_mended, late = self.route, self.found, search.mismatch() is None, None
+        for cause, gaps in explained:
+            others = [gap for other, theirs in explained if other is not cause for gap in theirs]
+            if is_mended and others and not search.is_cause(gaps, others):
+                search.reopen(gaps)
+                found.notes.append(f"Not a cause: {cause.line} differs too, but the outputs do not show it.")
+            elif isinstance(cause, Rounding):
+                found.noise = self._noise_on(search.sample, route.paired, cause) if is_mended else found.noise
+            elif cause.stage and cause.stage.search:
+                late = late or cause.line
+            else:
+                lines = [
+                    line
+                    for line in dict.fromkeys(search.a.first_line(gap.ops_a) for gap in gaps[1:])
+                    if line != cause.line
+                ]
+                also = [f"also {line}" for line in lines[:MOST_PLACES]]
+                also += [f"and {len(lines) - MOST_PLACES} more"] if lines[MOST_PLACES:] else []
+                proof = cause.finding.effect.summary or _proof(route, len(gaps), len(explained), is_mended)
+                found.culprits.append(cause.proven(proof).saying(exported_from=tuple(also)))
+        return late
+
+    def _go_on_from(self, culprit: Culprit, sample: Sample) -> None:
+        """For a cause that hides all else, such as training mode. The rest is searched without it."""
+        assert culprit.then is not None
+        position, self.route, self._traced = len(self.found.culprits), culprit.then, None
+        self.found.culprits.append(culprit)
+        rest = "the whole model agrees." if self._agrees(sample) else "the other findings remain."
+        self.found.culprits[position] = culprit.proven(f"{culprit.finding.effect.summary} Then {rest}")
+
+    def _kept_state(self, sample: Sample, got: Outputs | Failure, mismatch: Mismatch) -> Culprit | None:
+        """For a later call on which side b still gives what side a gives on a first one."""
+        alone = replace(sample, earlier=())
+        if not sample.earlier or mismatch_of(self.route.a.outputs(alone), got, self.tolerance):
+            return None
+        first, later = self.route.a.trace(alone), self._trace(sample)
+
+        def differs(k: int) -> bool:
+            pairs = zip(first.writes[k], later.writes[k], strict=False)
+            is_same_call = first.ops[k].signature == later.ops[k].signature
+            return not is_same_call or any(
+                compare("", first.values[x], later.values[y], self.tolerance) for x, y in pairs
+            )
+
+        changed = next(filter(differs, range(min(len(first.ops), len(later.ops)))), None)
+        return Culprit.at(
+            "capture",
+            NO_LINE if changed is None else later.line(changed),
+            f"The module keeps state from one call to the next, and {self.route.noun} does not",
+            mismatch,
+            "Take the state in as an argument and return the new one, or reset it at the start of forward.",
+            "The first call agrees. A later call first gives another result at this line.",
+        )
+
+    def _require_more_than_blanks(self, sample: Sample) -> None:
+        search = self.pair(sample, self.tolerance)
+        if unseen := search.unseen():
+            raise Stuck(
+                "an output can show little on these inputs, being empty, NaN or one value, and the result of "
+                f"{search.a.line_of(unseen[0])} before it is not found in {self.route.noun}. Give other --inputs"
+            )
+
+    def _noise_on(self, sample: Sample, side: Side, shown: Rounding | None = None) -> Noise | None:
+        """Measures how far rounding moves the outputs. None unless that is enough, or each gap was `shown` to be it."""
+        expected, got = self.route.a.outputs(sample), side.outputs(sample)
+        if isinstance(expected, Failure) or isinstance(got, Failure) or len(got) != len(expected):
+            return None
+
+        def draws(count: int) -> list[Outputs]:
+            traces = (trace for trace in self._disturbed(sample, count) if len(trace.outputs) == len(expected))
+            return [expected, *(dict(zip(expected, trace.output_values, strict=True)) for trace in traces)]
+
+        if not shown and amplifies(expected, renamed(got, expected), draws, self.tolerance.closer) is None:
+            return None
+        observed, own = (
+            largest_error(expected, renamed(got, expected)),
+            max(largest_error(expected, draw) for draw in draws(MOST_DISTURBED)),
+        )
+        lines = [shown.before, shown.line] if shown else [op.where for op in self._trace(sample).ops[:1]] or [NO_LINE]
+        first, *amplifier = (Node(str(line), line.short_op, ()) for line in dict.fromkeys(lines))
+        return noise_between(first, next(iter(amplifier), None), observed, own, self.route.a.name)
+
+
+def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Explained) -> None:
+    """A line that runs in every layer is explained once."""
+    key: object = tuple((line.op, line.position) for line in map(search.a.line, gap.ops_a))
+    known = explained[key][0] if key in explained else None
+    cause = known if isinstance(known, Culprit) else explainer.explain(gap)
+    is_weights = isinstance(cause, Culprit) and cause.finding.stage == "weights"
+    gaps = explained.setdefault(type(cause) if is_weights or isinstance(cause, Rounding) else key, (cause, []))[1]
+    gaps.append(gap)
+    if is_weights and len(gaps) == MOST_WEIGHT_GAPS and search.mismatch():
+        raise Stuck(f"the search ends at {MOST_WEIGHT_GAPS} operators with other weights, and there may be more")
+    if len(search.put) == MOST_GAPS and search.mismatch():
+        raise Stuck(f"the search ends at {MOST_GAPS} results that differ")
+
+
+def _proof(route: Route, places: int, causes: int, is_mended: bool) -> str:
+    how = f"With {route.a.name}'s values put in behind it" + (" each time" if places > 1 else "")
+    how += ", and likewise for the other causes" if causes > 1 else ""
+    result = "the whole model is right" if is_mended else "the operators behind it are right again"
+    return f"{route.noun.capitalize()} is right up to this line. {how}, {result}."
+
+
+def _lost(route: Route, search: GapSearch) -> str:
+    if (first := search.first_in_doubt()) is None:
+        return "no operator of the module leads to the output that differs"
+    line = search.a.line(first)
+    return f"{route.noun} is right up to {line} ({line.short_op}), and no tensor of it stands for what follows"
