@@ -11,7 +11,7 @@ Blame = Literal["a", "b", "both", "undecided"]
 Verdict = Literal["agree", "noise", "diverges", "unresolved"]
 Kind = Literal["values", "nonfinite", "shape", "dtype", "error", "crash", "timeout", "unsupported", "nondeterministic"]
 ProbeAnswer = Literal["agrees", "fails", "fails another way", "cannot be tested"]
-StageName = Literal["input", "mode", "weights", "capture", "translation", "optimiser", "runtime"]
+StageName = Literal["input", "mode", "weights", "model", "precision", "capture", "translation", "optimiser", "runtime"]
 Dims = dict[str, int] | Literal["symbolic"]  # sizes for the open dims, or none chosen when the model is compiled
 
 RESULT_OF = "the result of "  # how a tensor without a name is called
@@ -267,4 +267,5 @@ class Report(CommandResult):
     warnings: tuple[str, ...] = ()  # to be read before the verdict
     is_narrow: bool = False  # the model is 16-bit or quantised
     tried: tuple[Tried, ...] = ()
+    ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # that are declared, for each open dim
     stages: dict[str, str] = field(default_factory=dict)  # from PyTorch, in order: what became of the answer in each

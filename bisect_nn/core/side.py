@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
 from bisect_nn.core.errors import Stuck
-from bisect_nn.core.results import CodeLine, Failure, Mismatch
+from bisect_nn.core.results import Failure, Mismatch
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.store import LazyValue, Values, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, compare, worst
 from bisect_nn.core.trace import Trace
+from bisect_nn.core.watch import Forced, WatchedRun
 
 Outputs = dict[str, LazyValue]  # two sides pair theirs by position
 Result: TypeAlias = "LazyValue | Failure"
@@ -22,14 +23,6 @@ Results = dict[str, Result]  # what follows from a failure is left out
 
 class Unable(Stuck):
     """The side lacks this ability."""
-
-
-@dataclass(frozen=True)
-class Assumption:
-    """A place where Python took something from a tensor, which a tracer then holds for all inputs."""
-
-    where: CodeLine
-    outcome: bool
 
 
 class Side:
@@ -65,8 +58,17 @@ class Side:
         """The outputs in float64."""
         return Failure("unsupported", "run", f"{self.name} does not run in float64")
 
-    def assumptions(self, sample: Sample) -> Sequence[Assumption]:
-        return ()
+    def watch(self, sample: Sample, forced: Forced | None = None) -> WatchedRun:
+        """Runs the model, and notes what Python takes from its tensors."""
+        return WatchedRun()
+
+    def forced(self, sample: Sample, forced: Forced) -> Outputs | Failure:
+        """The outputs when Python is made to take something else at one place."""
+        raise Unable(f"{self.name} runs no Python")
+
+    def replay(self, sample: Sample, example: Sample, places: Collection[str]) -> Outputs | Failure:
+        """The outputs when Python takes at these places what it took on the example, as a trace of that does."""
+        raise Unable(f"{self.name} runs no Python")
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from bisect_nn.onnx_search.prefetch import prefetch
 from bisect_nn.onnx_search.probe.noise import draws_of, look_closer
 from bisect_nn.onnx_search.probe.pair import Outcome
 from bisect_nn.onnx_search.probe.steadiness import require_no_chance_failure
-from bisect_nn.onnx_search.probe.telling_inputs import into_other_branches
+from bisect_nn.onnx_search.probe.telling_inputs import Branch, into_other_branches, notes_on
 from bisect_nn.onnx_search.rounds import Round
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.search.rounding import amplifies
@@ -135,10 +135,21 @@ def _rounds_to_search(session: Session, ledgers: Sequence[Ledger], beyond: bool)
     if _agree(ledgers) and session.untested:
         session.progress.update("try other branches")
         sides = [first.pair.a, first.pair.b]
-        others, session.untested = into_other_branches(first.graph, session.compared, session.runner, sides)
+        others, missed = into_other_branches(first.graph, session.compared, session.runner, sides)
         yield from _differing(
             session, ledgers, [[Round(first.graph, each, first.pair, is_extra=True) for each in others]]
         )
+        if _agree(ledgers):
+            yield from _into_unreached_arms(session, ledgers, first, missed)
+
+
+def _into_unreached_arms(
+    session: Session, ledgers: Sequence[Ledger], first: Round, missed: Sequence[Branch]
+) -> Iterator[Round]:
+    """No input was found for these, and yet the user's may lead there. So each If is made to take them."""
+    forced = rounds.into_arms(first, missed, session.compared)
+    session.untested = notes_on([branch for branch in missed if branch not in forced])
+    yield from _differing(session, ledgers, [[*forced.values()]])
 
 
 def _for_hidden_faults(session: Session, ledgers: Sequence[Ledger], first: Round) -> Iterator[Round]:

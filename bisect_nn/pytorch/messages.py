@@ -68,6 +68,7 @@ class Subject:
     snippet: Snippet | None = None  # in place of the user's module
     options: Mapping[str, Any] = field(default_factory=dict)  # for the exporter, over the user's own
     in_eval: bool = False
+    has_fast_path: bool = False  # PyTorch's own Transformer layers may take theirs
     variant: Variant = Variant()
 
 
@@ -107,6 +108,7 @@ class Description:
     trains: bool  # some module is in training mode
     elements: int  # of its weights
     needs_dynamo: bool = False  # the options hold what only that exporter takes
+    fast_module: str | None = None  # the first that has a fast path
 
 
 @dataclass(frozen=True)
@@ -114,3 +116,4 @@ class Exported:
     file: Path
     # The file's inputs in order, if the exporter tells: an argument's number, or a plain number of the example.
     inputs: tuple[int | LazyValue, ...] | None = None
+    warned: frozenset[tuple[str, int]] = frozenset()  # the lines at which the tracer said that it keeps a constant

@@ -1,15 +1,16 @@
 """Opens a search on a PyTorch module, and writes its report."""
 
 import shutil
+import traceback
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 
-from bisect_nn.core.errors import Stopped, Stuck, UsageError
+from bisect_nn.core.errors import CannotRun, Stopped, Stuck, UsageError, without_local_paths
 from bisect_nn.core.results import Finding, Report, StageName, Unresolved
 from bisect_nn.core.store import fetch_tensor
 from bisect_nn.core.tolerance import Tolerance
@@ -77,7 +78,7 @@ def searched(route: ModuleRoute, request: Request, seed: int | None = None, loca
     settings = route.run.settings
     tolerance = Tolerance(settings.rtol, settings.atol)
     search = RouteSearch(route, tolerance, settings.seed if seed is None else seed, route.run.progress, locates)
-    found, a = search.found, route.a
+    found, a, is_under_way = search.found, route.a, False
     try:
         samples = given_samples(a.example.feeds, route.namings, route.axes, request.files, request.shapes)
         for sample in samples:
@@ -88,12 +89,25 @@ def searched(route: ModuleRoute, request: Request, seed: int | None = None, loca
             else:
                 found.symptom = found.symptom or each.finding.mismatch
                 found.culprits.append(each)
+        is_under_way = bool(route.b)  # which refuses a given file that does not fit the module
         search.run(samples)
         if a.description.trains and not found.symptom:
             found.notes.append("The module is in training mode. That made no difference to this comparison.")
     except (Stopped, Stuck) as reason:
         found.doubt = reason.doubt if isinstance(reason, Unfinished) else Unresolved(str(reason))
+    except Exception as error:
+        if not is_under_way or (isinstance(error, CannotRun | OSError) and not found.culprits):
+            raise
+        found.doubt = Unresolved(_own_error(route.run, error))
     return search
+
+
+def _own_error(run: Run, error: Exception) -> str:
+    """Keeps the traceback of an error that is not the user's, and returns a reason to show."""
+    with run.runner.log.open("a", encoding="utf-8") as log:
+        traceback.print_exception(error, file=log)
+    said = without_local_paths(f"{type(error).__name__}: {error}")
+    return f"bisect-nn itself failed, through no fault of yours ({said}). Please report it, with backends.log"
 
 
 def report_of(route: ModuleRoute, search: RouteSearch, request: Request) -> Report:
@@ -103,7 +117,10 @@ def report_of(route: ModuleRoute, search: RouteSearch, request: Request) -> Repo
     culprits = sorted(found.culprits, key=lambda culprit: bool(culprit.finding.nodes))
     findings = [_finished(each, route, run.staging / f"finding-{k}") for k, each in enumerate(culprits, 1)]
     dims = sample.dims if sample else None
-    findings = [each if each.stage == "input" else replace(each, dims=each.dims or dims) for each in findings]
+    findings = [
+        each if each.stage == "input" else replace(each, dims=dims if each.dims is None else each.dims or None)
+        for each in findings
+    ]
     notes, doubt = [*(sample.notes if sample else ()), *found.notes], found.doubt
     if sample and sample.is_made_up and (findings or doubt):
         np.savez(
@@ -137,6 +154,7 @@ def report_of(route: ModuleRoute, search: RouteSearch, request: Request) -> Repo
         environment=environment(),
         out=run.out,
         tried=tuple(found.tried),
+        ranges=found.ranges,
         stages=_stages(route, findings, doubt is None),
     )
 
@@ -156,9 +174,13 @@ def _finished(culprit: Culprit, route: ModuleRoute, folder: Path) -> Finding:
     if culprit.excerpt is None:
         return culprit.finding
     route.run.progress.update("shrink and verify")
-    with suppress(Stopped, Stuck):
+    try:
         if finding := ReproWriter(route, culprit, folder).write(route.builds, route.run.settings.shrink):
             return finding
+    except (Stopped, Stuck):
+        pass
+    except Exception as error:
+        culprit = culprit.saying(notes=(*culprit.finding.notes, f"{_own_error(route.run, error)}."))
     shutil.rmtree(folder, ignore_errors=True)
     return replace(culprit.finding, notes=(*culprit.finding.notes, "No script could be made that shows it alone."))
 

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -10,10 +10,11 @@ from bisect_nn.core.bisection import shortest_prefix
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import Failure
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.side import Assumption, Excerpt, Outputs, Results, Side, mismatch_of
+from bisect_nn.core.side import Excerpt, Outputs, Results, Side, mismatch_of
 from bisect_nn.core.store import Values, identity
 from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.core.trace import Trace
+from bisect_nn.core.watch import Forced, WatchedRun
 from bisect_nn.pytorch.host import NO_LIMIT, Crashed, Host, exporting, running
 from bisect_nn.pytorch.messages import FOR_EXCERPTS, Description, Snippet, Subject
 from bisect_nn.search.values import time_limit
@@ -95,8 +96,20 @@ class ModuleSide(Side):
         found = host.call(self._long_limit, running.rerun, self.subject, host.feeds(sample), host.stored(put), wanted)
         return dict.fromkeys(wanted[:1], found) if isinstance(found, Failure) else dict(found.values)
 
-    def assumptions(self, sample: Sample) -> Sequence[Assumption]:
-        return self.host.call(self._long_limit, running.assumptions, self.subject, self.host.feeds(sample))
+    def watch(self, sample: Sample, forced: Forced | None = None) -> WatchedRun:
+        def run() -> WatchedRun:
+            return self.host.call(self._long_limit, running.watch, self.subject, self.host.feeds(sample), forced)
+
+        found = self.host.once(("watch", forced, *self.key_of(sample)), lambda: unless_crashed(run))
+        return WatchedRun(fails=True) if isinstance(found, Failure) else found
+
+    def forced(self, sample: Sample, forced: Forced) -> Outputs | Failure:
+        feeds = self.host.feeds(sample)
+        return unless_crashed(lambda: self.host.call(self._long_limit, running.forced, self.subject, feeds, forced))
+
+    def replay(self, sample: Sample, example: Sample, places: Collection[str]) -> Outputs | Failure:
+        feeds = self.host.feeds(sample), self.host.feeds(example)
+        return unless_crashed(lambda: self.host.call(self._long_limit, running.replay, self.subject, *feeds, [*places]))
 
     def excerpt(self, trace: Trace, ops: tuple[int, ...]) -> Excerpt:
         listed, inside = [trace.ops[k] for k in ops], set(ops)

@@ -39,6 +39,7 @@ def _rows(report: Report) -> Block:
         Fact("builds", "; ".join(builds)),
         Fact("stages", stages and ByMedium(stages, Picture("stages.html", {"stages": report.stages}))),
         Fact("sizes", Phrase(text.tried_sentence(report.tried), id="tried")),
+        Fact("ranges", text.ranges_sentence(report)),
         Fact("error", f"at most {max(errors):.2g}, relative to each output's size" if errors else ""),
         Fact("symptom", text.symptom_sentence(report)),
         Fact("tolerance", report.tolerance if report.verdict in ("agree", "noise") else ""),

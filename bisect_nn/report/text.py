@@ -147,6 +147,16 @@ def tried_sentence(tried: Sequence[Tried]) -> str:
     return "; ".join(dict.fromkeys(filter(None, (dims_label(each.dims) for each in tried))))
 
 
+def ranges_sentence(report: Report) -> str:
+    """Says for each open dim what was declared, and between which sizes it was compared."""
+    parts = []
+    for name, (least, most) in report.ranges.items():
+        sizes = [each.dims[name] for each in report.tried if isinstance(each.dims, dict) and name in each.dims]
+        declared = f"{least} to {most}" if most else f"{least} or more" if least > 1 else "any size"
+        parts.append(f"{plain(name, 40)}: {declared}" + (f", tried {min(sizes)} to {max(sizes)}" if sizes else ""))
+    return "; ".join(parts)
+
+
 def user_lines(finding: Finding) -> list[str]:
     """Lists where the user's own code makes the nodes."""
     lines = list(finding.exported_from)

@@ -1,6 +1,5 @@
 """The inputs that `agree` covers beyond the user's own. A model that is made from one example may fit that alone."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,62 +8,90 @@ import numpy as np
 from bisect_nn.core.errors import listing
 from bisect_nn.core.results import Failure
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.side import Assumption
+from bisect_nn.core.side import mismatch_of
 from bisect_nn.core.store import LazyValue, fetch_tensor
-from bisect_nn.core.tolerance import has_numbers, is_float, is_uniform, widened
+from bisect_nn.core.tolerance import Tolerance, has_numbers, is_float, is_uniform, widened
+from bisect_nn.search.read_values import ValueBreaker, lines_in_words
 from bisect_nn.search.sizes import Sizer
 from bisect_nn.search.stages import Route
-from bisect_nn.search.values import changed, drawn_anew, floats_among, nudged, turns_for
+from bisect_nn.search.thresholds import MOST_BLIND_ELEMENTS, SizeBreaker
+from bisect_nn.search.values import drawn_anew, floats_among, nudged, turned
 
-log = logging.getLogger(__name__)
+MOST_CALLS = 128
 
 
 class FurtherSamples:
+    """Side a takes each of them."""
+
     def __init__(self, route: Route, base: Sample, seed: int) -> None:
         self._route, self._base, self._rng = route, base, np.random.default_rng(seed)
-        self.notes: list[str] = []  # on what could not be varied
-
-    def samples(self) -> Iterator[Sample]:
-        """Yields other sizes, other values, the other way of each `if`, and a second call. Side a takes them all."""
-        base = self._base
-        other = next(filter(self._takes, drawn_anew(base, nudged, self._rng)), None)
+        self._other = next(filter(self._takes, drawn_anew(base, nudged, self._rng)), None)
         # Rows of zeros or ones stay equal however they are resized.
         is_flat = any(is_uniform(base.feeds[name]) for name in floats_among(base.feeds, base.feeds))
-        yield from self._sizes(other if other and is_flat else base)
-        yield from [other] if other else []
-        yield from self._branches()
-        if self._takes(again := replace(base, source=f"{base.source}, on a second call", earlier=(base.feeds,))):
-            yield again
+        self._resizable, self._dims = self._other if self._other and is_flat else base, route.open_dims(base)
+        self.notes: list[str] = []  # on what could not be varied
+        self.doubts: list[str] = []  # on what side b assumes, and no input has put to the test
 
-    def _sizes(self, sample: Sample) -> Iterator[Sample]:
-        dims = self._route.open_dims(sample)
-        unvaried = {dim.label: dim.size for dim in dims}
-        for other in Sizer(sample, dims, self._takes).samples(self._route.most_sizes()) if dims else ():
+    def usual(self) -> Iterator[Sample]:
+        """Yields other sizes and other values, which any model gets."""
+        unvaried = {dim.label: dim.size for dim in self._dims}
+        sizer = Sizer(self._resizable, self._dims, self._takes)
+        for other in sizer.samples(self._route.most_sizes()) if self._dims else ():
             unvaried = {label: size for label, size in unvaried.items() if (other.dims or {})[label] == size}
             yield other
         if unvaried:
             self.notes.append(
                 f"No other size of {listing(unvaried)} was found that the module takes. Give --inputs of one."
             )
+        yield from [self._other] if self._other else []
 
-    def _branches(self) -> Iterator[Sample]:
-        a, base = self._route.a, self._base
-        taken, floats = set(a.assumptions(base)), floats_among(base.feeds, base.feeds)
+    def aimed(self) -> Iterator[Sample]:
+        """Yields one that breaks each thing that side b may have assumed, and later calls."""
+        yield from self._past_thresholds()
+        yield from self._with_other_readings()
+        yield from self._with_ignored_inputs_changed()
+        yield from self._later_calls()
 
-        def unturned() -> set[Assumption]:
-            return {replace(each, outcome=not each.outcome) for each in taken} - taken
-
-        for change in turns_for(base.feeds[floats[0]]).items() if floats else ():
-            other = changed(base, floats, *change)
-            if unturned() and (new := unturned().intersection(a.assumptions(other))) and self._takes(other):
-                log.info("%s turns the test at %s", other.source, next(iter(new)).where)
-                yield other
-                taken |= new
-        if left := sorted({str(each.where) for each in unturned()}):
-            self.notes.append(
-                f"The module tests a tensor's value at {', '.join(left[:4])}, and every input that was tried went "
-                "the same way. Give --inputs that go the other way, if yours can."
+    def _past_thresholds(self) -> Iterator[Sample]:
+        route, breaker = self._route, SizeBreaker(self._route.a, self._resizable, self._dims, self._takes)
+        bounds = route.bounds() if self._dims else ()
+        yield from breaker.samples(bounds or (), grows=bounds is None or route.most_sizes() > 3)
+        for dim, size, line in breaker.too_large[:1]:
+            self.doubts.append(
+                f"{line} may do something else once {dim.label} reaches about {size}, which is too large to run here. "
+                f"Give --inputs of that size, or declare a smaller maximum for {dim.label}"
             )
+
+    def _with_other_readings(self) -> Iterator[Sample]:
+        route, breaker = self._route, ValueBreaker(self._route.a, self._takes, self._rng)
+        yield from breaker.samples(self._base)
+        lines = []
+        for sample, reading in breaker.unbroken:
+            is_right = route.has_other_arm(sample, reading) if isinstance(reading.outcome, bool) else None
+            if is_right is False or (is_right is None and route.may_freeze(reading)):
+                lines.append(reading.where)
+        if lines:
+            self.doubts.append(
+                f"Python takes a value from a tensor at {lines_in_words(lines)}, and the module does something else "
+                f"when that value changes. No input was found that changes it, so {route.noun} may hold for these "
+                "inputs alone. Give --inputs that do, or write the line with torch.where"
+            )
+
+    def _with_ignored_inputs_changed(self) -> Iterator[Sample]:
+        a, base = self._route.a, self._base
+        for name in sorted(a.watch(base).inputs.intersection(self._route.ignored_inputs())):
+            others = filter(self._takes, turned(base, [name], self._rng))
+            telling = (each for each in others if mismatch_of(a.outputs(base), a.outputs(each), Tolerance()))
+            yield from filter(None, [next(telling, None)])
+
+    def _later_calls(self) -> Iterator[Sample]:
+        base, watch = self._base, self._route.a.watch(self._base)
+        pair = ((self._other or base).feeds, base.feeds)
+        calls = min(MOST_CALLS, MOST_BLIND_ELEMENTS // (watch.elements + 2000 * watch.ops + 1)) * watch.changes_state
+        for earlier in pair[:1], *([pair * (calls // 2)] if calls > 1 else []):
+            when = f"after {len(earlier)} other calls" if earlier[1:] else "on a second call"
+            if self._takes(again := replace(base, source=f"{base.source}, {when}", earlier=earlier)):
+                yield again
 
     def _takes(self, sample: Sample) -> bool:
         """Side a may run inputs that it has no answer for. It then gives NaN or nothing where it gave numbers."""
@@ -75,7 +102,7 @@ class FurtherSamples:
 
 
 def _flaw(output: LazyValue) -> int:
-    if not has_numbers(output):
-        return 2
     array = fetch_tensor(output)
+    if array.size and not has_numbers(output):
+        return 2
     return int(is_float(array.dtype) and np.isnan(widened(array)).any())

@@ -1,7 +1,6 @@
 """Cuts excerpts from side a's trace, and names the stage and the line of an error that one of them shows."""
 
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -17,7 +16,7 @@ from bisect_nn.search.stages import Culprit, Route, Stage
 
 log = logging.getLogger(__name__)
 
-MOST_SUSPECTS, MOST_NAMED = 8, 6
+MOST_NAMED = 6
 
 
 class Excerpts:
@@ -69,8 +68,17 @@ class Excerpts:
             return found.saying(passes=passes, origin="optimiser", notes=notes)
 
         def is_wrong_up_to(last: int) -> bool:
+            """Some ops cannot be taken alone, and then go wrong in a way of their own."""
             part = self.of(trace.leading_to(last, excerpt.ops), excerpt.form)
-            return not self.is_right(part, stage.side_of(part.side))
+            got = stage.side_of(part.side).outputs(part.sample)
+            if isinstance(got, Failure) or mismatch.failure:
+                return bool(mismatch.failure) and mismatch_of(part.expected, got, self.tolerance) is not None
+            if len(got) != len(part.results) or mismatch_of(part.expected, got, self.tolerance) is None:
+                return len(got) != len(part.results)
+            rest = self.of(k for k in excerpt.ops if k not in part.ops)
+            then = rest.side.outputs(rest.fed(dict(zip(part.results, got.values(), strict=True))))
+            is_passed_on = not rest.inputs.keys().isdisjoint(part.results)
+            return not is_passed_on or mismatch_of(rest.expected, then, self.tolerance) is not None
 
         first = next(filter(is_wrong_up_to, excerpt.ops[:-1]), excerpt.ops[-1])
         line = trace.line(first)
@@ -99,41 +107,3 @@ class Excerpts:
         if not everything or not fails(everything):
             return None
         return self.of(minimise(shortest_prefix(halve(everything, fails), fails), fails))
-
-    def culprit_of_failure(self, failure: Failure) -> Culprit | None:
-        """Finds the ops behind a side that cannot be built. An error in the user's own frames is the capture's."""
-        ops, mismatch = self.trace.ops, Mismatch(failure.kind, "b", failure=failure)
-
-        def fails(some: Sequence[int], *_: Sequence[int]) -> bool:
-            excerpt = self.of(some)
-            found = self.route.paired_stage.side_of(excerpt.side).outputs(excerpt.sample)
-            return isinstance(found, Failure) and self.route.is_same_failure(failure, found)
-
-        if line := failure.where:
-            log.info("the error passes through %s, so the ops of that line are tried alone", line)
-            at_line = [k for k, op in enumerate(ops) if replace(op.where, op=None) == line]
-            some: tuple[int, ...] | None = next(((k,) for k in at_line[::-1][:MOST_SUSPECTS] if fails([k])), None)
-            some = some or (minimise(at_line, fails) if len(at_line) > 1 and fails(at_line) else None)
-            advice = (
-                "Rewrite this line with tensor operations alone: torch.where or torch.cond for a branch on a value, "
-                "and PyTorch's own functions in place of NumPy's."
-            )
-            if some is None:
-                return Culprit.at("capture", line, "The module cannot be captured", mismatch, advice)
-            line = replace(line, op=ops[some[-1]].where.op)
-            title = f"The module cannot be captured: it fails at {line.op}"
-            return Culprit.at(self.route.paired_stage, line, title, mismatch, advice, excerpt=self.of(some)).saying(
-                stage="capture"
-            )
-        log.info("the ops that the error names are tried alone, and then all are bisected")
-        words = {word.strip("_") for word in re.findall(r"\w+", failure.message)}
-        named = {op.signature: k for k, op in enumerate(ops) if op.where.short_op.strip("_") in words}
-        alone = next((k for k in list(named.values())[:MOST_SUSPECTS] if fails([k])), None)
-        excerpt = self.narrowed(fails) if alone is None else self.of([alone])
-        if excerpt:
-            return self.culprit(excerpt, mismatch)
-        # No excerpt can be made of an op that takes an object, such as packed weights.
-        refused = (op.where for op in ops if self.route.is_refused(op.where, failure))
-        if (line := next(refused, None)) is None:
-            return None
-        return Culprit.at("translation", line, f"The exporter does not support {line.op}", mismatch, Stage.advice)

@@ -10,14 +10,15 @@ from bisect_nn.core.bisection import gallop, minimise
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import RESULT_OF, CodeLine, Failure, Mismatch
 from bisect_nn.core.side import Excerpt, Outputs, Result, Side, mismatch_of
-from bisect_nn.core.store import LazyValue
-from bisect_nn.core.tolerance import EXACT, compare, error_of
+from bisect_nn.core.store import LazyValue, fetch_tensor
+from bisect_nn.core.tolerance import EXACT, Tolerance, compare, error_of
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.excerpts import Excerpts
 from bisect_nn.search.pairing import ALIKE, MOST_ALIKE, Gap, GapSearch
 from bisect_nn.search.rounding import amplifies
 from bisect_nn.search.stages import Culprit, Route
 from bisect_nn.search.twins import LookAlikes, fitted
+from bisect_nn.search.values import is_finite
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,8 @@ class Explainer:
         log.info("the error at %s %s", rounding.line, "comes with its inputs" if is_amplified else "is the ops' own")
         if self._moves_as_far(gap.right, gap.got) if is_amplified else self._is_as_inexact(gap, core):
             return rounding
+        if not is_amplified and (found := self._overflow(gap, core)):
+            return found
         if not is_amplified:
             if found := self._route.explain_gap(gap, self._search, self.mismatch(gap)):
                 return found
@@ -69,6 +72,8 @@ class Explainer:
         if is_amplified and all(self._moves_as_far(name, value) for name, value in gap.fed.items()):
             return rounding  # a tie that the draws did not flip
         if is_amplified and (found := self._in_the_whole_model(gap)):
+            return found
+        if not is_amplified and (found := self._route.explain_last(gap, self._search, self.mismatch(gap))):
             return found
         raise Stuck(self._unexplained(gap))
 
@@ -119,6 +124,24 @@ class Explainer:
         if isinstance(exact, Failure) or error_of(right[""], exact := fitted(exact, right[""])) == float("inf"):
             return False
         return amplifies(right, {"": got}, lambda _: [right, {"": exact}], self._tolerance) is not None
+
+    def _overflow(self, gap: Gap, core: Excerpt) -> Culprit | None:
+        """Finds that side a is the one that is wrong: it overflows, and side b gives what float64 does."""
+        a, name = self._a, self._route.a.name
+
+        def overflows(k: int) -> bool:
+            inputs, results = ({each: a.values[each] for each in names} for names in (a.reads[k], a.writes[k]))
+            return is_finite(inputs) and not is_finite(results)
+
+        if (op := next(filter(overflows, gap.ops_a), None)) is None or isinstance(gap.got, Failure):
+            return None
+        exact, right = self._result(gap, core, core.side.exact(core.sample)), a.values[gap.right]
+        if isinstance(exact, Failure) or compare("", fitted(exact, right), fitted(gap.got, right), Tolerance(factor=4)):
+            return None
+        dtype = fetch_tensor(a.values[a.writes[op][0]]).dtype.name
+        title = f"{a.line(op).short_op} overflows {dtype} in {name}, and {self._route.noun} computes it in more bits"
+        advice = "Compute this line in float32, as with x.float(). Other runtimes and devices may overflow too."
+        return Culprit.at("precision", a.line(op), title, self.mismatch(gap), advice).saying(blame="a")
 
     def _cut(self, gap: Gap, ops: Sequence[int], form: int = 0) -> Excerpt:
         return self._excerpts.of(self._a.leading_to(self._a.producer[gap.right], ops), form)

@@ -1,8 +1,10 @@
 """The search along a route: run both ends, and where they differ find each gap, its stage, and its effect."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
 
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.progress import ProgressLog
@@ -20,12 +22,15 @@ from bisect_nn.core.results import (
 )
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Outputs, Side, mismatch_of, renamed
-from bisect_nn.core.tolerance import Tolerance, compare, error_of, is_blank, largest_error
+from bisect_nn.core.tolerance import Tolerance, error_of, is_blank, largest_error
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.coverage import FurtherSamples
 from bisect_nn.search.excerpts import Excerpts
 from bisect_nn.search.explaining import Explainer, Rounding
+from bisect_nn.search.frozen import frozen_readings, kept_state
+from bisect_nn.search.hidden import behind_labels, can_hide_an_error
 from bisect_nn.search.pairing import Gap, GapSearch
+from bisect_nn.search.refusals import Refusals
 from bisect_nn.search.rounding import amplifies, noise_between
 from bisect_nn.search.stages import Culprit, Route
 from bisect_nn.search.verdict import Judgement, verdict_from
@@ -49,6 +54,7 @@ class Found:
     doubt: Unresolved | None = field(default_factory=lambda: Unresolved("the search did not begin"))
     sample: Sample | None = None  # that the verdict rests on
     tried: list[Tried] = field(default_factory=list)
+    ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # that are declared for the open dims
     notes: list[str] = field(default_factory=list)
     is_unlocated: bool = False  # the symptom is more than rounding, and nobody has asked where it comes from
     given: int = 0  # how many samples the user gave
@@ -81,18 +87,22 @@ class RouteSearch:
         self.progress, self._locates = progress or ProgressLog(), locates
         self._traced: tuple[Sample, Trace] | None = None
         self._shaken: list[Trace | None] = []
+        self._doubts: list[str] = []
 
     def run(self, samples: Sequence[Sample]) -> None:
         """Fills `found`. Raises Stuck or Stopped when it cannot finish."""
         found, first = self.found, samples[0]
         found.given = len(samples)
+        found.ranges = {dim.label: (dim.least, dim.most) for dim in self.route.open_dims(first)}
         if not all(map(self._agrees, samples)):
             if self.route.open_dims(first):
                 found.notes.append("Other sizes are tried once these inputs agree.")
         elif self._agrees_beyond(first):
             found.sample = found.sample if found.noise else first
             self.route.after_agreement(self, first)
-        found.doubt = next((Unresolved(each.doubt) for each in found.culprits if each.doubt), None)
+        found.doubt = next(
+            map(Unresolved, filter(None, [*(each.doubt for each in found.culprits), *self._doubts])), None
+        )
 
     def _trace(self, sample: Sample) -> Trace:
         """Side a's. The traces of the last sample are kept."""
@@ -107,24 +117,48 @@ class RouteSearch:
         ]
         return [trace for trace in self._shaken if trace]
 
-    def pair(self, sample: Sample, tolerance: Tolerance, labels: Sequence[str] = ()) -> GapSearch:
+    def pair(
+        self, sample: Sample, tolerance: Tolerance, labels: Sequence[str] = (), side: Side | None = None
+    ) -> GapSearch:
         trace = self._trace(sample)
         self.progress.update("find the line", len(trace.ops))
-        return GapSearch(trace, self.route.paired, sample, tolerance, labels)
+        return GapSearch(trace, side or self.route.paired, sample, tolerance, labels)
 
     def excerpts(self, sample: Sample) -> Excerpts:
         return Excerpts(self.route, self._trace(sample), self.tolerance)
 
     def _agrees_beyond(self, base: Sample) -> bool:
         found, coverage = self.found, FurtherSamples(self.route, base, self.seed)
-        for sample in coverage.samples():
+        aimed = coverage.aimed()
+        for sample in chain(coverage.usual(), aimed):
             before = found.symptom, found.noise, found.sample
             if not self._agrees(sample):
+                self._add_what_else_was_kept(aimed if self._locates else ())
                 return False
             if sample.is_made_up:  # rounding counts only on the user's own values
                 found.symptom, found.noise, found.sample = before
         found.notes += coverage.notes
+        self._doubts += coverage.doubts
         return True
+
+    def _add_what_else_was_kept(self, samples: Iterable[Sample]) -> None:
+        """Any other mismatch on these may come from a fault that is known already, and is not searched."""
+        route, culprits = self.route, self.found.culprits
+        for sample in samples if all(each.finding.stage == "capture" for each in culprits) else ():
+            got = route.b.outputs(sample)
+            if mismatch := mismatch_of(route.a.outputs(sample), got, self.tolerance):
+                known = {each.line.position for each in culprits}
+                new = (each for each in self._kept_from_the_example(sample, got, mismatch))
+                notes = (f"It shows on {sample.source}.",)
+                culprits += [
+                    each.saying(notes=each.finding.notes + notes, dims=sample.dims or {})
+                    for each in new
+                    if each.line.position not in known
+                ]
+
+    def _kept_from_the_example(self, sample: Sample, got: Outputs | Failure, mismatch: Mismatch) -> list[Culprit]:
+        explain = kept_state if sample.earlier else frozen_readings
+        return explain(self.route, sample, got, mismatch, self.tolerance.closer)
 
     def _agrees(self, sample: Sample) -> bool:
         """Whether the outputs agree, rounding aside. It searches where they do not."""
@@ -137,16 +171,20 @@ class RouteSearch:
         self._note_tried(sample, expected, got)
         log.info("%s: the outputs %s", sample.source, "differ" if in_a_part else "agree")
         if not in_a_part:
-            if any(map(is_blank, expected.values())) and not sample.is_made_up and not sample.earlier:
-                self._require_more_than_blanks(sample)
-            return True
+            if beside := route.beside_agreement(sample, self.tolerance):
+                found.culprits.append(beside)
+            elif any(map(can_hide_an_error, expected.values())) and not sample.is_made_up and not sample.earlier:
+                self._look_behind_the_outputs(sample, any(map(is_blank, expected.values())))
+            if found.culprits[count:]:
+                found.sample, found.symptom = sample, found.symptom or found.culprits[count].finding.mismatch
+            return not found.culprits[count:]
         found.sample, found.symptom = sample, symptom or found.symptom
         if symptom and not self._locates and not self._noise_on(sample, route.b):
             found.is_unlocated = True
             return False
         tolerance = self.tolerance if symptom else self.tolerance.closer
-        if state := self._kept_state(sample, got, in_a_part):
-            found.culprits.append(state)
+        if kept := self._kept_from_the_example(sample, got, in_a_part):
+            found.culprits += kept
         else:
             self._search(sample, expected, got, tolerance)
         is_faulty = len(found.culprits) > count
@@ -180,9 +218,12 @@ class RouteSearch:
         route, failure = self.route, symptom.failure
         culprit = route.explain_failure(failure, sample) if failure else None
         if failure and failure.stage == "export":
-            if (culprit := culprit or self.excerpts(sample).culprit_of_failure(failure)) is None:
+            refusals = cache(lambda: Refusals(self.excerpts(sample)))
+            if (culprit := culprit or refusals().behind(failure)) is None:
                 raise Stuck(f"{route.noun} fails, but not when it is given the module's operators alone")
             self.found.culprits.append(culprit.proven("The whole module fails with this error."))
+            for other in refusals().others(culprit.line) if route.is_unsupported(failure) else ():
+                self.found.culprits.append(other)
             raise Stuck(f"{route.noun} fails, so there is nothing to compare")
         if culprit:
             self.found.culprits.append(culprit)
@@ -192,7 +233,10 @@ class RouteSearch:
     def _close_gaps(self, search: GapSearch, symptom: Mismatch) -> None:
         route, sample, explained = self.route, search.sample, Explained()
         if search.mismatch() is None:
-            raise Stuck(f"each part of {route.noun} is right, and only the whole is not. Its annotations may be wrong")
+            if (whole := route.explain_whole(self, sample, symptom)) is None:
+                raise Stuck(f"each part of {route.noun} is right, and only the whole is not")
+            self.found.culprits.append(whole)
+            return
         explainer = Explainer(route, search, lambda count: self._disturbed(sample, count))
         try:
             while search.mismatch():
@@ -241,33 +285,17 @@ class RouteSearch:
         rest = "the whole model agrees." if self._agrees(sample) else "the other findings remain."
         self.found.culprits[position] = culprit.proven(f"{culprit.finding.effect.summary} Then {rest}")
 
-    def _kept_state(self, sample: Sample, got: Outputs | Failure, mismatch: Mismatch) -> Culprit | None:
-        """For a later call on which side b still gives what side a gives on a first one."""
-        alone = replace(sample, earlier=())
-        if not sample.earlier or mismatch_of(self.route.a.outputs(alone), got, self.tolerance):
-            return None
-        first, later = self.route.a.trace(alone), self._trace(sample)
-
-        def differs(k: int) -> bool:
-            pairs = zip(first.writes[k], later.writes[k], strict=False)
-            is_same_call = first.ops[k].signature == later.ops[k].signature
-            return not is_same_call or any(
-                compare("", first.values[x], later.values[y], self.tolerance) for x, y in pairs
-            )
-
-        changed = next(filter(differs, range(min(len(first.ops), len(later.ops)))), None)
-        return Culprit.at(
-            "capture",
-            NO_LINE if changed is None else later.line(changed),
-            f"The module keeps state from one call to the next, and {self.route.noun} does not",
-            mismatch,
-            "Take the state in as an argument and return the new one, or reset it at the start of forward.",
-            "The first call agrees. A later call first gives another result at this line.",
-        )
-
-    def _require_more_than_blanks(self, sample: Sample) -> None:
-        search = self.pair(sample, self.tolerance)
-        if unseen := search.unseen():
+    def _look_behind_the_outputs(self, sample: Sample, has_blanks: bool) -> None:
+        """For outputs that hide all but a large error, such as labels. The floats before them are compared."""
+        if sample.dims and not has_blanks:
+            return  # those at the given sizes were
+        search, noise = self.pair(sample, self.tolerance), self.found.noise
+        unseen, inner = behind_labels(search)
+        if inner and (mismatch := inner.mismatch()):
+            log.info("the outputs agree, and the floats that they are picked from do not")
+            self._close_gaps(inner, mismatch)
+            self.found.noise = noise  # it has not reached an output
+        elif unseen and has_blanks and not inner:
             raise Stuck(
                 "an output can show little on these inputs, being empty, NaN or one value, and the result of "
                 f"{search.a.line_of(unseen[0])} before it is not found in {self.route.noun}. Give other --inputs"
@@ -296,15 +324,17 @@ class RouteSearch:
 
 def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Explained) -> None:
     """A line that runs in every layer is explained once."""
-    key: object = tuple((line.op, line.position) for line in map(search.a.line, gap.ops_a))
+    key: object = search.lines_of(gap)
     known = explained[key][0] if key in explained else None
     cause = known if isinstance(known, Culprit) else explainer.explain(gap)
     is_weights = isinstance(cause, Culprit) and cause.finding.stage == "weights"
     gaps = explained.setdefault(type(cause) if is_weights or isinstance(cause, Rounding) else key, (cause, []))[1]
     gaps.append(gap)
+    if isinstance(cause, Culprit) and not is_weights and len(gaps) == 1:
+        gaps += search.close_repeats(gap)
     if is_weights and len(gaps) == MOST_WEIGHT_GAPS and search.mismatch():
         raise Stuck(f"the search ends at {MOST_WEIGHT_GAPS} operators with other weights, and there may be more")
-    if len(search.put) == MOST_GAPS and search.mismatch():
+    if search.searched == MOST_GAPS and search.mismatch():
         raise Stuck(f"the search ends at {MOST_GAPS} results that differ")
 
 

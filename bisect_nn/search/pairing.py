@@ -7,7 +7,7 @@ and what lies between them and the twins before them is a gap: the side is right
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from bisect_nn.core.errors import Stuck
@@ -15,7 +15,7 @@ from bisect_nn.core.results import CodeLine, Difference, Failure, Mismatch
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Result, Results, Side
 from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
-from bisect_nn.core.tolerance import Tolerance, compare, is_blank, is_uniform, worst
+from bisect_nn.core.tolerance import Tolerance, compare, is_uniform, worst
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.twins import NEAR, LookAlikes, fitted, is_same_kind
 
@@ -67,6 +67,7 @@ class GapSearch:
         self._blank = {name for name in a.producer if is_uniform(a.values.get(name))}
         self._lines_of_a = {op.where.position for op in a.ops if op.where.line}
         self._results: Results = {}
+        self.searched = 0  # gaps that were found by guessing
         self._take({**self.b.values, **self.b.failures})
 
     def mismatch(self) -> Mismatch | None:
@@ -75,7 +76,7 @@ class GapSearch:
 
     def close_next(self) -> Gap | None:
         """Finds the first gap that is left, and puts side a's result behind it. None when no guess holds."""
-        twinned, wrong = self._twinned(), self._wrong_ends()
+        twinned, wrong = self.twinned(), self._wrong_ends()
         ours = self.a.tensors_before([right for right, _ in wrong], twinned - self._blank)
         theirs = self.b.tensors_before([name for _, name in wrong], self._settled())
         most = MOST_SLOW_GUESSES if self.side.is_slow else MOST_GUESSES
@@ -84,12 +85,33 @@ class GapSearch:
             tested = after if self.side.is_slow else after[:TESTED_OPS]
             results = self._rerun(tested, put)
             if (right, name) in wrong or self._mends(right, results):
-                gap, self.put = self._gap(right, name, twinned), put
+                gap, self.put, self.searched = self._gap(right, name, twinned), put, self.searched + 1
                 log.info("%s is right again once it is given the result of %s", self.side.name, self.a.line_of(right))
                 self._replace(after, (results if tested == after else self._rerun(after, put)) | {name: value})
                 return gap
             log.debug("the result of %s mends nothing in the place of %r", self.a.line_of(right), name)
         return None
+
+    def close_repeats(self, gap: Gap) -> list[Gap]:
+        """Closes in one run the later gaps of the same ops, as each layer has them. Their `got` is not known."""
+        rights, names = (_repeats(*each) for each in ((self.a, gap.right, gap.ops_a), (self.b, gap.wrong, gap.ops_b)))
+        pairs = list(zip(rights, names, strict=False)) if len(rights) == len(names) > 1 else []
+        before, after = (self.put, dict(self._results), dict(self.twins)), self.b.ops_after(names)
+        if not pairs or not all(is_same_kind(self.a.values[right], self.values.get(name)) for right, name in pairs):
+            return []
+        put = {name: fitted(self.a.values[right], self.values[name]) for right, name in pairs}
+        self.put = self.put | put
+        self._replace(after, self._rerun(after, self.put) | put)
+        twinned = self.twinned()
+        gaps = [self._gap(right, name, twinned) for right, name in pairs]
+        if all(self.lines_of(each) == self.lines_of(gap) for each in gaps):  # so no other fault is covered up
+            log.info("the same ops run %d more times, and are put right each time", len(gaps))
+            return gaps
+        self.put, self._results, self.twins = before
+        return []
+
+    def lines_of(self, gap: Gap) -> tuple[object, ...]:
+        return tuple((line.op, line.position) for line in map(self.a.line, gap.ops_a))
 
     def is_cause(self, gaps: Collection[Gap], others: Iterable[Gap]) -> bool:
         """Whether the outputs are wrong while only these gaps are open.
@@ -116,16 +138,8 @@ class GapSearch:
 
     def first_in_doubt(self) -> int | None:
         """The first op of side a that leads to a wrong output and has no twin."""
-        doubted = self.a.tensors_before([right for right, _ in self._wrong_ends()], self._twinned() - self._blank)
+        doubted = self.a.tensors_before([right for right, _ in self._wrong_ends()], self.twinned() - self._blank)
         return next((self.a.producer[name] for name in doubted if name not in self.a.constant), None)
-
-    def unseen(self) -> list[str]:
-        """The last tensors before outputs that can show little, such as one class or all NaN, if they have no twin."""
-        a = self.a
-        telling = {name for name in a.producer if not is_blank(a.values[name])}
-        blank = a.tensors_before([name for name in a.outputs if name not in telling], telling)
-        before = {name for each in blank for name in a.reads[a.producer[each]]} & telling
-        return sorted(before - a.constant - self._twinned())
 
     @property
     def values(self) -> dict[str, LazyValue]:
@@ -169,7 +183,7 @@ class GapSearch:
             return False
         return compare("", own, value if self.side.keeps_shapes else fitted(value, own), self._twin_tolerance) is None
 
-    def _twinned(self) -> set[str]:
+    def twinned(self) -> set[str]:
         return {right for twins in self.twins.values() for right in twins}
 
     def _settled(self) -> set[str]:
@@ -273,3 +287,17 @@ class GapSearch:
 
 def _values_in(results: Results) -> dict[str, LazyValue]:
     return {name: value for name, value in results.items() if not isinstance(value, Failure)}
+
+
+def _repeats(trace: Trace, name: str, ops: Sequence[int]) -> list[str]:
+    """The later tensors that are made as this one is: by the same op at the same line, behind ops of the same kinds."""
+
+    own = trace.producer[name]
+    alike = (
+        op
+        for op in trace.ops_after([name])
+        if replace(trace.line(op), module="") == replace(trace.line(own), module="")
+    )
+    place, reach = trace.writes[own].index(name), {trace.line(k).op for k in ops if k in trace.parents(own)}
+    # The first layer may have other ops before it than the rest have, so only those of the gap count.
+    return [trace.writes[op][place] for op in alike if reach <= {trace.line(k).op for k in trace.parents(op)}]

@@ -1,7 +1,7 @@
 """A route is the way from side a to side b, as a table of stages. The first whose side shows an error is at fault."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,8 @@ from bisect_nn.core.bisection import halve, minimise
 from bisect_nn.core.results import CodeLine, Effect, Failure, Finding, Mismatch, StageName
 from bisect_nn.core.sample import Dim, Sample
 from bisect_nn.core.side import Excerpt, Side
+from bisect_nn.core.tolerance import Tolerance
+from bisect_nn.core.watch import Bound, Reading
 from bisect_nn.search.pairing import Gap, GapSearch
 
 if TYPE_CHECKING:
@@ -153,12 +155,45 @@ class Route:
         """How many other sizes are worth their time."""
         return 6
 
+    @property
+    def example(self) -> Sample | None:
+        """What side b was made from, if it may have kept something of that."""
+        return None
+
+    def may_freeze(self, reading: Reading) -> bool:
+        """Whether side b may keep what Python took here on the example."""
+        return self.example is not None
+
+    def has_other_arm(self, sample: Sample, test: Reading) -> bool | None:
+        """Whether side b is right when both sides are made to go the other way here. None if it has no such way."""
+        return None
+
+    def bounds(self) -> Sequence[Bound] | None:
+        """The sizes up to which side b was made to hold. None if its maker does not say."""
+        return None
+
+    def ignored_inputs(self) -> Collection[str]:
+        """Those that side b does not read."""
+        return ()
+
     def explain_first(self, gap: Gap | None, search: GapSearch, symptom: Mismatch) -> Culprit | None:
         """Finds a cause that hides all others, with the route without it. `gap` is None when none could be closed."""
         return None
 
     def explain_gap(self, gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None:
         """Finds a cause of this gap that comes before all stages."""
+        return None
+
+    def explain_last(self, gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None:
+        """Finds a cause for ops that are wrong on identical inputs, though no excerpt of them is."""
+        return None
+
+    def explain_whole(self, search: "RouteSearch", sample: Sample, mismatch: Mismatch) -> Culprit | None:
+        """Finds a cause for a side b whose parts are all right."""
+        return None
+
+    def beside_agreement(self, sample: Sample, tolerance: Tolerance) -> Culprit | None:
+        """Finds a difference that the user would see, though the two sides agree as they were run here."""
         return None
 
     def explain_failure(self, failure: Failure, sample: Sample) -> Culprit | None:
@@ -171,6 +206,10 @@ class Route:
     def verb_for(self, failure: Failure) -> str:
         """What a title says that a stage does to an op."""
         return "fails on"
+
+    def is_unsupported(self, failure: Failure) -> bool:
+        """Whether the failure says that some op is not supported."""
+        return False
 
     def is_refused(self, line: CodeLine, failure: Failure) -> bool:
         """Whether the failure says that the op of this line is not supported."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -67,6 +69,66 @@ def turns_for(value: LazyValue) -> dict[str, Change]:
     if is_float(value.dtype):
         return FLOAT_CHANGES | _FLOAT_TURNS
     return {"b": _BOOL_CHANGES, "i": _INTEGER_CHANGES, "u": _INTEGER_CHANGES}.get(value.dtype.kind, {})
+
+
+def turned(
+    sample: Sample,
+    names: Sequence[str],
+    rng: np.random.Generator,
+    value: float | None = None,
+    goals: Sequence[float] = (),
+) -> Iterator[Sample]:
+    """Proposes inputs on which a number that follows from `names` may be other than `value`, or pass a goal.
+
+    Those that are most like the sample come first, and each input is changed alone before all are.
+    """
+    tensors, seen = [name for name in names if isinstance(sample.feeds[name], TENSOR)], {content_of(sample.feeds)}
+    floats = floats_among(sample.feeds, tensors)
+    groups = [*([name] for name in tensors), *([floats] if floats[1:] else [])]
+    tables = [_turns(fetch_tensor(sample.feeds[group[0]]), rng, value, goals).items() for group in groups]
+    for row in zip_longest(*tables):
+        for group, change in zip(groups, row, strict=True):
+            if change and (content := content_of((other := changed(sample, group, *change)).feeds)) not in seen:
+                seen.add(content)
+                yield other
+
+
+def _turns(
+    given: np.ndarray, rng: np.random.Generator, value: float | None, goals: Sequence[float]
+) -> dict[str, Change]:
+    if not given.size or given.dtype.kind in "OUSc":
+        return {}
+    turns: dict[str, Change] = {"with other values": lambda x: nudged(x, rng)}
+    if is_mask(given) and (given.dtype.kind == "b" or given.size > 1):
+        turns |= {"all true": np.ones_like, "with more padding": _with_more_padding}
+        turns |= {"inverted": np.logical_not, "all false": np.zeros_like}
+        if not is_float(given.dtype):
+            return turns
+    aimed: dict[str, Change] = {}
+    for goal in (goal for goal in goals if value is not None and np.isfinite(goal - value)):
+        gap, ratio = goal - (value or 0), goal / value if value else 1
+        aimed |= {f"times {each:.3g}": partial(np.multiply, each) for each in (2 * ratio, ratio / 2) if ratio > 0}
+        aimed |= {f"plus {each:.3g}": partial(np.add, each) for each in (gap, gap + 1, gap - 1)}
+    if not is_float(given.dtype):
+        near: dict[str, Change] = {"less 1": lambda x: np.maximum(x, 2) - 1, "plus 1": lambda x: x + 1}
+        near |= {"reversed": np.flip, "halved": lambda x: (x + 1) // 2, "doubled": lambda x: 2 * x}
+        ends = {f"with a last value of {n}": partial(_ending_in, n) for n in (0, 1, *goals)}
+        return turns | near | aimed | ends | {f"set to {n}": partial(np.full_like, fill_value=n) for n in (0, 1, 999)}
+    drawn = {f"drawn anew ({k})": lambda x: rng.standard_normal(x.shape) * _largest(x) for k in range(1, 4)}
+    # A mean over rows or positions evens out what is drawn for each.
+    offset = {f"moved ({k})": lambda x: x + rng.standard_normal(x.shape[-1:]) * 3 * _largest(x) for k in range(1, 6)}
+    odd = {f"with a last value of {n}": partial(_ending_in, n) for n in (0, np.nan, np.inf)}
+    return turns | drawn | aimed | FLOAT_CHANGES | offset | _FLOAT_TURNS | odd
+
+
+def _ending_in(number: float, value: np.ndarray) -> np.ndarray:
+    return np.append(value.ravel()[:-1], number).reshape(value.shape)
+
+
+def _with_more_padding(mask: np.ndarray) -> np.ndarray:
+    """Clears the last flag of each row that has several."""
+    counts = np.cumsum(np.atleast_1d(mask) != 0, -1)
+    return ((counts < np.maximum(counts[..., -1:], 2)) & (mask != 0)).reshape(mask.shape)
 
 
 def changed(sample: Sample, names: Sequence[str], how: str, change: Change) -> Sample:

@@ -47,9 +47,8 @@ channel = socket.socket(fileno=int(sys.argv[4]))
 channel.set_inheritable(False)
 named(sys.argv[3])(channel)
 """
+_COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "frozenset": frozenset}
 _BUILT_FROM: dict[str, Callable[[Any], Any]] = {
-    "list": list,
-    "tuple": tuple,
     "path": Path,
     "bytes": bytes.fromhex,
     "dtype": lambda name: named("numpy:dtype")(name),
@@ -108,8 +107,8 @@ def _packed(value: Any) -> Any:
         return [name_of(type(value)), {name: _packed(getattr(value, name)) for name in sent}]
     if isinstance(value, Mapping):
         return {key: _packed(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return ["list" if isinstance(value, list) else "tuple", *map(_packed, value)]
+    if isinstance(value, list | tuple | frozenset):
+        return [next(name for name, kind in _COLLECTIONS.items() if isinstance(value, kind)), *map(_packed, value)]
     if isinstance(value, Path):
         return ["path", str(value)]
     if "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].dtype):  # `--help` imports no numpy
@@ -123,8 +122,10 @@ def _unpacked(value: Any) -> Any:
     if not isinstance(value, list):
         return value
     kind, *content = value
+    if kind in _COLLECTIONS:
+        return _COLLECTIONS[kind](map(_unpacked, content))
     if kind in _BUILT_FROM:
-        return _BUILT_FROM[kind](map(_unpacked, content) if kind in ("list", "tuple") else content[0])
+        return _BUILT_FROM[kind](content[0])
     if not kind.startswith("bisect_nn.") or not is_dataclass(named(kind)):
         raise TypeError(f"{kind} is no message of bisect-nn")
     return named(kind)(**_unpacked(content[0]))

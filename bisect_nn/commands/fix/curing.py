@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import onnx
 from onnx import defs, helper, version_converter
 
-from bisect_nn.commands.fix.arms import route_to
 from bisect_nn.commands.fix.known import Knowledge
 from bisect_nn.commands.fix.patch import Patch, Plan, WrongNodes, key_of, patched
 from bisect_nn.commands.fix.remedies import Remedy, RemedyFinder, places_of, remedies_inside, suspects_in
@@ -16,6 +15,7 @@ from bisect_nn.commands.fix.rewrites.table import OPENING
 from bisect_nn.commands.fix.trial import Cut, SliceTrial, growth
 from bisect_nn.core.results import SIDES, Finding, Node, SideName, other
 from bisect_nn.graph import walk
+from bisect_nn.graph.arms import route_to
 from bisect_nn.graph.edit import INVALID
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.onnx_search.probe.pair import REPEATS_WHEN_UNSTEADY, Pair

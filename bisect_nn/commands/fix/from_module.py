@@ -1,5 +1,6 @@
 """`fix` for a PyTorch module: export it in other ways until the file matches the module."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -33,6 +34,7 @@ from bisect_nn.search.verdict import exit_code_of
 
 MOST_EXPORTS = 6
 MODEL = "fixed/model.onnx"
+_IN_THE_CODE = ("input", "mode", "precision", "capture")
 Options = dict[str, Any]
 
 
@@ -84,8 +86,12 @@ class _Repair:
     def carry_out(self) -> Fix:
         for _ in range(MOST_EXPORTS):
             answer = self.last
-            if in_code := [fault for fault in answer.faults if fault.finding.stage in ("input", "mode", "capture")]:
+            if in_code := [fault for fault in answer.faults if fault.finding.stage in _IN_THE_CODE]:
                 return Fix("failed", uncured=tuple(map(_what_to_change, in_code)))
+            if answer.faults and all(fault.finding.is_models_fault for fault in answer.faults):
+                self._note("without_annotations", "the shapes that the file declares inside are removed", answer.faults)
+                self._judge(_without_annotations(answer.route))
+                continue
             if answer.route.file and (answer.faults or (answer.search.found.doubt and not answer.in_runtime)):
                 self._note("export_again", "the module is exported again, in place of the given file", answer.faults)
                 self.options |= self._interface()
@@ -200,6 +206,18 @@ class _Repair:
             before, now = (walk.opset_of(each.graph.model) for each in (old, export))
             if before != now:
                 yield f"The result has opset {now}, and the first export had {before}."
+
+
+def _without_annotations(route: OnnxExport) -> Path:
+    """All of them go, since others may be wrong at other sizes. An output keeps its type and its rank."""
+    assert isinstance(route.export, OnnxFile)
+    graph, path = route.export.graph, Path(tempfile.mkdtemp(dir=route.run.runner.scratch), "model.onnx")
+    model = walk.copy_of(graph.model)
+    del model.graph.value_info[:]
+    for dim in (dim for entry in model.graph.output for dim in entry.type.tensor_type.shape.dim):
+        dim.ClearField("dim_value")
+    weights.save(model, graph.folder, path)
+    return path
 
 
 def _what_to_change(fault: Culprit) -> str:

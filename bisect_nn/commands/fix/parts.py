@@ -11,7 +11,6 @@ import onnx
 from onnx import helper
 
 from bisect_nn.backends.spec import Spec
-from bisect_nn.commands.fix.arms import Route, forced
 from bisect_nn.commands.fix.known import Known
 from bisect_nn.commands.fix.lengths import Formula, Length
 from bisect_nn.commands.fix.patch import key_of
@@ -20,6 +19,7 @@ from bisect_nn.core.results import Failure, SideName
 from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import LazyValue
 from bisect_nn.graph import ops, walk
+from bisect_nn.graph.arms import Route, forced
 from bisect_nn.graph.case import AtAnyShape, Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut, whole

@@ -6,7 +6,6 @@ from itertools import chain
 
 import numpy as np
 
-from bisect_nn.commands.fix.arms import Arm, Route, arms_in, label_of
 from bisect_nn.commands.fix.known import Knowledge, Known
 from bisect_nn.commands.fix.parts import Feeds, Program, ProgramRun, split
 from bisect_nn.commands.fix.patch import Plan, WrongNodes
@@ -18,6 +17,7 @@ from bisect_nn.core.scope import in_parallel
 from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import content_of, tensors_in
 from bisect_nn.core.tolerance import compare_all, error_of
+from bisect_nn.graph.arms import Arm, Route, arms_in, label_of
 from bisect_nn.graph.generate import generate
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.sizes import declaring, dynamic_dims

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
-from bisect_nn.commands.fix.arms import Route, forced
 from bisect_nn.commands.fix.known import Knowledge, Pins
 from bisect_nn.commands.fix.parts import Program, declare_dims, split
 from bisect_nn.commands.fix.patch import Patch, patched
@@ -15,6 +14,7 @@ from bisect_nn.core.results import SIDES, SideName, other
 from bisect_nn.core.store import LazyValue, tensors_in
 from bisect_nn.core.tolerance import is_float
 from bisect_nn.graph import walk, weights
+from bisect_nn.graph.arms import Route, forced
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.slicing import boundary_outputs, cut

@@ -16,6 +16,7 @@ from bisect_nn.core.sample import Recipe, Sample
 from bisect_nn.core.store import LazyValue
 from bisect_nn.core.tolerance import blank_among
 from bisect_nn.graph import walk, weights
+from bisect_nn.graph.arms import label_of
 from bisect_nn.graph.bodies import bodies
 from bisect_nn.graph.generate import generate_by
 from bisect_nn.graph.index import Graph
@@ -39,23 +40,23 @@ def telling_samples(
     chooser = _Chooser(graph, runner, sides)
     better = [chooser.responsive(chooser.accepted(sample)) if sample.recipe else sample for sample in samples]
     better[0], more, missed = chooser.for_other_branches(better)
-    return better, more, _notes_on(missed)
+    return better, more, notes_on(missed)
 
 
 def into_other_branches(
     graph: Graph, samples: Sequence[Sample], runner: Runner, sides: Sequence[Spec]
-) -> tuple[list[Sample], list[str]]:
-    """For samples that agree: the first with the user's own values changed too, and notes on what is still untested."""
+) -> tuple[list[Sample], list[Branch]]:
+    """For samples that agree: the first with the user's own values changed too, and the branches that none takes."""
     first = samples[0]
     shapes = {name: value.shape for name, value in first.feeds.items() if isinstance(value, np.ndarray)}
     changeable = replace(first, recipe=Recipe(tuple(shapes), shapes, (), 0))
     chooser = _Chooser(graph, runner, sides, regenerates=False)
     _, more, missed = chooser.for_other_branches([changeable, *samples[1:]])
     note = "The given inputs agree. They were changed to run another branch of an If."
-    return [replace(each, recipe=None, notes=(*each.notes, note)) for each in more], _notes_on(missed)
+    return [replace(each, recipe=None, notes=(*each.notes, note)) for each in more], missed
 
 
-def _notes_on(missed: Sequence[Branch]) -> list[str]:
+def notes_on(missed: Sequence[Branch]) -> list[str]:
     not_run = listing((f"{branch} of If {label}" for label, branch in missed), most=4)
     return [f"Not run, so not tested: {not_run}. Give --inputs that lead there."] if missed else []
 
@@ -144,7 +145,7 @@ def _compared_with(graph: Graph, name: str) -> list[int | float]:
 
 def all_branches(graph: Graph) -> list[Branch]:
     ifs = (node for node in graph.unfolded(graph.nodes) if node.op_type == "If")
-    return list(dict.fromkeys((_label(node), name) for node in ifs for name in ("then_branch", "else_branch")))
+    return list(dict.fromkeys((label_of(node), name) for node in ifs for name in ("then_branch", "else_branch")))
 
 
 def if_holders(graph: Graph) -> list[int]:
@@ -166,7 +167,7 @@ def branches_taken(graph: Graph, feeds: Mapping[str, LazyValue], runner: Runner,
             most = MOST_ITERATIONS if node.op_type in ("Loop", "Scan") else 1
             for inner, own in itertools.islice(bodies(graph, index, values, step), most):
                 if node.op_type == "If":
-                    taken.add((_label(node), inner.inside[-1].rpartition(": ")[2]))
+                    taken.add((label_of(node), inner.inside[-1].rpartition(": ")[2]))
                 if is_nested:
                     taken |= branches_taken(inner, own, runner, believed)
     return taken
@@ -174,7 +175,3 @@ def branches_taken(graph: Graph, feeds: Mapping[str, LazyValue], runner: Runner,
 
 def _holds_if(graph: Graph, nodes: Iterable[onnx.NodeProto]) -> bool:
     return any(node.op_type == "If" for node in graph.unfolded(nodes))
-
-
-def _label(node: onnx.NodeProto) -> str:
-    return node.name or node.output[0]

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import random
 import re
 import sys
@@ -9,8 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
+from itertools import takewhile
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -176,26 +180,41 @@ def _axes(declared: Any) -> Iterator[OpenAxis]:
 
 
 def load(file: Path, function: str) -> Example:
-    """Imports the file as `python FILE` would find its neighbours, but not as `__main__`."""
+    """Imports the file, as a part of its package if it has one. It finds its neighbours and the current folder."""
     for seed in random.seed, np.random.seed, torch.manual_seed:  # so random weights are the same in every process
         seed(0)
-    sys.path.insert(0, str(file.absolute().parent))
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), file.absolute().parents))
+    # Within a package, a neighbour such as its own types.py must not hide a library.
+    sys.path.insert(0, str(packages[-1].parent if packages else file.absolute().parent))
+    sys.path += [str(file.absolute().parent), os.getcwd()]
     sys.argv, sys.dont_write_bytecode = [str(file)], True
-    name = file.stem if file.stem not in sys.modules else "_users_model"
-    spec = spec_from_file_location(name, file.absolute())
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = module = module_from_spec(spec)
     with users_errors(f"{file} raised an error"):
-        spec.loader.exec_module(module)
+        module = _imported(file.absolute(), ".".join(folder.name for folder in reversed(packages)))
     sys.dont_write_bytecode = False
     if not callable(build := getattr(module, function, None)):
-        own = [key for key, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == name]
+        own = [
+            key
+            for key, value in vars(module).items()
+            if inspect.isfunction(value) and value.__module__ == module.__name__
+        ]
         raise UsageError(f"{file} has no function {function!r}. Its functions are {listing(own)}.")
     with users_errors(f"{file}:{function} raised an error"):
         built = build()
     if not isinstance(built, tuple | list) or len(built) not in (2, 3):
         raise UsageError(f"{file}:{function} returned {type(built).__name__}. {_RETURN}")
     return Example.of(*built)
+
+
+def _imported(file: Path, package: str) -> ModuleType:
+    if package and all(part.isidentifier() for part in (*package.split("."), file.stem)):
+        found = import_module(f"{package}.{file.stem}".removesuffix(".__init__"))
+        if os.path.samefile(found.__file__ or "", file):
+            return found
+    spec = spec_from_file_location(file.stem if file.stem not in sys.modules else "_users_model", file)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @contextmanager

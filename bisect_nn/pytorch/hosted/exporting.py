@@ -1,10 +1,9 @@
 """The calls that export a module just as the user does, and that run what the exporter captured."""
 
-import sys
 import tempfile
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -24,11 +23,13 @@ from bisect_nn.core.results import CodeLine, Failure
 from bisect_nn.core.side import Results
 from bisect_nn.core.store import Values, fetch_tensor
 from bisect_nn.core.trace import Trace
+from bisect_nn.core.watch import Bound
 from bisect_nn.pytorch.hosted import captured
 from bisect_nn.pytorch.hosted.arrays import to_array, to_tensor
+from bisect_nn.pytorch.hosted.assumed import bounds_of, noting_fixed_sizes, noting_warnings
 from bisect_nn.pytorch.hosted.decompositions import decomposing, table_for
 from bisect_nn.pytorch.hosted.example import Example
-from bisect_nn.pytorch.hosted.lines import failure_of, is_users, line_of_stack
+from bisect_nn.pytorch.hosted.lines import failure_of, is_users
 from bisect_nn.pytorch.hosted.loaded import Loaded
 from bisect_nn.pytorch.messages import OWN_OPTIONS, Exported, Feeds, Subject
 
@@ -43,7 +44,7 @@ class Capture:
 
     read: Callable[[], captured.Captured] | None = None
     fixed_sizes: list[tuple[int, CodeLine]] = field(default_factory=list)  # left open at first, and fixed by this line
-    program: torch.export.ExportedProgram | None = None  # for a compiler that needs no ONNX
+    program: torch.export.ExportedProgram | None = None
 
 
 def to_onnx(loaded: Loaded, subject: Subject) -> Exported | Failure:
@@ -51,16 +52,19 @@ def to_onnx(loaded: Loaded, subject: Subject) -> Exported | Failure:
     try:
         with (
             loaded.using(subject) as example,
-            _noting_fixed_sizes(loaded.names, example.options["dynamo"]) as capture.fixed_sizes,
+            noting_fixed_sizes(loaded.names, example.options["dynamo"]) as capture.fixed_sizes,
+            noting_warnings() as warned,
         ):
-            read, inputs = _export(example, file)
+            read, inputs, capture.program = _export(example, file)
     except ModuleNotFoundError as error:
         raise UsageError(f"The exporter needs {error.name}. Install it beside PyTorch.") from None
     except Exception as error:
         traceback.print_exc()
         return failure_of(error, "export", loaded.names)
     capture.read = cache(read)
-    return Exported(file, tuple(k if isinstance(k, int) else loaded.write([("", k)])[""] for k in inputs))
+    return Exported(
+        file, tuple(k if isinstance(k, int) else loaded.write([("", k)])[""] for k in inputs), frozenset(warned)
+    )
 
 
 def to_program(loaded: Loaded, subject: Subject) -> Failure | None:
@@ -68,7 +72,7 @@ def to_program(loaded: Loaded, subject: Subject) -> Failure | None:
     capture = loaded.kept("capture", subject, Capture)
     try:
         if capture.program is None:
-            with loaded.using(subject) as example, _noting_fixed_sizes(loaded.names) as capture.fixed_sizes:
+            with loaded.using(subject) as example, noting_fixed_sizes(loaded.names) as capture.fixed_sizes:
                 capture.program = _program_of(example)
             capture.read = cache(partial(captured.of_exported_program, capture.program))
     except Exception as error:
@@ -79,6 +83,12 @@ def to_program(loaded: Loaded, subject: Subject) -> Failure | None:
 
 def fixed_sizes(loaded: Loaded, subject: Subject) -> list[tuple[int, CodeLine]]:
     return loaded.kept("capture", subject, Capture).fixed_sizes
+
+
+def bounds(loaded: Loaded, subject: Subject, names: Sequence[str]) -> list[Bound] | None:
+    """`names` are those of the module's inputs. Tracing says nothing of sizes."""
+    program = loaded.kept("capture", subject, Capture).program
+    return program and bounds_of(program, names)
 
 
 def captured_trace(loaded: Loaded, subject: Subject) -> Trace | Failure:
@@ -112,7 +122,7 @@ def optimise(loaded: Loaded, file: Path, without: Sequence[str]) -> Path | Failu
             program.optimize()
     except Exception as error:
         return failure_of(error, "export")
-    program.save(optimised)
+    program.save(optimised, external_data=True)
     return optimised
 
 
@@ -128,7 +138,7 @@ def _captured(loaded: Loaded, subject: Subject) -> captured.Captured:
     return capture.read()
 
 
-def _export(example: Example, file: Path) -> tuple[Callable[[], captured.Captured], Inputs]:
+def _export(example: Example, file: Path) -> tuple[Callable[[], captured.Captured], Inputs, Any]:
     """The exporter gets the user's own objects: it goes by their identity, their strides and their order."""
     options = dict(example.options)
     is_stock = not options.get("custom_translation_table")
@@ -145,15 +155,16 @@ def _export(example: Example, file: Path) -> tuple[Callable[[], captured.Capture
             numbers[id(tensor)].append(k)
         program = torch.onnx.export(*example.exported, str(file), **options)
     if program is not None:
-        return partial(captured.of_exported_program, program.exported_program), _inputs_of(program, leaves)
+        exported = program.exported_program
+        return partial(captured.of_exported_program, exported), _inputs_of(program, leaves), exported
     if not traces:  # a ScriptModule is not traced
-        return _nothing_captured, list(range(len(example.tensors)))
+        return _nothing_captured, list(range(len(example.tensors))), None
     graph, flat = traces[0]
     sources: Inputs = [numbers[id(tensor)].pop(0) if numbers[id(tensor)] else to_array(tensor) for tensor in flat]
     positions = [at for _, at in sorted((k, at) for at, k in enumerate(sources) if isinstance(k, int))]
     state = list(torch.jit._unique_state_dict(example.module).values())
     read = [source for source, value in zip(sources, graph.inputs(), strict=False) if value.uses()]
-    return partial(captured.of_trace, graph, [*flat, *state], positions), read
+    return partial(captured.of_trace, graph, [*flat, *state], positions), read, None
 
 
 def _inputs_of(program: Any, leaves: Sequence[Any]) -> Inputs:
@@ -195,26 +206,6 @@ def _tracing_into_helpers() -> AbstractContextManager[object]:
         return StackSummary.from_list([each for each in inside if each.name == "forward" or is_users(each.filename)])
 
     return patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", with_the_users, create=True)
-
-
-@contextmanager
-def _noting_fixed_sizes(names: Mapping[int, str], is_symbolic: bool = True) -> Iterator[list[tuple[int, CodeLine]]]:
-    """`names` has the name of each module under its `id`. Tracing has no symbolic sizes, and so notes nothing."""
-    fixed: list[tuple[int, CodeLine]] = []
-    if not is_symbolic:
-        yield fixed
-        return
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    set_replacement = ShapeEnv._set_replacement
-
-    def noting(shapes: Any, symbol: Any, value: Any, *rest: Any, **options: Any) -> Any:
-        if value.is_Integer and (line := line_of_stack(sys._getframe(), None, names)).line:
-            fixed.append((int(value), line))
-        return set_replacement(shapes, symbol, value, *rest, **options)
-
-    with patch.object(ShapeEnv, "_set_replacement", noting):
-        yield fixed
 
 
 @contextmanager

@@ -7,6 +7,8 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from dis import opname
+from functools import cache
 from types import FrameType
 
 import torch
@@ -16,11 +18,13 @@ from bisect_nn.core.errors import without_local_paths
 from bisect_nn.core.results import CodeLine, Failure
 
 _OURS = os.path.dirname(bisect_nn.__file__) + os.sep
-_HOSTED = os.path.join(os.path.dirname(__file__), "")
+# These call the module. What lies above them is the program that called bisect-nn.
+_CALLERS = tuple(os.path.join(os.path.dirname(__file__), name) for name in ("running.py", "exporting.py"))
 _LIBRARIES = re.compile(r"[/\\](torch|onnxscript|onnx_ir|sympy|numpy)[/\\]|^<")
 _STANDARD = sysconfig.get_path("stdlib")
 
 
+@cache
 def is_users(file: str) -> bool:
     is_installed = "-packages" in file
     if file.startswith((_OURS, os.path.dirname(torch.__file__) + os.sep, "<")):
@@ -43,10 +47,31 @@ def line_of_stack(frame: FrameType | None, op: str | None, names: Mapping[int, s
     stack = []
     while frame is not None and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
-    while frame is not None and not frame.f_code.co_filename.startswith(_HOSTED):
+    while frame is not None and not frame.f_code.co_filename.endswith(_CALLERS):
         stack.append((frame, frame.f_lineno))
         frame = frame.f_back
     return _line_of_frames(stack, op, names)
+
+
+def users_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame of the user's code, below the call that was made from here."""
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        if frame.f_code.co_filename.endswith(_CALLERS):
+            return None
+        frame = frame.f_back
+    return frame
+
+
+def is_raised_on_purpose(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` made it, in the user's code or in `torch._check` and its like."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None:
+        return False
+    code = last.tb_frame.f_code
+    is_check = is_users(code.co_filename) or code.co_name.startswith(("_check", "_assert"))
+    return is_check and opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _line_of_frames(stack: list[tuple[FrameType, int]], op: str | None, names: Mapping[int, str]) -> CodeLine:
@@ -67,6 +92,11 @@ def failure_of(error: BaseException, stage: str, names: Mapping[int, str] | None
         stack = list(traceback.walk_tb(each.__traceback__))[::-1]
         if any(is_users(frame.f_code.co_filename) for frame, _ in stack):
             return replace(failure, where=_line_of_frames(stack, None, names or {}))
+    # A step behind the capture quotes the node that it was at, with the frames that made it.
+    node = re.search(r"target=torch\.ops\.([\w.]+)\].*Original traceback:", text)
+    frames = [(file, int(number)) for file, number in re.findall(r'File "([^"]+)", line (\d+)', text)]
+    if names and node and (line := line_among(reversed(frames), node[1], "")).line:
+        return replace(failure, message=failure.message.partition(" While executing")[0], where=line)
     return failure
 
 

@@ -12,7 +12,6 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bisect_nn.core.side import Assumption
 from bisect_nn.core.trace import Op, Trace
 from bisect_nn.pytorch.hosted.arrays import tensors_of
 from bisect_nn.pytorch.hosted.lines import line_of_stack
@@ -21,9 +20,6 @@ from bisect_nn.search.rounding import SWAY
 # Where a tensor lives is no part of what an operator computes.
 _PLACEMENT = ("device", "pin_memory", "layout", "generator")
 _AS_WRITTEN = {"aten.is_nonzero.default": "if {}: pass"}
-_TESTS = tuple(
-    getattr(torch.ops.aten, name).default for name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose")
-)
 # PyTorch does not say which of several equal values these take.
 _BREAKS_TIES = re.compile(r".*aten\.(topk|kthvalue|median|mode|sort|argsort)\.(?!.*stable=True)")
 # These only move or pick values, and so round nothing.
@@ -80,7 +76,7 @@ class Recorder(TorchDispatchMode):
             *map(self._literal, args),
             *(f"{k}={self._literal(v)}" for k, v in kwargs.items() if k not in _PLACEMENT),
         ]
-        changed = _written_into(function, args, kwargs)
+        changed = written_into(function, args, kwargs)
         changes = tuple(map(self._read, changed))
         may_draw = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
         state = torch.get_rng_state() if may_draw else None
@@ -89,7 +85,7 @@ class Recorder(TorchDispatchMode):
         if not changed and any(result is tensor for tensor in read):
             return result
         op = str(function)
-        is_view = any(_memory(a) == _memory(b) for a in made for b in read)
+        is_view = any(memory_of(a) == memory_of(b) for a in made for b in read)
         if self._alter:
             label = "" if is_view and not changed else op
             new = {id(each): self._alter(f"t{self._count + k}", each, label) for k, each in enumerate(made)}
@@ -112,14 +108,14 @@ class Recorder(TorchDispatchMode):
             changes=changes,
         )
         self._ops.append(operation)
-        self._last_write |= {_memory(tensor): operation for tensor in changed}
+        self._last_write |= {memory_of(tensor): operation for tensor in changed}
         for tensor, name in zip(made, writes, strict=True):
-            self._names[tensor] = name, self._last_write.get(_memory(tensor))
+            self._names[tensor] = name, self._last_write.get(memory_of(tensor))
         return result
 
     def _name(self, tensor: torch.Tensor, prefix: str) -> str:
         name, self._count = f"{prefix}{self._count}", self._count + 1
-        self._names[tensor] = name, self._last_write.get(_memory(tensor))
+        self._names[tensor] = name, self._last_write.get(memory_of(tensor))
         self._keep(name, tensor)
         return name
 
@@ -127,7 +123,7 @@ class Recorder(TorchDispatchMode):
         if tensor not in self._names:
             self._weights[self._name(tensor, "w")] = self._state.get(id(tensor), "")
         name, seen = self._names[tensor]
-        write = self._last_write.get(_memory(tensor))
+        write = self._last_write.get(memory_of(tensor))
         if write is None or write is seen:
             return name
         # It was written into through another view, and so holds a new value.
@@ -152,12 +148,14 @@ def _listed(result: Any) -> Sequence[Any]:
     return result if isinstance(result, list | tuple) else [result]
 
 
-def _memory(tensor: torch.Tensor) -> int:
+def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-def _written_into(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    formals = function._schema.arguments if isinstance(function, torch._ops.OpOverload) else []
+def written_into(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    if not isinstance(function, torch._ops.OpOverload) or not function._schema.is_mutable:
+        return []
+    formals = function._schema.arguments
     given = dict(zip((formal.name for formal in formals), args, strict=False)) | dict(kwargs)
     return list(tensors_of([given.get(f.name) for f in formals if f.alias_info and f.alias_info.is_write]))
 
@@ -188,23 +186,7 @@ class WeightWrites(TorchDispatchMode):
         self.before: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if written := set(map(_memory, _written_into(function, args, kwargs or {}))):
-            self.before += [(each, each.detach().clone()) for each in self._unwritten if _memory(each) in written]
-            self._unwritten = [each for each in self._unwritten if _memory(each) not in written]
+        if written := set(map(memory_of, written_into(function, args, kwargs or {}))):
+            self.before += [(each, each.detach().clone()) for each in self._unwritten if memory_of(each) in written]
+            self._unwritten = [each for each in self._unwritten if memory_of(each) not in written]
         return function(*args, **(kwargs or {}))
-
-
-class Decisions(TorchDispatchMode):
-    """Notes each truth value that Python takes from a tensor, as an `if` does."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.taken: list[Assumption] = []
-
-    def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, bool) and function in _TESTS:
-            self.taken.append(Assumption(line_of_stack(sys._getframe(), None, {}), result))
-        return result

@@ -8,23 +8,29 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from bisect_nn.core import store
 from bisect_nn.core.errors import UsageError
 from bisect_nn.core.results import Failure
-from bisect_nn.core.side import Assumption, Outputs
+from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import Values
 from bisect_nn.core.trace import Trace
+from bisect_nn.core.watch import Forced, WatchedRun
 from bisect_nn.pytorch.hosted.arrays import tensors_of, to_array, to_tensor_like
 from bisect_nn.pytorch.hosted.example import users_errors
 from bisect_nn.pytorch.hosted.exporting import reusing_translations
-from bisect_nn.pytorch.hosted.lines import failure_of
+from bisect_nn.pytorch.hosted.lines import failure_of, is_raised_on_purpose
 from bisect_nn.pytorch.hosted.loaded import Loaded
-from bisect_nn.pytorch.hosted.recorder import Alter, Decisions, Recorder, rounding_differently
+from bisect_nn.pytorch.hosted.recorder import Alter, Recorder, rounding_differently
+from bisect_nn.pytorch.hosted.state import Snapshot
+from bisect_nn.pytorch.hosted.watching import Watcher, forcing
 from bisect_nn.pytorch.messages import FOR_EXCERPTS, Description, Feeds, Subject
 from bisect_nn.pytorch.script import Ran, run_here
+
+_WITH_A_FAST_PATH = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)
 
 
 def describe(loaded: Loaded) -> Description:
@@ -44,6 +50,7 @@ def describe(loaded: Loaded) -> Description:
         any(module.training for module in example.module.modules() if not isinstance(module, torch.fx.GraphModule)),
         sum(weight.numel() for weight in example.module.parameters()),
         example.options.get("dynamic_shapes") is not None,
+        next((name for name, each in example.module.named_modules() if isinstance(each, _WITH_A_FAST_PATH)), None),
     )
 
 
@@ -79,12 +86,34 @@ def rerun(loaded: Loaded, subject: Subject, feeds: Feeds, put: Values, wanted: l
     return found if isinstance(found, Failure) else replace(found, ops=())
 
 
-def assumptions(loaded: Loaded, subject: Subject, feeds: Feeds) -> list[Assumption]:
-    decisions = Decisions()
-    # It may refuse these values, behind a test of them.
-    with contextlib.suppress(Exception), _ready(loaded, subject, feeds) as (_, _, call), decisions:
-        call()
-    return list(dict.fromkeys(decisions.taken))
+def watch(loaded: Loaded, subject: Subject, feeds: Feeds, forced: Forced | None) -> WatchedRun:
+    watcher = Watcher(loaded.names, forcing(forced) if forced else None)
+    try:
+        with _ready(loaded, subject, feeds) as (module, inputs, call):
+            before = Snapshot([module], set(map(id, loaded.example.plain_weights)))
+            found = watcher.run(dict(zip(feeds.values, inputs, strict=True)), call)[1]
+            return replace(found, changes_state=before.restore())
+    except Exception as error:
+        return WatchedRun(tuple(watcher.readings), fails=True, refuses=is_raised_on_purpose(error))
+
+
+def forced(loaded: Loaded, subject: Subject, feeds: Feeds, how: Forced) -> Outputs | Failure:
+    return _outputs_under(Watcher(loaded.names, forcing(how)), loaded, subject, feeds)
+
+
+def replay(loaded: Loaded, subject: Subject, feeds: Feeds, example: Feeds, places: list[str]) -> Outputs | Failure:
+    _outputs_under(first := Watcher(loaded.names), loaded, subject, example)
+    later = Watcher(loaded.names, lambda place, k, own: first.taken.get((place, k), own) if place in places else own)
+    return _outputs_under(later, loaded, subject, feeds)
+
+
+def _outputs_under(watcher: Watcher, loaded: Loaded, subject: Subject, feeds: Feeds) -> Outputs | Failure:
+    try:
+        with _ready(loaded, subject, feeds) as (_, inputs, call):
+            results = watcher.run(dict(zip(feeds.values, inputs, strict=True)), call)[0]
+            return loaded.write((f"output {k}", each) for k, each in enumerate(results))
+    except Exception as error:
+        return failure_of(error, "run", loaded.names)
 
 
 def script(_: Loaded, path: Path) -> Ran:
@@ -98,7 +127,7 @@ def _ready(
     loaded: Loaded, subject: Subject, feeds: Feeds, in_float64: bool = False
 ) -> Iterator[tuple[torch.nn.Module, list[torch.Tensor], Callable[[], Any]]]:
     """Makes the earlier calls, and gives the module, the inputs of the last call, and that call."""
-    with loaded.using(subject) as example, torch.no_grad():
+    with loaded.using(subject) as example, torch.no_grad(), _as_exporters_see_it(subject.has_fast_path):
         module = subject.variant.prepare(example.module.double() if in_float64 else example.module)
         for k, values in enumerate((*feeds.earlier, feeds.values)):
             inputs = [x.double() if in_float64 and x.is_floating_point() else x for x in example.tensors_from(values)]
@@ -107,6 +136,22 @@ def _ready(
                 with torch.random.fork_rng(devices=[]):
                     module(*args, **kwargs)
         yield example.module, inputs, lambda: module(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _as_exporters_see_it(has_fast_path: bool) -> Iterator[None]:
+    """No export takes the Transformer's fast path. `torch.cond` would compile its arms, and so hide them."""
+
+    def branch(test: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+        return (true_fn if test else false_fn)(*operands)
+
+    is_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(is_enabled and has_fast_path)
+    try:
+        with patch.object(torch, "cond", branch):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(is_enabled)
 
 
 def _recorded(

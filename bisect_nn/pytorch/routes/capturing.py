@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,7 +12,8 @@ from bisect_nn.core.side import Excerpt, Side, mismatch_of
 from bisect_nn.core.store import TENSOR, tensors_in
 from bisect_nn.core.tolerance import Tolerance, is_float
 from bisect_nn.core.trace import Trace
-from bisect_nn.pytorch.host import exporting
+from bisect_nn.core.watch import Bound, Reading
+from bisect_nn.pytorch.host import NO_LIMIT, exporting
 from bisect_nn.pytorch.routes.base import ModuleRoute
 from bisect_nn.pytorch.sides import CapturedSide, ModuleSide
 from bisect_nn.search.pairing import Gap, GapSearch
@@ -68,6 +69,17 @@ CAPTURE = Stage("capture", _captured, describe=describe_capture)
 class CapturingRoute(ModuleRoute):
     noun = "the export"
 
+    @property
+    def example(self) -> Sample:
+        return self.a.example
+
+    def may_freeze(self, reading: Reading) -> bool:
+        """`torch.export` keeps a value as a tensor, or fails."""
+        return not reading.inputs
+
+    def bounds(self) -> Sequence[Bound] | None:
+        return self.a.host.call(NO_LIMIT, exporting.bounds, self.a.subject, list(self.example.feeds))
+
     def with_open_dims(self, excerpt: Excerpt) -> Excerpt | None:
         return _with_open_dims(excerpt, *self._at_two_sizes) if self._at_two_sizes else None
 
@@ -91,7 +103,47 @@ class CapturingRoute(ModuleRoute):
         )
 
     def explain_failure(self, failure: Failure, sample: Sample) -> Culprit | None:
-        """Finds a dim that came out fixed. The exporter says so only at the end, far from the line that fixed it."""
+        return self._fixed_dim(failure, sample) or _unknown_object(failure)
+
+    def explain_last(self, gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None:
+        """The exporter may work out a size from the example after it has captured the module."""
+        example, sample = self.example, search.sample
+        shapes = [[tensors_in(value)[0].shape for value in each.feeds.values()] for each in (example, sample)]
+        if shapes[0] == shapes[1] or mismatch_of(self.a.outputs(example), self.paired.outputs(example), Tolerance()):
+            return None
+        advice = (
+            "Use the other exporter, or write this line with operators that keep its sizes open. If it does not have "
+            "to vary, declare the dim fixed."
+        )
+        found = Culprit.at(
+            "capture", search.a.first_line(gap.ops_a), "The export froze a size in this line", mismatch, advice
+        )
+        return found.saying(notes=("It is right at the example's sizes, and when it is exported at these.",))
+
+    def beside_agreement(self, sample: Sample, tolerance: Tolerance) -> Culprit | None:
+        if (name := self.a.description.fast_module) is None or sample.earlier:
+            return None
+        fast = self.a.changed(has_fast_path=True).outputs(sample)
+        # The fast path rounds in its own way too.
+        if isinstance(fast, Failure) or not (
+            mismatch := mismatch_of(fast, self.b.outputs(sample), tolerance.times(10))
+        ):
+            return None
+        inside = (
+            op.where for op in self.a.trace(sample).ops if f"{op.where.module}.".startswith(f"{name}.") or not name
+        )
+        return Culprit.at(
+            "mode",
+            replace(next(inside, NO_LINE), op=None, module=name),
+            "PyTorch's fast path for Transformers gives other outputs, and no export takes it",
+            mismatch,
+            "Compare after torch.backends.mha.set_fastpath_enabled(False). That path is for eval mode under no_grad. "
+            "It sets padded positions to 0, so mask those in the module if your program reads them.",
+            "With the fast path off, the module and the export agree.",
+        )
+
+    def _fixed_dim(self, failure: Failure, sample: Sample) -> Culprit | None:
+        """The exporter says that a dim came out fixed only at the end, far from the line that fixed it."""
         said = re.search(r"(?:static shape of|specialized it to be a constant) \(?(\d+)", failure.message)
         frozen = {"a dim": int(said[1])} if said and failure.stage == "export" else self._frozen_in(sample)
         fixed = self.a.host.call(self.a.host.timeout, exporting.fixed_sizes, self.a.subject) if frozen else ()
@@ -123,6 +175,20 @@ class CapturingRoute(ModuleRoute):
         sizer = Sizer(example, self.open_dims(example), lambda each: not isinstance(self.a.outputs(each), Failure))
         other = next(sizer.samples(1), None)
         return (self.a.trace(example), self.a.trace(other)) if other else None
+
+
+def _unknown_object(failure: Failure) -> Culprit | None:
+    said = re.search(r"Found <class '([\w.]+)'> in (output)|unsupported type: (\w+)", failure.message)
+    if not said or failure.stage != "export":
+        return None
+    kind = (said[1] or said[3]).rpartition(".")[2]
+    advice = (
+        "Export a wrapper whose forward takes and returns only tensors. For a cache, return each layer's keys and "
+        "values, as in `out.logits, *(t for layer in out.past_key_values.layers for t in (layer.keys, layer.values))`. "
+        "If you need no cache, pass use_cache=False."
+    )
+    title = f"The module {'returns' if said[2] else 'takes or returns'} a {kind}, and an export can hold only tensors"
+    return Culprit.at("capture", NO_LINE, title, Mismatch(failure.kind, "b", failure=failure), advice)
 
 
 def _differing_lines(training: Trace, calm: Trace) -> Iterator[CodeLine]:

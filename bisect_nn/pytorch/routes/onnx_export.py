@@ -1,7 +1,7 @@
 """From a module through `torch.onnx.export` to a runtime."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,21 +15,30 @@ from bisect_nn.backends.spec import REFERENCE, Spec
 from bisect_nn.core.files import require_content
 from bisect_nn.core.results import CodeLine, Failure, Mismatch
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.side import Excerpt, Side
+from bisect_nn.core.side import Excerpt, Side, mismatch_of
+from bisect_nn.core.tolerance import Tolerance, compare
+from bisect_nn.core.watch import Bound, Forced, Reading
+from bisect_nn.graph.arms import arms_in, forced
 from bisect_nn.graph.generate import dims_of
+from bisect_nn.graph.index import Graph
 from bisect_nn.onnx_search.graph_side import GraphSide
 from bisect_nn.onnx_search.probe.recording import Believed
 from bisect_nn.pytorch.host import NO_LIMIT, exporting
 from bisect_nn.pytorch.messages import Exported
 from bisect_nn.pytorch.routes.capturing import CAPTURE, CapturingRoute, module_of
+from bisect_nn.pytorch.routes.given_file import HOLDER, NEW_WEIGHTS, other_code, partly_other_weights, quantised
 from bisect_nn.pytorch.routes.onnx_file import OnnxFile
-from bisect_nn.pytorch.routes.onnx_runtime import search_the_file
+from bisect_nn.pytorch.routes.onnx_runtime import search_the_file, stale_annotations
 from bisect_nn.pytorch.sides import Broken, ModuleSide
 from bisect_nn.run import Run
 from bisect_nn.search.method import RouteSearch
 from bisect_nn.search.pairing import Gap, GapSearch
 from bisect_nn.search.stages import Culprit, Stage, Switches
+from bisect_nn.search.twins import fitted
 from bisect_nn.search.weights import other_weights
+
+MOST_ARMS = 16
+_UNSUPPORTED = re.compile(r"(?:operator '?(?=.*not supported)|No ONNX function found for .*?op=')(\w+)(?:::|\.)(\w+)")
 
 
 def unoptimising(a: ModuleSide) -> dict[str, bool]:
@@ -128,6 +137,20 @@ class OnnxExport(CapturingRoute):
         # A quick compile is not worth its memory beside the module.
         return GraphSide(file.graph, spec, self.run.runner, ends, file.feeds, name, stays_compiled=spec.backend.slow)
 
+    def may_freeze(self, reading: Reading) -> bool:
+        if isinstance(self.export, Failure) or not (self.file or not self.a.options["dynamo"]):
+            return super().may_freeze(reading)
+        return bool(self.file) or reading.where.position in self.export.exported.warned
+
+    def bounds(self) -> Sequence[Bound] | None:
+        return None if self.file else super().bounds()
+
+    def ignored_inputs(self) -> Collection[str]:
+        if isinstance(self.export, Failure):
+            return ()
+        used = {*self.export.graph.consumers, *self.export.graph.outputs}
+        return [own for own in self.example.feeds if self.names_in_file.get(own) not in used]
+
     def explain_gap(self, gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None:
         def folded() -> list:
             excerpt = self.a.excerpt(search.a, search.a.leading_to(search.a.producer[gap.right], gap.ops_a))
@@ -135,19 +158,60 @@ class OnnxExport(CapturingRoute):
             graph = side.graph.as_trace() if isinstance(side, GraphSide) else None
             return [*side.weights(graph, graph.operators).values()] if graph else []
 
-        advice = "Load the checkpoint that the file was exported from, or export the module again."
-        return other_weights(gap, search, mismatch, "The file holds", advice, folded) if self.file else None
+        if not self.file:
+            return None
+        return quantised(gap, search, mismatch) or other_weights(gap, search, mismatch, HOLDER, NEW_WEIGHTS, folded)
+
+    def explain_last(self, gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None:
+        assert isinstance(search.side, GraphSide)
+        line, right = search.a.first_line(gap.ops_a), search.a.values[gap.right]
+        got = (
+            replace(search.side, spec=REFERENCE)
+            .rerun(search.sample, search.b, gap.ops_b, gap.values, {})
+            .get(gap.wrong)
+        )
+        if got is not None and not isinstance(got, Failure) and not compare("", right, fitted(got, right), Tolerance()):
+            return Culprit.at(self.stages[-1], line, "", mismatch, "")  # the runtime's own search will say what it is
+        if found := super().explain_last(gap, search, mismatch):
+            return found
+        if self.file:
+            return other_code(gap, search, mismatch)
+        plain = self._translated(self.believed, self.a)
+        is_optimisers = not mismatch_of(self.a.outputs(search.sample), plain.outputs(search.sample), search.tolerance)
+        stage = self.stages[2 if is_optimisers else 1]
+        title = f"{stage.side_of(self.a).name} gives a wrong result for {line.op}, but only within the whole module"
+        return Culprit.at(stage.name, line, title, mismatch, stage.advice)
+
+    def explain_whole(self, search: RouteSearch, sample: Sample, mismatch: Mismatch) -> Culprit | None:
+        return stale_annotations(self, search, sample, mismatch)
+
+    def has_other_arm(self, sample: Sample, test: Reading) -> bool | None:
+        """A `torch.cond`, or an `if` in a scripted function, becomes an If."""
+        side = self.b
+        if not isinstance(side, GraphSide) or not (arms := list(arms_in(side.graph, side.graph.nodes))):
+            return None
+        expected = self.a.forced(sample, Forced(test.place))
+        graphs = (Graph(forced(side.graph.model, arm.route), side.graph.folder) for arm in arms[:MOST_ARMS])
+        sides = (replace(side, graph=graph, stays_compiled=False) for graph in graphs)
+        if any(not mismatch_of(expected, each.outputs(sample), Tolerance()) for each in sides):
+            return True
+        return None if self.may_freeze(test) else False
 
     def after_agreement(self, search: RouteSearch, sample: Sample) -> None:
-        super().after_agreement(search, sample)
-        if self.open_dims(sample) and self.spec.symbolic:
+        if self.file and (found := partly_other_weights(self.a.trace(sample), self.b)):
+            search.found.culprits.append(found)
+            search.found.symptom = found.finding.mismatch
+        elif self.open_dims(sample) and self.spec.symbolic:
             search_the_file(self, search, sample, None)
 
     def verb_for(self, failure: Failure) -> str:
         return "fails on" if failure.stage == "export" else "writes ONNX that does not run for"
 
+    def is_unsupported(self, failure: Failure) -> bool:
+        return bool(_UNSUPPORTED.search(failure.message))
+
     def is_refused(self, line: CodeLine, failure: Failure) -> bool:
-        said = re.search(r"operator '?(\w+)::(\w+)'? .*not supported", failure.message)
+        said = _UNSUPPORTED.search(failure.message)
         return said is not None and f"{line.op}.".startswith(f"{said[1]}.{said[2]}.")
 
     def most_sizes(self) -> int:

@@ -1,5 +1,6 @@
 """The last stage of an export: the search between two runtimes in the file, with the user's line for each finding."""
 
+import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import TYPE_CHECKING
 
 from bisect_nn.backends.spec import REFERENCE
 from bisect_nn.core.errors import Stuck
-from bisect_nn.core.results import NO_LINE, CodeLine, Failure, Finding, Unresolved
+from bisect_nn.core.results import NO_LINE, CodeLine, Failure, Finding, Mismatch, Unresolved
 from bisect_nn.core.sample import Sample
+from bisect_nn.graph import weights
 from bisect_nn.graph.index import Graph
+from bisect_nn.graph.slicing import whole
+from bisect_nn.onnx_search.diagnose.annotations import MENDED_COPY, find_stale
 from bisect_nn.onnx_search.method import find_faults
 from bisect_nn.onnx_search.session import GivenModel, Session
 from bisect_nn.search.method import RouteSearch
@@ -41,12 +45,17 @@ def search_the_file(route: "OnnxExport", search: RouteSearch, sample: Sample, mi
     session = session_on(route, sample)
     report = find_faults(session)
     if report.findings:
-        pairs = search.pair(sample, search.tolerance)
+        # An op that the believed side cannot run has no result there to be paired.
+        pairs = search.pair(sample, search.tolerance, side=replace(route.paired, spec=route.judge))  # type: ignore[type-var]
         while pairs.mismatch() and pairs.close_next():  # behind a fault of the export there are no twins yet
             pass
         for each in report.findings:
-            finding = replace(each, stage="runtime", pytorch=_line_of(each, session.graph, pairs), exported_from=())
-            found.culprits.append(Culprit(finding, folder=report.out / each.repro if each.repro else None))
+            line = _line_of(_first_node(each, session.graph), session.graph, pairs)
+            finding = replace(each, stage="runtime", pytorch=line, exported_from=())
+            if each.is_models_fault:
+                found.culprits.append(_of_annotations(route, session, finding))
+            else:
+                found.culprits.append(Culprit(finding, folder=report.out / each.repro if each.repro else None))
     found.noise, found.symptom = found.noise or report.noise, found.symptom or report.symptom
     found.harmless += report.harmless
     found.notes += report.notes
@@ -54,6 +63,32 @@ def search_the_file(route: "OnnxExport", search: RouteSearch, sample: Sample, mi
         raise Unfinished(replace(doubt, slice=doubt.slice and str(report.out / doubt.slice)))
     if misrun and not report.findings and route.spec.name == route.believed.name:
         raise Stuck(f"{route.spec.public} runs {misrun} wrongly, but the search in the file did not show it")
+
+
+def stale_annotations(route: "OnnxExport", search: RouteSearch, sample: Sample, mismatch: Mismatch) -> Culprit | None:
+    """For a file that even the believed side refuses, though it runs each part."""
+    session = session_on(route, sample)
+    pair = replace(session.pair, a=REFERENCE, b=route.believed)
+    if (stale := find_stale(pair.judge(whole(session.graph, session.sample.feeds)), pair)) is None:
+        return None
+    weights.save(stale.without.case.model, session.graph.folder, session.run.staging / MENDED_COPY)
+    line = _line_of(
+        session.graph.producer[next(iter(stale.wrong))], session.graph, search.pair(sample, search.tolerance)
+    )
+    return _of_annotations(
+        route, session, Culprit.at("translation", line, "", mismatch, "").saying(notes=(stale.sentence,)).finding
+    )
+
+
+def _of_annotations(route: "OnnxExport", session: Session, finding: Finding) -> Culprit:
+    for file in session.run.staging.glob(f"{MENDED_COPY}*"):
+        shutil.move(file, route.run.staging / file.name)
+    assert finding.pytorch is not None
+    title = "The file declares shapes for its tensors that hold only at the example's sizes"
+    advice = f"Remove those annotations (value_info), as in {MENDED_COPY} in the output folder, or run `bisect-nn fix`."
+    proof = "A runtime trusts them. Without them it runs the file as the module does."
+    found = Culprit.at("translation", finding.pytorch, title, finding.mismatch, advice, proof)
+    return found.saying(notes=finding.notes[:1], is_models_fault=True, dims=finding.dims)
 
 
 class Unfinished(Stuck):
@@ -64,10 +99,13 @@ class Unfinished(Stuck):
         self.doubt = doubt
 
 
-def _line_of(finding: Finding, graph: Graph, pairs: GapSearch) -> CodeLine:
+def _first_node(finding: Finding, graph: Graph) -> int | None:
+    node = finding.root or finding.nodes[0 if finding.is_models_fault else -1]
+    return next((graph.producer[name] for name in node.outputs if name in graph.producer), None)
+
+
+def _line_of(first: int | None, graph: Graph, pairs: GapSearch) -> CodeLine:
     """An operator may have become several nodes, and only the last of them has a twin."""
-    node = finding.root or finding.nodes[-1]
-    first = next((graph.producer[name] for name in node.outputs if name in graph.producer), None)
     for k in () if first is None else [first, *graph.descendants([first], graph.operators)]:
         twins = [twin for name in graph.writes[k] for twin in pairs.twins.get(name, ()) if twin in pairs.a.producer]
         if twins and not graph.static.issuperset(graph.writes[k]):

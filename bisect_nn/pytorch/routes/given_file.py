@@ -1,0 +1,73 @@
+"""How a finished file may differ from the module, though no exporter is at fault."""
+
+import re
+
+import numpy as np
+
+from bisect_nn.core.results import Mismatch
+from bisect_nn.core.side import Side
+from bisect_nn.core.store import fetch_tensor
+from bisect_nn.core.tolerance import Tolerance, compare, is_float
+from bisect_nn.core.trace import Trace
+from bisect_nn.graph import weights
+from bisect_nn.onnx_search.graph_side import GraphSide
+from bisect_nn.search.pairing import Gap, GapSearch
+from bisect_nn.search.stages import Culprit
+
+HOLDER = "The file holds"
+NEW_WEIGHTS = "Load the checkpoint that the file was exported from, or export the module again."
+MOST_NAMED = 8
+_QUANTISING = re.compile(r"(?i)quantize|integer|qlinear|nbits|^Q[A-Z]")
+_PLUMBING = ("Constant", "Identity", "Shape", "Unsqueeze", "Squeeze")
+
+
+def quantised(gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None:
+    if any("quant" in (search.a.line(k).op or "") for k in gap.ops_a):
+        return None
+    halves = [name for k in gap.ops_b for name in search.b.writes[k] if _bits(gap.values.get(name)) == 16]
+    is_halved = halves and _bits(search.a.values[gap.right]) > 16
+    if not (kinds := [kind for kind in _kinds(gap, search) if _QUANTISING.search(kind)]) and not is_halved:
+        return None
+    how = f"is quantised ({', '.join(kinds[:MOST_NAMED])})" if kinds else "computes in 16 bits"
+    advice = "Give the file from before it was converted. `bisect-nn precision` finds the nodes that need more bits."
+    return Culprit.at(
+        "weights", search.a.first_line(gap.ops_a), f"The file {how}, and the module is not", mismatch, advice
+    )
+
+
+def other_code(gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit:
+    line, kinds = search.a.first_line(gap.ops_a), ", ".join(_kinds(gap, search)[:MOST_NAMED])
+    advice = "The file was made from other code or settings, or was changed later. Export the module again."
+    found = Culprit.at("model", line, f"The file computes something else than {line.short_op}", mismatch, advice)
+    return found.saying(notes=(f"The file has {kinds} here. A new export of this line is right.",))
+
+
+def partly_other_weights(a: Trace, b: Side) -> Culprit | None:
+    """Finds a table that the file holds too but for some entries, which no input happened to read."""
+    if not isinstance(b, GraphSide):
+        return None
+    for name, label in a.weights.items():
+        readers = [a.line(k) for k in a.consumers.get(name, ())]
+        line = next((each for each in readers if re.match("embedding|index|gather", each.short_op)), None)
+        if not label or line is None or not is_float((own := fetch_tensor(a.values[name])).dtype):
+            continue
+        held = (each for each in b.graph.initializers.values() if tuple(each.dims) == own.shape)
+        arrays = (weights.to_array(each, b.graph.folder) for each in held)
+        # Entries that are equal to the last bit show that it is this table, and that nothing was folded into it.
+        same = [x for x in arrays if x.dtype == own.dtype and np.any((x == own) & (own % 1 != 0))]
+        differences = [compare(label, own, each, Tolerance()) for each in same]
+        if same and all(differences) and (difference := differences[0]):
+            mismatch = Mismatch(difference.kind, difference=difference)
+            title = f"{HOLDER} other weights than the module: some rows of {label}"
+            proof = "The inputs that were tried read none of those rows."
+            return Culprit.at("weights", line, title, mismatch, NEW_WEIGHTS, proof)
+    return None
+
+
+def _kinds(gap: Gap, search: GapSearch) -> list[str]:
+    return [kind for kind in dict.fromkeys(search.b.line(k).op or "" for k in gap.ops_b) if kind not in _PLUMBING]
+
+
+def _bits(value: object) -> int:
+    dtype = getattr(value, "dtype", None)
+    return 8 * dtype.itemsize if dtype is not None and is_float(dtype) else 0
