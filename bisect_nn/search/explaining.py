@@ -58,7 +58,7 @@ class Explainer:
         log.info("the error at %s %s", rounding.line, "comes with its inputs" if is_amplified else "is the ops' own")
         if self._moves_as_far(gap.right, gap.got) if is_amplified else self._is_as_inexact(gap, core):
             return rounding
-        if not is_amplified and (found := self._overflow(gap, core)):
+        if not is_amplified and (found := self._overflow(gap)):
             return found
         if not is_amplified:
             if found := self._route.explain_gap(gap, self._search, self.mismatch(gap)):
@@ -125,7 +125,7 @@ class Explainer:
             return False
         return amplifies(right, {"": got}, lambda _: [right, {"": exact}], self._tolerance) is not None
 
-    def _overflow(self, gap: Gap, core: Excerpt) -> Culprit | None:
+    def _overflow(self, gap: Gap) -> Culprit | None:
         """Finds that side a is the one that is wrong: it overflows, and side b gives what float64 does."""
         a, name = self._a, self._route.a.name
 
@@ -133,8 +133,10 @@ class Explainer:
             inputs, results = ({each: a.values[each] for each in names} for names in (a.reads[k], a.writes[k]))
             return is_finite(inputs) and not is_finite(results)
 
-        if (op := next(filter(overflows, gap.ops_a), None)) is None or isinstance(gap.got, Failure):
+        near = sorted([*gap.ops_a, *a.all_ancestors(gap.ops_a)[:2]])  # a result that is exposed is rounded
+        if (op := next(filter(overflows, near), None)) is None or isinstance(gap.got, Failure):
             return None
+        core = self._cut(gap, near)
         exact, right = self._result(gap, core, core.side.exact(core.sample)), a.values[gap.right]
         if isinstance(exact, Failure) or compare("", fitted(exact, right), fitted(gap.got, right), Tolerance(factor=4)):
             return None

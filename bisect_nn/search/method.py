@@ -330,6 +330,8 @@ def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Expl
     is_weights = isinstance(cause, Culprit) and cause.finding.stage == "weights"
     gaps = explained.setdefault(type(cause) if is_weights or isinstance(cause, Rounding) else key, (cause, []))[1]
     gaps.append(gap)
+    if isinstance(cause, Culprit) and cause.is_last and search.mismatch():
+        raise Stuck(f"the fault at {cause.line} hides what follows. Mend it, and search again")
     if isinstance(cause, Culprit) and not is_weights and len(gaps) == 1:
         gaps += search.close_repeats(gap)
     if is_weights and len(gaps) == MOST_WEIGHT_GAPS and search.mismatch():

@@ -70,6 +70,7 @@ class Culprit:
     excerpt: Excerpt | None = None
     stage: Stage | None = None
     doubt: str = ""  # what it may hide
+    is_last: bool = False  # no gap behind it can be trusted
     folder: Path | None = None  # of a repro that is finished already
     then: "Route | None" = field(default=None, repr=False)  # on which the search has to begin again
 

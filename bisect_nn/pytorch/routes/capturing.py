@@ -118,7 +118,8 @@ class CapturingRoute(ModuleRoute):
         found = Culprit.at(
             "capture", search.a.first_line(gap.ops_a), "The export froze a size in this line", mismatch, advice
         )
-        return found.saying(notes=("It is right at the example's sizes, and when it is exported at these.",))
+        proof = "The export is right up to this line. It is right at the example's sizes, and when made at these."
+        return replace(found.proven(proof), is_last=True)
 
     def beside_agreement(self, sample: Sample, tolerance: Tolerance) -> Culprit | None:
         if (name := self.a.description.fast_module) is None or sample.earlier:
