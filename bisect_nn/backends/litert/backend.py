@@ -12,8 +12,10 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
-from bisect_nn.backends.protocol import DIMS, Backend, Job, Option, Options, Run, Script, source_of
+from bisect_nn.backends.litert.layouts import channel_axes, output_layouts, with_flat_outputs
+from bisect_nn.backends.protocol import DIMS, Backend, Coverage, Job, Option, Options, Run, Script, source_of
 from bisect_nn.backends.registry import telemetry_off, telemetry_setup
+from bisect_nn.core.errors import listing
 from bisect_nn.environments.distribution import Distribution
 
 if TYPE_CHECKING:
@@ -74,10 +76,15 @@ class LiteRt(Backend):
     def compile(self, job: Job) -> Run:
         job.stage("import")
         model = with_plain_ends(job.model(), {} if self.is_symbolic else job.shapes)
-        converted = convert(model, self.simplifies, job.scratch)
+        converted, layouts = convert_readably(model, self.simplifies, job.scratch)
+        outputs = zip(job.skeleton.graph.output, model.graph.output, strict=False)
+        if flat := [own.name for own, plain in outputs if layouts[plain.name] == "flat"]:
+            why = f"LiteRT's model does not show where the channels of {listing(flat)} are, so a copy was tested"
+            advice = "Give sizes at which the dims of that output differ, or end the model with a Reshape to two dims."
+            job.cover(Coverage(f"{why} that flattens them. {advice}"))
         job.stage("compile")
         runner = load_runner(converted, self.delegates)
-        return lambda feeds: invoke(runner, model, feeds)
+        return lambda feeds: invoke(runner, model, layouts, feeds)
 
     def is_unsupported(self, error: BaseException) -> bool:
         return isinstance(error, NotImplementedError) or bool(_LACKS.search(str(error)))
@@ -101,16 +108,18 @@ class LiteRt(Backend):
 
     def script(self, model: onnx.ModelProto) -> Script:
         shapes = "{}" if self.is_symbolic else "{name: x.shape for name, x in feeds.items()}"
+        helpers = with_plain_ends, convert, channel_axes, output_layouts, with_flat_outputs, convert_readably
         lines = [
-            source_of(with_plain_ends) + source_of(convert) + source_of(load_runner) + source_of(invoke),
+            "".join(map(source_of, (*helpers, load_runner, invoke))),
             f"model = with_plain_ends(model, {shapes})",
-            f"runner = load_runner(convert(model, {self.simplifies}, None), {self.delegates})",
+            f"converted, layouts = convert_readably(model, {self.simplifies}, None)",
+            f"runner = load_runner(converted, {self.delegates})",
         ]
         return Script(
             "import onnx2tf",
-            "\n".join([*lines, "return invoke(runner, model, feeds)"]),
+            "\n".join([*lines, "return invoke(runner, model, layouts, feeds)"]),
             telemetry_setup(),
-            ("contextlib", "os", "sys", "tempfile"),
+            ("contextlib", "os", "re", "sys", "tempfile"),
             compile="\n".join(lines),
         )
 
@@ -177,6 +186,17 @@ def convert(model: Any, simplifies: Any, scratch: Any) -> Any:
             return file.read()
 
 
+def convert_readably(model: Any, simplifies: Any, scratch: Any) -> Any:
+    """The converted model, and each output's layout. One whose layout it does not show is converted "flat"."""
+    converted = convert(model, simplifies, scratch)
+    layouts = output_layouts(converted, model)
+    if unknown := [name for name, layout in layouts.items() if layout is None]:
+        flat = with_flat_outputs(model, unknown)
+        converted, layouts = convert_readably(flat, simplifies, scratch)
+        return converted, layouts | dict.fromkeys(unknown, "flat")
+    return converted, layouts
+
+
 def load_runner(converted: Any, delegates: Any) -> Any:
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -184,22 +204,19 @@ def load_runner(converted: Any, delegates: Any) -> Any:
     return Interpreter(model_content=converted, experimental_op_resolver_type=resolver).get_signature_runner()
 
 
-def invoke(runner: Any, model: Any, feeds: Any) -> Any:
+def invoke(runner: Any, model: Any, layouts: Any, feeds: Any) -> Any:
     """Run the model. The converter puts the channels last in inputs of 3 to 5 dims, and in some outputs.
 
-    It does not say which outputs. Where the shape cannot tell, the layout nearer to ONNX's evaluator is taken.
     It holds float16 and some int64 in 32 bits, so these outputs get their declared type back.
     """
     import numpy as np
     import onnx
-    from onnx.reference import ReferenceEvaluator
 
     def fits(value: Any, dims: Any) -> Any:
         return value.ndim == len(dims) and all(n in (m, -1) for n, m in zip(dims, value.shape, strict=True))
 
     fed = {f"feed{k}": x for k, x in enumerate(feeds.values())} | {"spare": np.ones(1, np.float32)}
     inputs, outputs = {}, []
-    evaluated: Any = {}
     for name, wanted in runner.get_input_details().items():
         is_moved = 3 <= fed[name].ndim <= 5 and not fits(fed[name], wanted["shape_signature"])
         value = np.moveaxis(fed[name], 1, -1) if is_moved else fed[name]
@@ -207,17 +224,13 @@ def invoke(runner: Any, model: Any, feeds: Any) -> Any:
     results = runner(**inputs)
     for entry in (entry for entry in model.graph.output if entry.name != "spare_result"):
         declared, value = entry.type.tensor_type, results.get(entry.name, fed.get(entry.name))
-        if value is None:
+        if layouts[entry.name] == "flat":
+            value = results[f"{entry.name}_flat"].reshape(results[f"{entry.name}_shape"])
+        elif value is None:
             raise RuntimeError("the converted model lacks one of the outputs")
-        layouts = [value, np.moveaxis(value, -1, 1)] if 3 <= value.ndim <= 5 and entry.name in results else [value]
-        dims = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in declared.shape.dim]
-        layouts = [y for y in layouts if fits(y, dims)] or layouts
-        if len(layouts) > 1 and not np.array_equal(*layouts):
-            with contextlib.suppress(Exception):
-                evaluated = evaluated or ReferenceEvaluator(model).run(None, fed, intermediate=True)
-            truth = np.asarray(evaluated.get(entry.name, layouts[1]), np.float64)
-            layouts.sort(key=lambda y: np.nansum(np.abs(y - truth)) if y.shape == truth.shape else np.inf)
+        elif layouts[entry.name] == "last":
+            value = np.moveaxis(value, -1, 1)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type) if declared.elem_type else value.dtype
         is_in_32_bits = (dtype.name, value.dtype.name) in (("float16", "float32"), ("int64", "int32"))
-        outputs.append(layouts[0].astype(dtype) if is_in_32_bits else layouts[0])
+        outputs.append(value.astype(dtype) if is_in_32_bits else value)
     return outputs
