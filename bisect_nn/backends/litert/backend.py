@@ -108,9 +108,9 @@ class LiteRt(Backend):
 
     def script(self, model: onnx.ModelProto) -> Script:
         shapes = "{}" if self.is_symbolic else "{name: x.shape for name, x in feeds.items()}"
-        helpers = with_plain_ends, convert, channel_axes, output_layouts, with_flat_outputs, convert_readably
+        helpers: list[Any] = [with_plain_ends, convert, channel_axes, output_layouts, with_flat_outputs]
         lines = [
-            "".join(map(source_of, (*helpers, load_runner, invoke))),
+            "".join(map(source_of, [*helpers, convert_readably, load_runner, invoke])),
             f"model = with_plain_ends(model, {shapes})",
             f"converted, layouts = convert_readably(model, {self.simplifies}, None)",
             f"runner = load_runner(converted, {self.delegates})",

@@ -18,7 +18,9 @@ def channel_axes(ops: Any, ranks: Any, start: Any, is_last: Any) -> Any:
         known = {axes[x] if ranks.get(x) == ranks.get(writes[0]) else None for x in reads if x in axes}
         if re.search("(?i)^(?!max_?unpool).*(conv|pool)", kind):
             known = {ranks[writes[0]] - 1 if is_last else 1}
-        elif re.search("(?i)reshape|matmul|connected|einsum|gather|scatter|lstm|gru|rnn|^if|while|loop|scan|flex", kind):
+        elif re.search(
+            "(?i)reshape|matmul|connected|einsum|gather|scatter|lstm|gru|rnn|^if|while|loop|scan|flex", kind
+        ):
             known = known and {None}
         elif kind.lower() == "transpose":
             known = {perm.index(axis) if perm and axis is not None else None for axis in known}
@@ -43,7 +45,7 @@ def output_layouts(converted: Any, model: Any) -> Any:
     shapes = {index: each["shape_signature"].tolist() for index, each in tensors.items()}
     fed = {name: each["index"] for name, each in ends.get_input_details().items() if 3 <= len(dims[name]) <= 5}
     moved = {index: len(dims[name]) - 1 for name, index in fed.items() if not fits(shapes[index], dims[name])}
-    lite_ops = []
+    lite_ops: Any = []
     for op in (op for op in lite._get_ops_details() if op["op_name"] != "DELEGATE"):
         is_fixed = op["op_name"] == "TRANSPOSE" and all(op["inputs"][1] not in each[2] for each in lite_ops)
         perm = lite.get_tensor(op["inputs"][1]).tolist() if is_fixed else None
