@@ -37,6 +37,16 @@ def form(server):
     return server.add(text_model(TWO_INPUTS))
 
 
+def test_a_dump_that_lacks_an_output_is_unresolved(server):
+    form = server.add(text_model("g (float[4] x) => (float[4] y) { t = Neg(x) y = Sin(t) }"))
+    x = np.arange(4, dtype="f")
+    dump = "dump.npz", saved(np.savez, x=x, t=-x)
+    run = server.request(form, {"job": "compare", "a": "ort", "b": "dump", "b.dump.files": dump}).location
+    page = server.wait_for(run)
+    report = html.unescape(server.request(re.search(r'<iframe [^>]*src="([^"]+)"', page)[1]).text)
+    assert "unresolved" in page and "lacks 1 output of the model: 'y'" in report
+
+
 def test_every_request_needs_the_token(server, form):
     for path in "/", "/static/page.css", form.removeprefix(f"/{server.token}"):
         assert server.request(f"/{server.token}{path}").status == 200

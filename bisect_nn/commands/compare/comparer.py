@@ -1,6 +1,6 @@
 """The steps of a comparison."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,7 +35,7 @@ from bisect_nn.onnx_search.method import judge
 from bisect_nn.onnx_search.probe.noise import draws_of
 from bisect_nn.onnx_search.probe.recording import Believed, Recording
 from bisect_nn.onnx_search.session import GivenModel, Session
-from bisect_nn.report.text import dims_label, message_of
+from bisect_nn.report.text import count, dims_label, message_of
 from bisect_nn.run import Run
 from bisect_nn.search.rounding import amplifies
 from bisect_nn.search.verdict import exit_code_of, verdict_from
@@ -242,9 +242,6 @@ class Comparer:
         for name, source in sources.items():
             if source in own.plain_outputs and (fit := best_fit(own.plain_outputs[source], mapper.expected[name])):
                 found.plain_outputs[name] = fitted(own.plain_outputs[source], mapper.expected[name], fit.layout)
-        lost = [name for name in graph.computed_outputs if name not in sources]
-        if lost and not set(sources.values()).issuperset(copy.computed_outputs):
-            self.doubts.append(f"no output of the second model matches {listing(lost)}")
         return replace(found, hides_fusion=own.hides_fusion, failure=own.failure, notes=own.notes, idle=own.idle)
 
     def _measure(self) -> None:
@@ -313,7 +310,16 @@ class Comparer:
             if failure := tensors.failure:
                 return f"side {side} fails to {failure.stage} the model as it is: {failure.message[:300]}"
         idle = [tensors.idle for tensors in self.sides.values() if tensors.idle]
-        return self.stop_reason or next(iter(self.doubts + idle), None)
+        return self.stop_reason or next(chain(self.doubts, idle, self._lacking_outputs()), None)
+
+    def _lacking_outputs(self) -> Iterator[str]:
+        """Whatever lies between a side's last tensor and such an output was not compared."""
+        for side in self.mapped:
+            values = self.sides[side].values
+            if lacking := [name for name in self.graph.outputs if name in self.names and name not in values]:
+                who = f"the dump of side {side}" if side in self.dumps else "the second model"
+                what = f"{count(len(lacking), 'output')} of the model: {listing(lacking)}"
+                yield f"{who} lacks {what}. Add what is missing, or name its source with --map"
 
     def _may_be_of_other_inputs(self) -> bool:
         """Generated inputs are the dump's own only if the device was given them."""

@@ -130,10 +130,7 @@ def _table(rows: Sequence[Row]) -> Table:
 def headline(comparison: Comparison) -> str:
     a, b = (backend.spec for backend in comparison.backends.values())
     a, b = (f"{comparison.model} on {a}", f"{comparison.model_b} on {b}") if comparison.model_b else (a, b)
-    outcome = _OUTCOMES[comparison.verdict]
-    if comparison.verdict == "agree" and not comparison.output_errors:
-        outcome += ", as far as the dump goes"
-    return f"{a} and {b} {outcome}"
+    return f"{a} and {b} {_OUTCOMES[comparison.verdict]}"
 
 
 def _some(names: Sequence[str]) -> str:

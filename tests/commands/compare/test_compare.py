@@ -25,7 +25,7 @@ def compare(warm, tmp_path, monkeypatch, capsys):
             ["compare", str(path), *(["--inputs", str(inputs)] if feeds else []), "--out", "out", *map(str, arguments)]
         )
         printed = capsys.readouterr()
-        report = json.loads((tmp_path / "out/report.json").read_text()) if status < 2 else {}
+        report = json.loads((tmp_path / "out/report.json").read_text()) if status != 2 else {}
         return {**report, "status": status, "printed": printed.out + printed.err}
 
     return run

@@ -53,6 +53,19 @@ def row(comparison, name):
     return next(row for row in comparison.tensors if row.tensor == name)
 
 
+def test_agree_needs_every_output(compare, tmp_path):
+    both = model("t = MatMul(x, u)  y = Tanh(t)  z = Sin(t)  s = Shape(t)", "float[4,8] y, float[4,8] z, int64[2] s")
+    right = tensors_of(both, X)
+    assert compare(both, right)[0].verdict == "agree"
+    for dumped, lacking in ("t", "3 outputs of the model: 'y', 'z', 's'"), ("tys", "1 output of the model: 'z'"):
+        comparison, _ = compare(both, {name: right[name] for name in dumped})
+        assert (comparison.verdict, comparison.exit_code) == ("unresolved", 3)
+        assert f"the dump of side b lacks {lacking}." in comparison.unfinished
+    assert compare(both, {"t": right["t"] * 2})[0].verdict == "diverges"
+    comparison, _ = compare(both, model_b=model("t = MatMul(x, u)  y = Tanh(t)"))
+    assert comparison.exit_code == 3 and "the second model lacks 2 outputs" in comparison.unfinished
+
+
 @pytest.mark.parametrize("path", ["expected.npy", "unnamed.npz", "logits.npz", "folder"])
 def test_a_lone_array_stands_for_the_lone_output(compare, tmp_path, path):
     y = np.float64(X["x"] @ WEIGHTS["w"])
@@ -240,7 +253,8 @@ def test_an_nhwc_dump_of_a_model_with_dynamic_dims(compare, tmp_path, dims, size
     (tmp_path / "device").mkdir()
     for name, value in ("conv_input", nhwc(x)), ("conv_output", right["c"]):
         value.tofile(f"device/{name}_0_shape_{'_'.join(map(str, value.shape))}_Float32_NCHW.bin")
-    assert compare(net(), "device", None)[0].verdict == "agree"
+    comparison, _ = compare(net(), "device", None)
+    assert (comparison.verdict, row(comparison, "c").share_over_tolerance) == ("unresolved", 0)  # it lacks y
 
     nhwc(x).tofile("x.bin")
     raw = {"inputs": "x.bin", "shapes": {"x": x.shape}}

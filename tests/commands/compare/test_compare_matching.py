@@ -107,7 +107,8 @@ def test_a_dump_from_forward_hooks(compare, exporter):  # noqa: F811
     names = {"norm": "linear", "relu": "relu_1", "blocks.0.mix": "d", "blocks.0": "e", "blocks": "e"}
     hooked = {"fc": right["linear"] / 3 + 1} | {module: right[tensor] for module, tensor in names.items()}
     healthy, printed = compare(exported(), hooked)
-    assert "agree, as far as the dump goes" in printed
-    assert (healthy.verdict, [row.tensor for row in healthy.tensors]) == ("agree", ["linear", "d", "e", "relu_1"])
+    assert (healthy.exit_code, healthy.first_divergent) == (3, None) and "lacks 1 output of the model: 'y'" in printed
+    healthy, _ = compare(exported(), hooked | {"y": right["y"]})
+    assert (healthy.verdict, [row.tensor for row in healthy.tensors]) == ("agree", ["linear", "d", "e", "relu_1", "y"])
     wrong, printed = compare(exported(v=WEIGHTS["v"] * 1.1), hooked)
     assert wrong.first_divergent == "d" and "'d' (matched with 'blocks.0.mix')" in printed
