@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import hashlib
 import inspect
 import re
 import tempfile
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -199,6 +200,14 @@ def require_a_relu(backend: Backend, advice: str) -> None:
         except Exception as error:
             said = str(error).strip()[-400:]
             raise CannotRun(f"{backend.title} cannot run one Relu. {advice} It says: {said}") from None
+
+
+def require_passes(title: str, names: Sequence[str], known: Collection[str]) -> None:
+    """A runtime ignores a name that it does not know, and a pass that still ran would seem to be cleared."""
+    for name in (name for name in names if name not in known):
+        near = difflib.get_close_matches(name, known, cutoff=0.5)
+        others = f"The nearest are {listing(near)}" if near else f"It has {listing(sorted(known), most=200)}"
+        raise UsageError(f"{title} has no pass {name} to disable. {others}.")
 
 
 def content_id(path: str | Path) -> str:

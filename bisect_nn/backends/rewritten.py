@@ -23,7 +23,7 @@ from bisect_nn.backends.abilities import (
     Threaded,
 )
 from bisect_nn.backends.issue_form import IssueForm
-from bisect_nn.backends.protocol import Backend, Job, Option, Options, Run, Script, Switch
+from bisect_nn.backends.protocol import Backend, Job, Option, Options, Run, Script, Switch, require_passes
 from bisect_nn.backends.registry import telemetry_setup
 from bisect_nn.backends.rewriter import Rewriter, rewriter_named, rewriter_names
 from bisect_nn.core.errors import UsageError, listing
@@ -62,8 +62,8 @@ class Rewritten(Backend):
         import_module(cls.tool.imports)
 
     def version(self) -> str:
-        if self.skipped and (unknown := set(self.skipped) - set(known := self.tool.passes())):
-            raise UsageError(f"{self.tool.name} has no pass {min(unknown)}. It has {listing(known, most=100)}.")
+        if self.skipped:
+            require_passes(self.tool.name, self.skipped, self.tool.passes())
         return f"{self.runtime.version()}, after {self.tool.name} {metadata.version(self.tool.distribution.name)}"
 
     def rewritten(self, job: Job) -> Path:

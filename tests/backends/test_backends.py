@@ -48,12 +48,30 @@ def test_a_missing_backend_gets_its_install_command(cli, tmp_path):
         ("tvm:target=abacus", "does not know the target"),
         ("tvm:mcpu=abacus", "does not know mcpu"),
         (f"tvm:pipeline={PLUGINS}/leaky_pipeline.py:nothing", "defines no function"),
+        ("ort:disable=ConstantFolding+DivMulFusoin", "no pass DivMulFusoin to disable. The nearest are 'DivMulFusion'"),
+        ("ort:disable=GeluFusion", "no pass GeluFusion to disable.*'GeluFusionL1'"),  # its name in older releases
+        ("ort:rewrite=onnxslim,disable=Nothing", "no pass Nothing"),
+        ("tvm:pipeline=fused,disable=FuseOp", "no pass FuseOp to disable. The nearest are 'FuseOps'"),
+        (f"tvm:pipeline={PLUGINS}/leaky_pipeline.py:pipeline,disable=FuseConvRelu", "no pass FuseConvRelu"),
         ("openvino:device=NPU", "has no device NPU"),
     ],
 )
 def test_what_is_not_available_is_refused(runner, spec, message):
     with pytest.raises(UsageError, match=message):
         runner.version(parse_spec(spec))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "ort:opt=basic,disable=DivMulFusion+GemmActivationFusion",
+        "ort:disable=DoubleQDQPairsRemover,config.session.disable_double_qdq_remover=1",
+        "tvm:disable=FuseOps+StaticPlanBlockMemory",
+        f"tvm:pipeline={PLUGINS}/leaky_pipeline.py:after_conv,disable=FuseConvRelu",
+    ],
+)
+def test_a_pass_that_exists_can_be_disabled(runner, spec):
+    assert runner.version(parse_spec(spec))
 
 
 def test_ort_options_reach_the_session_and_the_script(bisect):

@@ -32,7 +32,7 @@ def only_finding(bisect, text, feeds=None, **flags):
 def test_a_stage_without_its_optional_work_overrides_the_sides_own_flags():
     flags = parse_spec("iree:disable=codegen").backend.flags
     assert [flag for flag in flags if "target-cpu" in flag] == ["--iree-llvmcpu-target-cpu=generic"]
-    with pytest.raises(UsageError, match="no stage flow to disable"):
+    with pytest.raises(UsageError, match="no pass flow to disable"):
         parse_spec("iree:disable=flow")
 
 

@@ -10,7 +10,19 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
-from bisect_nn.backends.protocol import RACE, Backend, Job, Option, Options, Run, Script, Switch, Traits, source_of
+from bisect_nn.backends.protocol import (
+    RACE,
+    Backend,
+    Job,
+    Option,
+    Options,
+    Run,
+    Script,
+    Switch,
+    Traits,
+    require_passes,
+    source_of,
+)
 from bisect_nn.core.errors import UsageError
 from bisect_nn.environments.distribution import Distribution
 
@@ -71,8 +83,7 @@ class Iree(Backend):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.disabled = [name for name in self.values["disable"].split("+") if name]
-        if unknown := set(self.disabled) - STAGES.keys():
-            raise UsageError(f"iree has no stage {min(unknown)} to disable. It has {', '.join(STAGES)}.")
+        require_passes(self.name, self.disabled, STAGES)
         if not options.get("opset", "0").isdecimal():
             raise UsageError(f"iree has no opset={options['opset']}. Give a whole number, such as 17.")
         self.opset = int(options.get("opset", "0"))

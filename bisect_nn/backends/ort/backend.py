@@ -28,6 +28,7 @@ from bisect_nn.backends.protocol import (
     Switch,
     Traits,
     content_id,
+    require_passes,
     source_of,
 )
 from bisect_nn.core.errors import CannotRun, UsageError, listing
@@ -113,14 +114,18 @@ class OnnxRuntime(Backend):
             raise UsageError(f"This build of ONNX Runtime has no {self.provider}. It has {listing(available)}.")
         if not hasattr(ort.GraphOptimizationLevel, LEVELS[self.level]):
             raise UsageError(f"ONNX Runtime {ort.__version__} has no opt={self.level}. Use extended or all.")
+        trial = Job(onnx.parser.parse_model(TRIAL_MODEL), Path(), {}, print, print, Path())
         # A provider or a library can be there and not load.
         if self.options.keys() - {"opt", "python", "version", "disable"}:
             try:
-                self._session(Job(onnx.parser.parse_model(TRIAL_MODEL), Path(), {}, print, print, Path()))
+                self._session(trial)
             except UsageError:
                 raise
             except Exception as error:
                 raise UsageError(f"ONNX Runtime refuses these options: {str(error)[:300]}") from None
+        if self.disabled:  # its log names every transformer that these options could run, whatever the model
+            sides = OnnxRuntime({}), OnnxRuntime({**self.options, "opt": "all", "disable": ""})
+            require_passes(self.title, self.disabled, {name for side in sides for name in side.passes(trial)})
         package = getattr(ort, "package_name", None) or self.package
         commit = re.search(r"git-commit-id=(\w+)", ort.get_build_info()) if hasattr(ort, "get_build_info") else None
         build = [] if package == self.package else [package]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from bisect_nn.backends.abilities import Following, See, WatchedJob, WatchedRun
 from bisect_nn.backends.protocol import (
     DIMS,
+    TRIAL_MODEL,
     Backend,
     Job,
     Option,
@@ -23,6 +24,7 @@ from bisect_nn.backends.protocol import (
     Traits,
     content_id,
     require_a_relu,
+    require_passes,
 )
 from bisect_nn.backends.tvm import codegen, importing, tuning
 from bisect_nn.backends.tvm.project import DISTRIBUTION, ISSUE_FORM
@@ -119,7 +121,24 @@ class Tvm(Backend):
         if self.tuning:
             tuning.database_at(Path(self.tuning))
             build.append(f"tuning {content_id(Path(self.tuning, tuning.RECORDS))}")
+        if self.disabled:
+            require_passes("TVM's pipeline for a lone Relu", self.disabled, self._passes_to_disable())
         return ", ".join([tvm.__version__, *build])
+
+    def _passes_to_disable(self) -> set[str]:
+        """Those that a trial compile runs, less the ones that `disable` names and that run all the same."""
+        import onnx
+        from tvm.relax.frontend.onnx import from_onnx
+
+        def started(side: Tvm) -> set[str]:
+            job = Job(onnx.parser.parse_model(TRIAL_MODEL), Path(), {}, print, print, Path())
+            names: list[str] = []
+            with suppress(Exception):  # as without a pass that lowering needs
+                side.build(from_onnx(job.skeleton), job, _noting_starts(names))
+            return set(names)
+
+        every = started(Tvm({**self.options, "disable": ""})) | {*FUSING_PASSES, *TUNING_PASSES}
+        return every - (started(self) & set(self.disabled))
 
     def device(self) -> Any:
         import tvm
@@ -248,15 +267,9 @@ class Tvm(Backend):
         import tvm
 
         started: list[str] = []
-
-        @tvm.instrument.pass_instrument
-        class NoteStarts:
-            def run_before_pass(self, _module: Any, info: Any) -> None:
-                started.append(str(info.name))
-
         if self.file:
             # A pass that fails is the last to have started.
-            with suppress(Exception), tvm.transform.PassContext(instruments=[NoteStarts()]):
+            with suppress(Exception), tvm.transform.PassContext(instruments=[_noting_starts(started)]):
                 self._own_passes()(module)
         # The last comes first: earlier ones often only prepare the ground.
         fuses = bool(self.tuning) or self.pipeline == "fused" or not self.on_cpu
@@ -277,6 +290,18 @@ class Tvm(Backend):
 
 
 BACKEND = Tvm
+
+
+def _noting_starts(names: list[str]) -> Any:
+    """An instrument that appends the name of each pass that starts."""
+    import tvm
+
+    @tvm.instrument.pass_instrument
+    class NoteStarts:
+        def run_before_pass(self, _module: Any, info: Any) -> None:
+            names.append(str(info.name))
+
+    return NoteStarts()
 
 
 def _commit() -> str:
