@@ -47,13 +47,16 @@ jobs:
           rm -rf baseline
           mkdir -p baseline triage/bugs
           cp -r triage/triage.json triage/bugs baseline/
+      # A pull request's workflow can read this cache. Where strangers can open one, keep the baseline elsewhere.
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() && steps.keep.outcome == 'success' }}
         with:
           path: baseline
           key: triage-${{ github.run_id }}-${{ github.run_attempt }}
+      # All else in triage/ can hold your models' weights, inputs and names.
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
-          name: triage
-          path: triage
+          name: repros
+          path: triage/shareable
+          if-no-files-found: ignore

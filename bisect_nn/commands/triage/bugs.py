@@ -14,6 +14,7 @@ from bisect_nn.report.files import read_stored
 from bisect_nn.search.fingerprint import FINGERPRINT_VERSION, family_of
 
 _FIX = "Give the --out folder of a finished run."
+ATTACHABLE = ("issue.md", "repro.py", "repro.zip")
 _NOT_CARRIED = ("unshrunk", "__pycache__")
 
 
@@ -95,10 +96,11 @@ def hits_of(fingerprints: Collection[str], rows: Sequence[ModelRow]) -> list[Hit
 
 
 def _from_hits(fingerprints: Collection[str], rows: Sequence[ModelRow], out: Path) -> Bug:
-    hit = min(hits_of(fingerprints, rows), key=lambda hit: hit.elements)
+    hit = min(hits_of(fingerprints, rows), key=lambda hit: (not hit.is_anonymous, hit.elements))
     models = tuple(row.name for row in rows if hits_of(fingerprints, [row]))
     repro = hit.repro and str(out / hit.repro)
-    return Bug(hit.fingerprint, "new", hit.title, hit.kind, hit.blame, models, repro, hit.elements)
+    bug = Bug(hit.fingerprint, "new", hit.title, hit.kind, hit.blame, models, repro, hit.elements)
+    return replace(bug, is_anonymous=hit.is_anonymous)
 
 
 def _successors(old: Bug, names: Collection[str], rows: Sequence[ModelRow], out: Path) -> set[str]:

@@ -24,6 +24,7 @@ class Hit:
     repro: str  # a folder, relative to triage.json
     elements: int
     final: bool = True  # False when the budget ended first, so that the bug may have another fingerprint
+    is_anonymous: bool = False  # its repro holds no value, name or file of the user's
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Bug:
     aliases: tuple[Fingerprint, ...] = ()  # other fingerprints that this bug has or had
     # Models that hit it under an older kind of fingerprint, and have not been judged since.
     unmatched: tuple[str, ...] = ()
+    is_anonymous: bool = False
 
     @property
     def fingerprints(self) -> set[str]:

@@ -138,7 +138,9 @@ def _known_in(row: ModelRow, known: Collection[str]) -> tuple[str, ...]:
 
 def _hit(f: Finding, folder: str) -> Hit:
     repro = f"{folder}/{f.repro}" if f.repro else ""
-    return Hit(f.fingerprint, f.title, f.kind, f.blame, repro, f.repro_elements, f.fingerprint_is_final)
+    kept = f.retained
+    is_anonymous = bool(repro) and f.shrunk and not (kept.weights or kept.inputs or kept.names or kept.files)
+    return Hit(f.fingerprint, f.title, f.kind, f.blame, repro, f.repro_elements, f.fingerprint_is_final, is_anonymous)
 
 
 def _row(task: Task, report: Report, folder: str, seconds: float) -> ModelRow:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from bisect_nn.backends.spec import parse_spec
 from bisect_nn.commands.triage import output
-from bisect_nn.commands.triage.bugs import Recheck, copy_repro, group, hits_of, read_baseline
+from bisect_nn.commands.triage.bugs import ATTACHABLE, Recheck, copy_repro, group, hits_of, read_baseline
 from bisect_nn.commands.triage.child import recheck, why_unstampable
 from bisect_nn.commands.triage.collection import Finder, Task, collect
 from bisect_nn.commands.triage.machines import Cluster, Local
@@ -191,6 +191,8 @@ class _Night:
         with tempfile.TemporaryDirectory(prefix="bisect-nn-") as staging:
             for bug in (bug for bug in bugs if bug.repro):  # so that this run can be the next one's baseline
                 copy_repro(Path(bug.repro), Path(staging, "bugs", bug.fingerprint))
+                for name in ATTACHABLE if bug.is_anonymous else ():
+                    copy_repro(Path(bug.repro, name), Path(staging, "shareable", bug.fingerprint, name))
             output.write_files(Path(staging), result)
             self.folder.publish(Path(staging))
         return result

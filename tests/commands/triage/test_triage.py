@@ -1,9 +1,11 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from contextlib import ExitStack
 from functools import partial
 from xml.etree import ElementTree
@@ -11,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 import psutil
 import pytest
+from onnx import helper, numpy_helper
 
 import bisect_nn
 from bisect_nn import UsageError
@@ -20,7 +23,7 @@ from bisect_nn.commands.triage.collection import Finder, collect
 from bisect_nn.core.settings import Settings
 from tests.cli.test_command import start, wait_until
 from tests.conftest import COMMAND, run_script
-from tests.models import FIXTURES, Builder, chain, host, save
+from tests.models import FIXTURES, ROOT, Builder, chain, host, save, text_model
 
 FAULTS = "planted:faults=Sin.values+Cos.crash"
 
@@ -64,6 +67,35 @@ def triage(cli, tmp_path):
 
 def bugs_of(result):
     return [(bug["title"].split()[0], bug["status"], len(bug["models"])) for bug in result["bugs"]]
+
+
+def test_the_nightly_example_uploads_nothing_of_the_users(triage, tmp_path):
+    workflow = (ROOT / "docs/examples/nightly.yml").read_text()
+    (pattern,) = re.findall(r"upload-artifact.*?path: (.*?)\n", workflow, re.DOTALL)
+    weight = np.float32(0.7310586) + np.arange(8, dtype="f")
+    model = text_model("g (float[1,8] secret_x) => (float[8] y) { [secret] y = ReduceL1<noop_with_empty_axes=1>(t) }")
+    model.graph.node.insert(0, helper.make_node("Mul", ["secret_x", "secret_w"], ["t"]))
+    model.graph.initializer.append(numpy_helper.from_array(-weight, "secret_w"))
+    model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
+    save(model, {"secret_x": np.ones((1, 8), "f")}, tmp_path / "models", "secret")
+
+    def uploaded():
+        return [file for path in tmp_path.glob(pattern) for file in (path, *path.rglob("*")) if file.is_file()]
+
+    def is_private(file):
+        contents = [file.read_bytes()]
+        if zipfile.is_zipfile(file):
+            contents = list(map(zipfile.ZipFile(file).read, zipfile.ZipFile(file).namelist()))
+        return any(mark in each for each in contents for mark in (b"secret", b"0.73105", (-weight).tobytes()[:4]))
+
+    triage("models", out="triage")
+    assert sorted(file.name for file in uploaded()) == ["issue.md", "repro.py", "repro.zip"]
+    assert not any(map(is_private, uploaded())) and is_private(next(tmp_path.glob("triage/**/unshrunk/model.onnx")))
+    shutil.copytree(tmp_path / "triage", tmp_path / "baseline")
+    triage("models", "--baseline", "baseline", out="triage")  # a known bug is not shrunk again
+    assert uploaded() and not any(map(is_private, uploaded()))
+    triage("models", "--no-shrink", out="triage")
+    assert is_private(next(tmp_path.glob("triage/bugs/*/repro.zip"))) and not uploaded()
 
 
 def test_real_faults_are_grouped_whatever_the_host(triage, tmp_path):
