@@ -60,8 +60,12 @@ def sides_to_keep(finding: Finding, pair: Pair, keep: SideName | None) -> list[S
     return sorted(SIDES, key=lambda side: (side not in believed, pair.spec(side) != pair.believed.spec))
 
 
+def _clears(finding: Finding, side: SideName) -> bool:
+    return finding.blame == other(side) or finding.mismatch.side is not None
+
+
 def note_on_choice(finding: Finding, pair: Pair, keep: SideName | None, kept: SideName) -> str | None:
-    if finding.blame == other(kept) or finding.mismatch.side:
+    if _clears(finding, kept):
         return None
     name, rival = (pair.spec(side).public for side in (kept, other(kept)))
     if finding.blame == kept:
@@ -234,7 +238,9 @@ class CureRound:
         pins: Sequence[str] = (),
     ) -> None:
         finding, kept, plan = task.finding, task.sides[0], self._plan
-        change = Change(name, summary, nodes, finding.title, task.number, kept, cost, tuple(pins))
+        change = Change(
+            name, summary, nodes, finding.title, task.number, kept, cost, tuple(pins), _clears(finding, kept)
+        )
         keys = frozenset(key_of(self._graph.writes[i]) for i in trial.place)
         fault = WrongNodes(other(kept), keys, finding.origin == "optimiser")
         self._plan = replace(plan, changes=(*plan.changes, change), faults=(*plan.faults, fault))

@@ -139,16 +139,21 @@ def headline(report: FixReport) -> str:
     both = " and ".join(text.plain(backend.spec) for backend in report.backends.values())
     reason = f": {text.plain(report.unresolved.reason)}" if report.unresolved else ""
     matches = f"matches the module on {text.plain(report.backends['b'].spec)}"
-    if report.fix.accept_with:
-        return f"Not fixed for every size: the result is right on {both} at the given sizes only"
+    fix, s = report.fix, "" if report.fix.status == "split" else "s"
+    claim, doubt = f"{'is' if s else 'are'} right on {both}", ""
+    if fix.proof and not all(change.is_kept_side_right for change in fix.changes):
+        claim = f"give{s} on {both} what the original gives on {text.plain(fix.proof.against)}"
+        doubt = ". Which side is right was not shown"
+    if fix.accept_with:
+        return f"Not fixed for every size: the result {claim} at the given sizes only{doubt}"
     return {
         "not_needed": "No fix is needed",
-        "fixed": f"Fixed: one model that {matches if report.stages else f'is right on {both}'}",
-        "split": f"Split: {len(report.fix.parts)} parts that together are right on {both}",
+        "fixed": f"Fixed: one model that {matches if report.stages else claim + doubt}",
+        "split": f"Split: {len(fix.parts)} parts that together {claim}{doubt}",
         "partial": "Not fixed: some nodes were changed, but the whole model is not shown to be right",
         "failed": "Not fixed: no change was shown to work",
         "unresolved": f"Not fixed: the search found no cause{reason}",
-    }[report.fix.status]
+    }[fix.status]
 
 
 def _milliseconds(seconds: float, sign: str = "") -> str:

@@ -37,6 +37,7 @@ class Change:
     kept: SideName  # the side whose result it keeps
     cost: Cost
     pinned: tuple[str, ...] = ()  # the dims that it relies on
+    is_kept_side_right: bool = True  # False when it was chosen, and the other was not shown to be at fault
 
 
 @dataclass(frozen=True)

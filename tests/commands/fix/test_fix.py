@@ -14,6 +14,7 @@ from onnx import helper
 
 import bisect_nn
 from bisect_nn.commands.fix import output, remedies, repair, workflow
+from bisect_nn.commands.fix.output import headline
 from bisect_nn.commands.fix.site import always, rewrite
 from bisect_nn.core.settings import Settings
 from bisect_nn.graph import walk
@@ -112,6 +113,9 @@ def test_undecided_blame_names_the_side_that_is_kept_and_the_user_can_choose(fix
     model, feeds = models.fault("convtranspose_output_shape")
     by_default, chosen = fix(model, feeds), fix(model, feeds, keep="b")
     assert by_default.findings[0].blame == "undecided"
+    for report, kept in (by_default, "ort"), (chosen, "tvm"):
+        assert f"gives on ort and tvm what the original gives on {kept}. Which side is right" in headline(report)
+    assert headline(fix(*models.fault("reducel1_noop"))) == "Fixed: one model that is right on ort and tvm"
     assert "the result of ort was kept" in by_default.fix.notes[0] and "--keep b" in by_default.fix.notes[0]
     assert_same(model, written(by_default)[0], feeds)
     assert (chosen.fix.status, chosen.fix.changes[0].kept, chosen.fix.proof.against) == ("fixed", "b", "tvm")
