@@ -114,13 +114,24 @@ VALUE_RULES: dict[str, Callable[[Operands], Any]] = {
 
 
 def _reshaped(x: Operands) -> Dims:
-    """A size from another tensor is taken as it stands: were it 0, one without `allowzero` would copy a dim."""
-    target = x.setting("shape", 1)
-    target = [x.dims()[k] if n == 0 and not x.setting("allowzero") else n for k, n in enumerate(target)]
+    target, copies = x.setting("shape", 1), not x.setting("allowzero")
+    target = [x.dims()[k] if n == 0 and copies else n for k, n in enumerate(target)]
     source = x.dims_of(x.node.input[0])
-    rest = None if source is None else exact_quotient(product(source), product(n for n in target if n != -1))
-    # A formula that can be negative may mean "the rest" at some size.
-    return [rest if n == -1 else n if least(n) >= 0 else None for n in target]
+    # A formula that can be negative may mean "the rest" at some size, and one that can be 0 may copy a dim.
+    dims = [None if least(n) < 0 or (copies and _may_copy(source, target, k)) else n for k, n in enumerate(target)]
+    if source is not None and -1 in target and dims.count(None) == 1:
+        dims[target.index(-1)] = exact_quotient(product(source), product(n for n in target if n != -1))
+    return dims
+
+
+def _may_copy(source: list[Length] | None, target: list[Length], k: int) -> bool:
+    """Whether `target[k]` can be 0 while the source's dim is not, in a Reshape that then still runs."""
+    if least(n := target[k]) != 0 or source is None:
+        return least(n) == 0
+    if k >= len(source) or n == source[k] or exact_quotient(source[k], n) is not None:
+        return False
+    is_empty_then = exact_quotient(product(source), n) is not None
+    return not is_empty_then or any(least(other) <= 0 for other in target[:k] + target[k + 1 :])
 
 
 def broadcast(a: Sequence[Length], b: Sequence[Length]) -> Dims:

@@ -22,7 +22,7 @@ SUITED = {
     "widen": ["Mod", "Add", "Where", "Less", "Softmax", "ArgMax", "Gather", "ReduceMax", "Pow", "Clip"],
     "choose_among_floats": ["Where", "Max", "Equal", "Gather", "Pad", "ArgMax", "Transpose", "ReduceMin"],
     "expand_function": ["Call"],
-    "expand_definition": ["Gelu", "HardSwish", "Shrink", "Softsign", "LessOrEqual", "GreaterOrEqual", "Swish"],
+    "expand_definition": ["HardSwish", "Shrink", "Softsign", "LessOrEqual", "GreaterOrEqual", "Swish"],
     "gather_elements": ["Pad", "Slice", "Tile", "Transpose", "Trilu", "DepthToSpace", "Resize", "Upsample", "Expand"],
     "weigh_along_axes": ["Resize", "AveragePool", "Upsample", "Conv"],
     "weigh_all_at_once": ["Resize", "AveragePool", "ConvTranspose", "Conv", "GridSample"],
@@ -179,6 +179,10 @@ def resizing(d, op):
     if op == "Upsample":
         d.opset = 7
         return [x], {"mode": d.pick("nearest", "linear"), "scales": [1.0, 1.0, 2.0, d.pick(1.0, 3.0)]}
+    if op == "AffineGrid":
+        d.opset, count = 20, d.pick(2, 3)
+        size = np.array([d.pick(1, 2), 1, *d.ints(1, 3, count)])
+        return [d.data([size[0], count, count + 1]), const(size)], {"align_corners": d.maybe(1)}
     if op == "GridSample":
         return [x[:1], const(d.rng.uniform(-1.2, 1.2, [1, 2, 3, 2]), "f")], {}
     how = d.pick("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel", "tf_crop_and_resize")
@@ -276,7 +280,7 @@ FAMILIES = {
     broadcasting: "Add Sub Mul Div Mod Pow Max Min Sum Mean And Or Xor Equal Less LessOrEqual Greater GreaterOrEqual "
     "Where PRelu BitShift BitwiseAnd BitwiseOr BitwiseXor",
     quantising: "QuantizeLinear DequantizeLinear MatMulInteger QLinearMatMul",
-    resizing: "Resize Upsample GridSample",
+    resizing: "Resize Upsample GridSample AffineGrid",
     indexing: "Gather GatherElements ScatterElements GatherND ScatterND OneHot",
     moving: "Pad Split Squeeze Slice Tile Expand Transpose Trilu DepthToSpace Reshape "
     "Flatten Unsqueeze CumSum Shape Size",
@@ -322,6 +326,8 @@ def other_values(op, feeds, how, rng):
 
 def is_defined(op, feeds):
     """ONNX Runtime divides by zero on some empty tensors, of which the spec says nothing."""
+    if op == "AffineGrid":  # its constant size holds the batch
+        return False
     if family_of(op) is window:
         return all(all(value.shape[1:]) for value in feeds.values())
     return all(value.size for value in feeds.values()) or (

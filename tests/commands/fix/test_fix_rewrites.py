@@ -8,12 +8,13 @@ import onnxruntime as ort
 import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
+from scipy.special import expit
 
 from bisect_nn.commands.fix.building import NotApplicable, require
 from bisect_nn.commands.fix.curing import converted, other_opsets
 from bisect_nn.commands.fix.known import Knowledge
 from bisect_nn.commands.fix.patch import patched
-from bisect_nn.commands.fix.rewrites import neutral
+from bisect_nn.commands.fix.rewrites import formulas, neutral, resizing, windows
 from bisect_nn.commands.fix.rewrites.table import REWRITES
 from bisect_nn.commands.fix.site import Site
 from bisect_nn.core.tolerance import Tolerance, compare_all
@@ -90,23 +91,33 @@ def trials(op_type, feeds, free, rng):
         for size in {0, 1, 2, dim.size + 1, 2 * dim.size + 3} - {dim.size}:
             if fix_nodes.is_defined(op_type, sized := resized(feeds, {dim: size})):
                 yield "resized", fix_nodes.other_values(op_type, sized, "shuffled", rng)
-    yield "resized", resized(feeds, {dim: dim.size + 2 for dim in free})
+    if fix_nodes.is_defined(op_type, sized := resized(feeds, {dim: dim.size + 2 for dim in free})):
+        yield "resized", sized
+
+
+def exactly(node):
+    """Far below 0, ONNX Runtime's own results for these have lost their digits."""
+    if node.op_type == "Sigmoid":
+        return expit
+    if node.op_type == "Gelu" and any(a.s == b"tanh" for a in node.attribute):
+        return lambda x: x * expit(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3))
+    return None
 
 
 def assert_keeps_the_meaning(model, new, inputs):
     """Where the original gives NaN, as for 0 times infinity, a rewrite may give what the spec means."""
     original, changed = compiled(model), compiled(new)
-    is_cubic = any(a.s == b"cubic" for a in model.graph.node[-1].attribute)  # its weights have both signs
     for how, feeds in inputs:
         try:
             expected = original(feeds)
         except Exception:
             continue
+        if function := exactly(model.graph.node[-1]):
+            expected = {name: function(np.float64(feeds["x0"])).astype(y.dtype) for name, y in expected.items()}
         actual = changed(feeds)
         for name, value in expected.items() if how == "infinite" else ():
             if value.dtype.kind == "f" and value.shape == actual[name].shape:
-                is_free = np.isnan(value) | (is_cubic & ~np.isfinite(value) & ~np.isfinite(actual[name]))
-                actual[name] = np.where(is_free, value, actual[name])
+                actual[name] = np.where(np.isnan(value), value, actual[name])
         difference = compare_all(expected, actual, Tolerance(factor=20 if how == "large" else 1))
         assert difference is None, f"{how}: {feeds}\n{onnx.printer.to_text(model)}\n{onnx.printer.to_text(new)}"
 
@@ -123,6 +134,52 @@ def test_a_rewrite_keeps_the_meaning(rewrite, capsys):
             assert_keeps_the_meaning(model, new, trials(op_type, feeds, free, rng))
             applied += 1
     assert applied and not capsys.readouterr().out  # graphsurgeon prints its warnings there
+
+
+@pytest.mark.parametrize("op_type", ["Abs", "Round", "Sign"])
+def test_a_zero_keeps_its_sign(op_type):
+    """It shows as soon as something divides by it."""
+    model = text_model(f"g (float[n] x) => (float[n] y) {{ y = {op_type}(x) }}")
+    feeds = {"x": np.array([-0.0, 0.0, -0.3, -0.5, 0.3, -1.5, np.inf, -np.inf], "f")}
+    new, _ = rewritten(formulas.elementwise_formula, model, feeds)
+    assert run(new, feeds)["y"].tobytes() == run(model, feeds)["y"].tobytes()
+
+
+@pytest.mark.parametrize(("op_type", "x"), [("Sigmoid", -20), ('Gelu<approximate="tanh">', -4)])
+def test_an_activation_keeps_its_digits_near_zero(op_type, x):
+    model, feeds = text_model(f"g (float[1] x) => (float[1] y) {{ y = {op_type}(x) }}", 20), {"x": np.float32([x])}
+    new, _ = rewritten(formulas.elementwise_formula, model, feeds)
+    np.testing.assert_allclose(run(new, feeds)["y"], exactly(model.graph.node[0])(np.float64(x)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("rewrite", [windows.spell_window, windows.pool_by_comparing], ids=lambda each: each.name)
+def test_ceil_mode_adds_no_window_to_valid_padding(rewrite):
+    pool = 'MaxPool<kernel_shape=[3], strides=[2], ceil_mode=1, auto_pad="VALID">'
+    model = text_model(f"g (float[1,1,n] x) => (float[1,1,?] y) {{ y = {pool}(x) }}")
+    new, _ = rewritten(rewrite, model, {"x": np.ones((1, 1, 7), "f")})
+    assert run(new, {"x": np.arange(6, dtype="f").reshape(1, 1, 6)})["y"].tolist() == [[[2, 4]]]
+
+
+def test_an_affine_grid_holds_at_a_batch_or_a_height_of_one():
+    def feeds(*size):
+        return {"theta": np.random.default_rng(0).standard_normal((size[0], 2, 3), "f"), "size": np.array(size)}
+
+    text = "g (float[n,2,3] theta, int64[4] size) => (float[n,?,?,2] y) {{ y = AffineGrid{}(theta, size) }}"
+    model, aligned = (text_model(text.format(how), 20) for how in ("", "<align_corners=1>"))
+    made = [rewritten(rewrite, model, feeds(2, 1, 3, 4))[0] for rewrite in REWRITES if "AffineGrid" in rewrite.op_types]
+    assert made
+    for new in made:
+        assert_keeps_the_meaning(model, new, [("resized", feeds(*size)) for size in ((1, 1, 3, 4), (2, 1, 1, 2))])
+    assert rewritten(resizing.affine_grid_formula, aligned, feeds(2, 1, 3, 4))[0] is None
+
+
+def test_a_cubic_resize_keeps_an_infinity_in_its_channel():
+    model = text_model("""g (float[n,c,h,w] x) => (float[1,2,5,5] y) <int64[4] sizes = {1,2,5,5}> {
+        y = Resize<mode="cubic">(x, "", "", sizes) }""")
+    x = np.ones((1, 2, 4, 4), "f")
+    new, _ = rewritten(resizing.resize_by_gathering, model, {"x": x})
+    x[0, 0, 1, 1] = np.inf
+    np.testing.assert_allclose(run(new, {"x": x})["y"][0, 1], 1, rtol=1e-5)
 
 
 @given(st.sampled_from(["Softmax", "Pad", "Squeeze", "ReduceL1", "Clip"]), st.integers(0, 2**32))

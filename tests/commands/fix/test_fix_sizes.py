@@ -10,6 +10,7 @@ from bisect_nn.commands.fix import simplifying
 from bisect_nn.commands.fix.known import RANK, VALUE
 from bisect_nn.commands.fix.patch import Plan
 from bisect_nn.commands.fix.rewrites.sizes import SIZE_REWRITES
+from bisect_nn.core.tolerance import EXACT, compare_all
 from tests.commands.fix import nodes as fix_nodes
 from tests.commands.fix.test_fix_rewrites import compiled, knowledge_of
 from tests.models import text_model
@@ -70,6 +71,8 @@ class Writer(fix_nodes.Dice):
             lambda: self.op("Concat<axis=1>", "x", "z"),
             lambda: self.op("Reshape<allowzero=1>", x, self.vector(self.dim(x, 1), self.dim(x, 0))),
             lambda: self.op("Reshape", x, self.vector(self.pick(self.numbers(0), self.dim(x, 0)), rest)),
+            lambda: self.op("Reshape", x, self.vector(*self.pick((self.size(1), rest), (rest, self.size(1))))),
+            lambda: self.op("Reshape", x, self.vector(self.dim(x, 1), self.dim(x, 0))),
             lambda: self.op("Expand", column, self.vector(one, self.size())),
             lambda: self.op("Tile", column, self.vector(one, self.size())),
             lambda: self.op("ConstantOfShape", self.vector(self.size(), self.size(0))),
@@ -112,6 +115,17 @@ def test_worked_out_sizes_keep_the_meaning(monkeypatch):
             for name, actual in changed(feeds).items():
                 np.testing.assert_array_equal(actual, expected[name], f"seed {seed} at {sizes}", strict=True)
     assert all(applied[rewrite.name] for rewrite in SIZE_REWRITES)
+
+
+@pytest.mark.parametrize("c", [0, 3])
+def test_a_computed_size_of_zero_copies_a_dim(c):
+    model = text_model("""g (float[a, b] x, float[a, c] z) => (float[?, ?] y, float[?, ?] w) {
+        n = Shape<start=1>(z)  rest = Constant<value_ints=[-1]>()  target = Concat<axis=0>(n, rest)
+        y = Reshape(x, target)  s = Shape(y)  w = ConstantOfShape(s) }""")
+    rng = np.random.default_rng(0)
+    knowledge, feeds = knowledge_of(model, at_sizes(2, 4, 4, rng)), at_sizes(2, 6, c, rng)
+    new = simplifying.simplified(Plan(knowledge.graph), knowledge)[0].model
+    assert compare_all(compiled(model)(feeds), compiled(new)(feeds), EXACT) is None
 
 
 NESTED_IF = """y = If<else_branch = e () => (int64[2] q) { q = Shape(x) }, then_branch = t () => (int64[2] p) {

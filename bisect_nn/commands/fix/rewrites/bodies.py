@@ -13,9 +13,9 @@ from bisect_nn.graph.slicing import empty_like, untyped
 
 MOST_UNROLLED_NODES = 4096
 # The spec's bodies for these are the same function at all values. Others overflow, as Softplus's does, lose their
-# digits, as LayerNormalization's does, or forget a default, as Clip's does.
+# digits, as LayerNormalization's does, forget a default, as Clip's does, or fail at a size of 1, as AffineGrid's does.
 SOUNDLY_DEFINED = (
-    "AffineGrid Attention BlackmanWindow CastLike CenterCropPad DynamicQuantizeLinear Gelu GreaterOrEqual "
+    "Attention BlackmanWindow CastLike CenterCropPad DynamicQuantizeLinear GreaterOrEqual "
     "HammingWindow HannWindow HardSwish LessOrEqual NegativeLogLikelihoodLoss RotaryEmbedding SequenceMap Shrink "
     "SoftmaxCrossEntropyLoss Softsign Swish"
 )

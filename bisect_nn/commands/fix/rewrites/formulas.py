@@ -44,7 +44,27 @@ def _round(site: Site, x: Tensor) -> Tensor:
     rest = site.op("Sub", x, low)
     is_odd = site.op("Sub", low, site.op("Mul", site.op("Floor", site.op("Div", low, 2)), 2))
     step = site.op("Where", site.op("Greater", rest, 0.5), site.constant(1, x.dtype), 0)
-    return site.op("Add", low, site.op("Where", site.op("Equal", rest, 0.5), is_odd, step))
+    y = site.op("Add", low, site.op("Where", site.op("Equal", rest, 0.5), is_odd, step))
+    # A zero keeps the sign of x. It is the last operand, since a runtime's Where may drop that sign from the first.
+    return site.op("Where", site.op("Greater", site.op("Abs", y), 0), y, site.op("Mul", x, 0))
+
+
+def _sign(site: Site, x: Tensor) -> Tensor:
+    zero = site.op("Sub", x, x)  # never -0, and NaN for NaN
+    return site.op("Where", site.op("Greater", x, 0), 1, zero if x.dtype.kind == "u" else below(site, x, 0, -1, zero))
+
+
+def _abs(site: Site, x: Tensor) -> Tensor:
+    """Unlike -x, 0 - x is +0 for both zeros."""
+    return x if x.dtype.kind == "u" else site.op("Where", site.op("Greater", x, 0), x, site.op("Sub", 0, x))
+
+
+def _gelu(site: Site, x: Tensor) -> Tensor:
+    if site.setting("approximate") != "tanh":
+        return site.chain("Mul", [x, 0.5, site.op("Add", site.op("Erf", site.op("Mul", x, 0.5**0.5)), 1)])
+    # (1 + tanh(u)) / 2 loses its digits below 0, and 1 / (1 + exp(-2u)) does not.
+    u = site.op("Add", x, site.chain("Mul", [x, x, x, 0.044715]))
+    return site.op("Div", x, site.op("Add", site.op("Exp", site.op("Mul", u, -((8 / np.pi) ** 0.5))), 1))
 
 
 _FORMULAS: dict[str, Callable[[Site, Tensor], Tensor]] = {
@@ -61,8 +81,9 @@ _FORMULAS: dict[str, Callable[[Site, Tensor], Tensor]] = {
     "Mish": lambda s, x: s.op("Mul", x, s.op("Tanh", _softplus(s, x))),
     "Sigmoid": lambda s, x: s.op("Div", 1, s.op("Add", s.op("Exp", s.op("Neg", x)), 1)),
     "Reciprocal": lambda s, x: s.op("Div", 1, x),
-    "Sign": lambda s, x: s.op("Where", s.op("Greater", x, 0), 1, below(s, x, 0, -1) if x.dtype.kind != "u" else x),
-    "Abs": lambda s, x: below(s, x, 0, s.op("Neg", x)) if x.dtype.kind != "u" else x,
+    "Gelu": _gelu,
+    "Sign": _sign,
+    "Abs": _abs,
     "Round": _round,
     "IsNaN": lambda s, x: s.op("Not", s.op("Equal", x, x)),
     "Sum": lambda s, x: s.chain("Add", s.inputs),

@@ -1,4 +1,4 @@
-"""Writes a Resize as Gathers whose positions and weights are worked out at run time, so that it holds at any size."""
+"""Writes a Resize or an AffineGrid with positions that are worked out at run time, so that it holds at any size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -86,8 +86,9 @@ def _neighbours(site: Site, at: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Their positions and weights."""
     low = site.op("Floor", at)
     past = site.op("Sub", at, low)
+    is_between = site.op("Greater", past, 0)  # else all taps read one element: a weight of 0 would spread an infinity
     if site.setting("mode") == "linear":
-        past = site.op("Where", site.op("Greater", past, 0), past, 0.5)  # a weight of 0 would spread an infinity
+        past = site.op("Where", is_between, past, 0.5)
         return [(low, site.op("Sub", 1, past)), (site.op("Ceil", at), past)]
     short = site.op("Sub", 1, past)
     a = site.setting("cubic_coeff_a")
@@ -99,7 +100,10 @@ def _neighbours(site: Site, at: Tensor) -> list[tuple[Tensor, Tensor]]:
         return site.chain("Mul", [t, rest, rest, a])
 
     weights = far(past, short), near(past), near(short), far(short, past)
-    return [(site.op("Add", low, step), weight) for step, weight in enumerate(weights, -1)]
+    return [
+        (site.op("Where", is_between, site.op("Add", low, step), low), site.op("Where", is_between, weight, 0.25))
+        for step, weight in enumerate(weights, -1)
+    ]
 
 
 @rewrite("written as Gathers that follow the input's size", "Resize", when=_is_plain_and_open, widens=True)
@@ -119,4 +123,31 @@ def resize_by_gathering(site: Site) -> Built:
             share = site.along(weight if y.dtype == np.float32 else site.cast(weight, y.dtype), stretch.axis, rank)
             terms.append(site.op("Mul", picked(y, stretch, neighbour), share))
         y = site.chain("Add", terms)
+    return y
+
+
+def _has_defined_corners(site: Site) -> bool:
+    """Where both corners are one element, the spec divides by 0, and runtimes put it at -1, 0 or 1."""
+    return not site.setting("align_corners") or min(site.setting("size")[2:]) > 1
+
+
+@rewrite("written as its formula, in simpler ops", "AffineGrid", when=_has_defined_corners, widens=True)
+def affine_grid_formula(site: Site) -> Built:
+    theta, size, count = site.input(), site.input(1), site.size(site.input(1), 0) - 2
+    known = site.known.lengths(size.name)
+
+    def column(k: int) -> Tensor:
+        return site.op("Unsqueeze", site.take(theta, np.array(k), 2), axes=list(range(1, count + 1)))
+
+    y = column(count)
+    for axis in range(1, count + 1):
+        n = None if known is None else known[axis + 1]
+        n = n if isinstance(n, int) else Formula.of(Element(size.name, axis + 1, site.output().shape[axis]))
+        twice = site.op("Mul", site.cast(site.positions(n), theta.dtype), 2)
+        at = (
+            site.op("Div", twice, n - 1)
+            if site.setting("align_corners")
+            else site.op("Div", site.op("Add", twice, 1), n)
+        )
+        y = site.op("Add", y, site.op("Mul", site.along(site.op("Sub", at, 1), axis, count + 2), column(count - axis)))
     return y

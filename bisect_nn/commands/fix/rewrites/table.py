@@ -64,6 +64,7 @@ REWRITES = (
     windows.transposed_as_conv,
     indexing.cumsum_by_doubling,
     resizing.resize_by_gathering,
+    resizing.affine_grid_formula,
     linear.gather_elements,
     linear.weigh_along_axes,
     linear.weigh_all_at_once,

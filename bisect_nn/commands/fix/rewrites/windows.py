@@ -71,6 +71,11 @@ def _settings(windows: list[Window], pads: Sequence[Length]) -> dict[str, object
     return {"auto_pad": None, "output_shape": None, "pads": pads, **sizes}
 
 
+def _rounds_up(site: Site) -> bool:
+    """By the spec `ceil_mode` adds no window under `auto_pad`, though some runtimes add one."""
+    return bool(site.setting("ceil_mode")) and site.setting("auto_pad") == "NOTSET"
+
+
 def _pads(site: Site) -> list[Length]:
     windows = windows_of(site)
     return [w.begin for w in windows] + [w.end for w in windows]
@@ -84,7 +89,7 @@ def _pads(site: Site) -> list[Length]:
 def spell_window(site: Site) -> Built:
     windows = windows_of(site)
     dilations = [w.dilation for w in windows] if site.op_type.startswith("Conv") else site.given.get("dilations")
-    return site.again(**_settings(windows, _pads(site)), dilations=dilations)
+    return site.again(**_settings(windows, _pads(site)), dilations=dilations, ceil_mode=int(_rounds_up(site)) or None)
 
 
 @rewrite("its padding is done by an op of its own", "Conv", when=lambda site: any(_pads(site)))
@@ -138,7 +143,7 @@ def _starts(site: Site, w: Window) -> Any:
     padded = site.length(site.input(), w.axis) + w.begin
     if site.setting("auto_pad").startswith("SAME"):
         count = quotient(padded - w.begin + w.stride - 1, w.stride)
-    elif site.setting("ceil_mode"):
+    elif _rounds_up(site):
         count = quotient(padded + w.stride - 1 + min(seen(w.end) - w.span + w.stride, 0), w.stride)
     else:
         count = quotient(padded + w.end - w.span, w.stride) + 1
