@@ -1,8 +1,9 @@
+import html
 import json
 import math
 import os
+import re
 import signal
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -92,6 +93,11 @@ def misses(model, run, inputs, limit):
     return sum(not np.abs(a - b).max() <= limit * np.abs(a).max() for a, b in pairs)
 
 
+def printed_arguments(result):
+    shown = re.search(r'id="code"[^>]*>(.*?)</', (result.out / "report.html").read_text(), re.DOTALL)
+    return shown and eval(f"dict({html.unescape(shown[1])})")
+
+
 def causes(result):
     return {entry.node.name: entry.cause for entry in result.kept}
 
@@ -111,7 +117,7 @@ def test_an_overflow_on_tvm_is_cured_in_few_compiles_and_the_page_shows_it(preci
     page = open_page(result.out / "report.html")
     assert page.locator("#chart .trial").count() == len(result.trials) > 5
     assert page.locator("#kept tr").count() == 4
-    assert page.inner_text("#code") == "node_block_list=['square1', 'mean1', 'root1']"
+    assert not page.locator("#code").count()  # as a converter's node_block_list, these nodes would still overflow
 
 
 def test_two_weak_places_are_both_found_and_the_error_is_the_written_models(precision):
@@ -177,7 +183,7 @@ def test_a_slow_backend_that_lacks_a_narrow_op_with_samples_of_two_shapes(precis
     assert "no float16 Tanh" in result.kept[0].why and any("both formats" in note for note in result.notes)
 
 
-def test_int8_outliers_are_kept_and_the_printed_arguments_make_a_like_model(precision, tmp_path):
+def test_int8_outliers_are_kept_and_the_printed_arguments_make_the_model(precision, tmp_path, monkeypatch):
     from onnxruntime import quantization
 
     model, inputs = network("outlier", {0, 2}, opset=11), samples(8)
@@ -186,17 +192,11 @@ def test_int8_outliers_are_kept_and_the_printed_arguments_make_a_like_model(prec
     assert result.met and result.minimal and result.plain_error > 0.1 and "per-channel" in result.recipe
     assert (result.samples.held_out, result.samples.joined) == (3, 0)
 
-    class Reader(quantization.CalibrationDataReader):
-        searched = iter(inputs)
-
-        def get_next(self):
-            return next(self.searched, None)
-
-    pasted = eval(f"dict({output.code(result)})", {"CalibrationMethod": quantization.CalibrationMethod})
-    quantization.quantize_static(result.out / result.named_model, tmp_path / "again.onnx", Reader(), **pasted)
+    monkeypatch.chdir(result.out)
+    quantization.quantize_static(result.named_model, tmp_path / "again.onnx", **printed_arguments(result))
     again = onnx.load(tmp_path / "again.onnx")
-    assert Counter(node.op_type for node in again.graph.node) == Counter(n.op_type for n in saved(result).graph.node)
-    assert misses(model, partial(on_ort, again), inputs, 0.05) == 0
+    for feeds in samples(12)[8:]:
+        np.testing.assert_array_equal(on_ort(again, feeds), on_ort(saved(result), feeds))
 
 
 def test_both_ops_that_quantise_one_tensor_are_kept(precision):
@@ -330,9 +330,33 @@ def test_dynamic_int8_is_what_the_printed_arguments_make_and_stores_a_shared_wei
     result = precision(model, "int8-dynamic", 0.06, "ort", inputs)
     assert result.met and causes(result) == {"back": "outlier"} and result.bytes.after < 0.45 * result.bytes.before
     assert sum(tensor.dims == [64, 64] for tensor in saved(result).graph.initializer) == 1
-    quantization.quantize_dynamic(model, tmp_path / "again.onnx", **eval(f"dict({output.code(result)})"))
+    quantization.quantize_dynamic(model, tmp_path / "again.onnx", **printed_arguments(result))
     again = onnx.load(tmp_path / "again.onnx")
     np.testing.assert_array_equal(on_ort(again, inputs[1]), on_ort(saved(result), inputs[1]))
+
+
+def test_the_printed_arguments_keep_a_gemm_in_float32(precision, tmp_path):
+    from onnxruntime import quantization
+
+    rng, text = np.random.default_rng(0), "g (float[8,16] x0) => (float[8,16] y) { t = Gemm(x0, u)  y = Gemm(t, v) }"
+    is_ignored = np.arange(16) == 0  # this feature takes all of int8's range
+    model = parsed(text, u=rng.normal(size=(16, 16)) * ~is_ignored[:, None], v=rng.normal(size=(16, 16)))
+    inputs = [{"x0": np.where(is_ignored, np.float32(500), feeds["x0"])} for feeds in samples()]
+    result = precision(model, "int8-dynamic", 0.05, "ort", inputs)
+    assert result.keep == ("t",)
+    quantization.quantize_dynamic(model, tmp_path / "again.onnx", **printed_arguments(result))
+    again = onnx.load(tmp_path / "again.onnx")
+    np.testing.assert_array_equal(on_ort(again, inputs[0]), on_ort(saved(result), inputs[0]))
+
+
+def test_arguments_that_make_another_model_are_not_printed(precision):
+    """The function takes a Constant for no weight, and leaves its MatMul in float32."""
+    model = parsed("g (float[8,16] x0) => (float[8,16] y) { y = MatMul(x0, w) }")
+    weight = onnx.numpy_helper.from_array(np.random.default_rng(0).standard_normal((16, 16), "f"))
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], value=weight))
+    result = precision(model, "int8-dynamic", 0.05, "ort", samples())
+    assert result.met and result.quantize_dynamic is None and not printed_arguments(result)
+    assert any(note.startswith("No arguments for quantize_dynamic") for note in result.notes)
 
 
 def test_bfloat16_has_the_range_that_float16_lacks(precision):
@@ -505,10 +529,7 @@ def test_the_command_names_unnamed_nodes_and_leaves_the_users_files_alone(cli, t
     assert done.returncode == 3 and "with 3 nodes kept in float32" in done.stdout and "\x1b" not in done.stdout
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert set(report["keep"]) < {node.name for node in onnx.load(tmp_path / "out/float32.onnx").graph.node}
-    assert (
-        eval(next(line for line in done.stdout.splitlines() if "block_list" in line).partition("=")[2])
-        == report["keep"]
-    )
+    assert "block_list" not in done.stdout
     assert before == {path: path.read_bytes() for path in (tmp_path / "in").iterdir()}
 
 

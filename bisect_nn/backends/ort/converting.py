@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from bisect_nn.backends.ort.backend import OnnxRuntime
 from bisect_nn.core.errors import Stuck
 
 Range = tuple[float, float]
-FUNCTIONS = {"fp16": "convert_float_to_float16", "int8": "quantize_static", "int8-dynamic": "quantize_dynamic"}
+FUNCTIONS = {"int8": "quantize_static", "int8-dynamic": "quantize_dynamic"}
 _HISTOGRAM_BINS = 2048  # as in quantize_static
 
 
@@ -45,6 +46,30 @@ def default_int8_op_types() -> set[str]:
     return {*registry.QLinearOpsRegistry, *registry.QDQRegistry}
 
 
+def _calibration(ranges: Mapping[str, Range]) -> Any:
+    limits = {name: (np.array(low, np.float32), np.array(high, np.float32)) for name, (low, high) in ranges.items()}
+    return _tools().TensorsData(_tools().CalibrationMethod.MinMax, limits)
+
+
+def ranges_arguments(ranges: Mapping[str, Range], path: Path) -> dict[str, Any] | None:
+    """Saves the ranges, and returns what makes `quantize_static` take them. None where the release cannot."""
+    if not hasattr(calibrate := _tools().calibrate, "save_tensors_data"):
+        return None
+    calibrate.save_tensors_data(_calibration(ranges), path)
+    return {"calibration_data_reader": None, "calibration_cache_path": path.name}
+
+
+def dynamic_exclusions(nodes: Iterable[onnx.NodeProto]) -> list[str]:
+    """`quantize_dynamic` makes a MatMul of a Gemm, and renames it, before it reads `nodes_to_exclude`."""
+    return [node.name + suffix for node in nodes for suffix in (("", "_MatMul") if node.op_type == "Gemm" else ("",))]
+
+
+def script(to: str, source: Path, target: Path, arguments: str) -> str:
+    """Source that calls the runtime's own function with these arguments."""
+    call = f"{FUNCTIONS[to]}({str(source)!a}, {str(target)!a},\n{arguments}\n)"
+    return f"from onnxruntime.quantization import {FUNCTIONS[to]}\n{call}\n"
+
+
 def quantised(
     model: onnx.ModelProto,
     ranges: Mapping[str, Range],
@@ -60,8 +85,7 @@ def quantised(
     """
     tools = _tools()
     tools.quant_utils.add_infer_metadata(model)  # or the tool saves the model, to infer the types
-    limits = {name: (np.array(low, np.float32), np.array(high, np.float32)) for name, (low, high) in ranges.items()}
-    calibration, int8 = tools.TensorsData(tools.CalibrationMethod.MinMax, limits), tools.QuantType.QInt8
+    calibration, int8 = _calibration(ranges), tools.QuantType.QInt8
     which: tuple[Any, ...] = [], set(excluded), list(op_types)
     with _quantising():
         quantiser = tools.QDQQuantizer(

@@ -8,7 +8,6 @@ import onnx
 from onnx import TensorProto
 
 from bisect_nn.commands.precision.halves import HalfNodes
-from bisect_nn.commands.precision.int8 import Int8
 from bisect_nn.commands.precision.ranking import PRODUCTS, Suspect, explain, shape_of, terms_summed
 from bisect_nn.commands.precision.request import TITLES
 from bisect_nn.commands.precision.results import KeptNode, MixedModel, Samples, TriedModel
@@ -35,7 +34,6 @@ def describe(base: MixedModel, search: KeepSearch, trial: KeepTrial, generated: 
     unseen = [example for example in split.unseen if trial.has_run([example])]
     unseen_error = trial.error(unseen) if unseen else None
     plain = search.real.trials.get((search.plain, NOTHING))
-    arguments = conversion.arguments if isinstance(conversion, Int8) else None
     return replace(
         base,
         weights_only=conversion.weights_only,
@@ -59,8 +57,6 @@ def describe(base: MixedModel, search: KeepSearch, trial: KeepTrial, generated: 
             unseen_error,
         ),
         recipe=str(conversion.recipe) if conversion.recipe else None,
-        quantize_static=arguments if base.to == "int8" else None,
-        quantize_dynamic=arguments if base.to == "int8-dynamic" else None,
         recipes=tuple(search.recipes),
         narrow_arithmetic=narrow_arithmetic(graph, narrow, search.values, search.ranges.extremes.keys()),
         trials=tuple(_tried_models(search, trial)),

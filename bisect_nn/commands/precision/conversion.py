@@ -4,7 +4,7 @@ import math
 import re
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -31,10 +31,13 @@ _QUANTISED_OP = re.compile(r"\w*(Quantize|Dequantize|QLinear|Integer|NBits|Bnb4)
 
 
 class Tools(Protocol):
-    FUNCTIONS: Mapping[str, str]  # for each format, the one that takes a keep list
+    FUNCTIONS: Mapping[str, str]  # for each int8 format, the one that takes a keep list
     default_int8_op_types: Callable[[], set[str]]
     quantised: Callable[..., onnx.ModelProto]
     dynamically_quantised: Callable[..., onnx.ModelProto]
+    ranges_arguments: Callable[[Mapping[str, Range], Path], dict[str, Any] | None]
+    dynamic_exclusions: Callable[[Iterable[onnx.NodeProto]], list[str]]
+    script: Callable[[str, Path, Path, str], str]
     Histograms: Callable[[Mapping[str, Range]], Any]
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -27,8 +28,12 @@ class DynamicInt8(Int8):
             if node.op_type in _WEIGHT_SLOTS and node.input[_WEIGHT_SLOTS[node.op_type]] in ranges.weights:
                 self.offer(node.name, _obstacle(node))
 
+    def arguments(self, keep: Collection[str], folder: Path) -> dict[str, Any]:
+        excluded = TOOLS.dynamic_exclusions(node for node in self.graph.nodes if node.name in keep)
+        return {"nodes_to_exclude": excluded, **self._settings}
+
     @property
-    def arguments(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, bool]:
         return {"per_channel": self.recipe.per_channel, "reduce_range": self.recipe.reduce_range}
 
     def quantises(self, node: onnx.NodeProto, tensor: str, role: str) -> bool:
@@ -69,7 +74,7 @@ class DynamicInt8(Int8):
         own = [graph.initializers[tensor] for tensor in reads if tensor in graph.initializers]
         alone = helper.make_graph([node], name, fed, list(map(declared, writes)), own)
         model = helper.make_model(alone, ir_version=graph.model.ir_version, opset_imports=graph.model.opset_import)
-        model = TOOLS.dynamically_quantised(weights.with_weights(model, graph.folder), **self.arguments)
+        model = TOOLS.dynamically_quantised(weights.with_weights(model, graph.folder), **self._settings)
         piece, renamed = model.graph, {}
         for tensor in piece.initializer:
             digest = hashlib.sha1(tensor.SerializeToString()).hexdigest()[:8]

@@ -28,6 +28,7 @@ from bisect_nn.graph import walk, weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 
+RANGES = "ranges.json"
 WEIGHTED = ("Conv", "ConvTranspose", "Gather", "Gemm", "MatMul")
 # Left out, they would cost the op before them half of its range, and its int8 kernel.
 _FOLDED = ("Clip", "Relu")
@@ -111,10 +112,9 @@ class Int8(Conversion):
         self.recipe, self.weights_only, self._ranges = recipe, recipe.weights_only, ranges
         self.calibration = ranges.calibrated(recipe.percentile) if recipe.is_calibrated else {}
 
-    @property
     @abstractmethod
-    def arguments(self) -> dict[str, Any] | None:
-        """The recipe, for the runtime's own function."""
+    def arguments(self, keep: Collection[str], folder: Path) -> dict[str, Any] | None:
+        """The recipe and the keep list, for the runtime's own function. A file that they name goes to `folder`."""
 
     @abstractmethod
     def quantises(self, node: onnx.NodeProto, tensor: str, role: str) -> bool:
@@ -153,19 +153,18 @@ class StaticInt8(Int8):
             return {"QuantizeBias": False, "QDQDisableWeightAdjustForInt32Bias": True}
         return {"OpTypesToExcludeOutputQuantization": list(_FLOAT_OUTPUTS)} if self.recipe.float_outputs else {}
 
-    @property
-    def arguments(self) -> dict[str, Any] | None:
-        """The recipe as arguments of `quantize_static`. None for weights alone, which that cannot quantise."""
+    def arguments(self, keep: Collection[str], folder: Path) -> dict[str, Any] | None:
+        """None for weights alone, which `quantize_static` cannot quantise."""
         recipe = self.recipe
-        if recipe.weights_only:
+        if recipe.weights_only or not (ranges := TOOLS.ranges_arguments(self.calibration, folder / RANGES)):
             return None
         return {
+            "nodes_to_exclude": list(keep),
             "per_channel": recipe.per_channel,
             "reduce_range": recipe.reduce_range,
             "op_types_to_quantize": self._op_types,
-            "calibrate_method": "Percentile" if recipe.percentile else "MinMax",
-            "extra_options": self._extra_options
-            | ({"CalibPercentile": recipe.percentile, "CalibTensorRangeSymmetric": False} if recipe.percentile else {}),
+            "extra_options": self._extra_options,
+            **ranges,
         }
 
     def quantises(self, node: onnx.NodeProto, tensor: str, role: str) -> bool:

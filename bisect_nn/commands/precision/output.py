@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from bisect_nn.backends.spec import BELIEVED_SIDE
 from bisect_nn.commands.precision.conversion import TOOLS
-from bisect_nn.commands.precision.halves import HALVES
 from bisect_nn.commands.precision.request import TITLES
 from bisect_nn.commands.precision.results import BeforeAndAfter, MixedModel, OutputQuality
 from bisect_nn.report import document, terminal, text
@@ -26,11 +25,6 @@ KEPT_NOTE = (
     '"Alone" is with this node converted and all others in float32, on one sample. "Without it" is the result with '
     "this node converted too. A node is also kept when dropping it leaves too little margin below the limit."
 )
-# How the result differs from what the runtime's own function makes of the keep list.
-CAVEATS = {
-    "fp16": "still casts to float16 between two blocked nodes, so an overflow can survive it. {} has no such casts",
-    "int8": "leaves no room above the samples' own ranges. {} does",
-}
 
 
 def write_files(folder: Path, result: MixedModel) -> None:
@@ -54,7 +48,7 @@ def describe(result: MixedModel) -> Document:
     return Document(
         Phrase(headline(result), STYLES[result.met]),
         [ByMedium(page=Fact("result", download)), *_facts(result)],
-        [chart, Section("Kept in float32", _kept(result)), _keep_list(result), ByMedium(page=recipes)],
+        [chart, Section("Kept in float32", _kept(result)), _arguments(result), ByMedium(page=recipes)],
         title=f"{result.model}: {result.to}",
         footer=f"An error is {error}, on the worst sample. {builds}",
         closing=f"{', '.join(str(result.out / name) for name in files)} ({result.elapsed:.1f} s; {compiles})",
@@ -143,25 +137,18 @@ def _kept(result: MixedModel) -> Block:
     return ByMedium(terminal=brief, page=Table(columns, rows, numbers=2, id="kept", note=KEPT_NOTE))
 
 
-def _keep_list(result: MixedModel) -> Section:
-    pasted = Code(code(result), id="code")
-    function = None if result.weights_only else TOOLS.FUNCTIONS.get(result.to)  # it takes the code as its arguments
-    caveat = ""
-    if function and pasted.text and result.to in CAVEATS:
-        caveat = f"That function {CAVEATS[result.to].format(result.result)}, and is the model that was measured."
-    title = f"For {BELIEVED_SIDE.title}'s {function}" if function else "The keep list"
-    return Section(title, [pasted, ByMedium(page=Phrase(caveat, "soft"))])
+def _arguments(result: MixedModel) -> Block:
+    if not (arguments := result.quantize_static or result.quantize_dynamic):
+        return None
+    title = f"For {BELIEVED_SIDE.title}'s {TOOLS.FUNCTIONS[result.to]}"
+    start = result.named_model or "your model"
+    shown = f"Run on {start} in the output folder, these gave the same outputs as {result.result}."
+    return Section(title, [Code(code(arguments), id="code"), Phrase(shown, "soft")])
 
 
-def code(result: MixedModel) -> str:
-    """Writes the keep list as Python to paste. `ascii` leaves nothing of a name that a terminal could act on."""
-    if result.to in HALVES:
-        return f"node_block_list={list(result.keep)!a}" if result.keep else ""
-    arguments = result.quantize_static or result.quantize_dynamic or {}
-    lines = [f"nodes_to_exclude={list(result.keep)!a},"]
-    for name, value in arguments.items():
-        lines.append(f"{name}=CalibrationMethod.{value}," if name == "calibrate_method" else f"{name}={value!a},")
-    return "\n".join(lines) if result.keep or arguments else ""
+def code(arguments: Mapping[str, object]) -> str:
+    """Writes arguments as Python to paste. `ascii` leaves nothing of a name that a terminal could act on."""
+    return "\n".join(f"{name}={value!a}," for name, value in arguments.items())
 
 
 def _chart(result: MixedModel) -> Picture:

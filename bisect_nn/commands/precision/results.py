@@ -104,7 +104,7 @@ class MixedModel(CommandResult):
     outputs: tuple[OutputQuality, ...] = ()
     samples: Samples | None = None
     recipe: str | None = None
-    quantize_static: dict[str, Any] | None = None  # the recipe as arguments of that function
+    quantize_static: dict[str, Any] | None = None  # arguments with which that function gave the same values
     quantize_dynamic: dict[str, Any] | None = None
     recipes: tuple[RecipeTried, ...] = ()
     float32: Footprint | None = None

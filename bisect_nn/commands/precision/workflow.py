@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from bisect_nn.backends.spec import BELIEVED_SIDE
 from bisect_nn.commands.precision import conclusion, output
-from bisect_nn.commands.precision.conversion import Conversion, FloatModel, prepare, require_float32
+from bisect_nn.commands.precision.conversion import TOOLS, Conversion, FloatModel, prepare, require_float32
 from bisect_nn.commands.precision.metric import MetricArgument, UserMetric
+from bisect_nn.commands.precision.pasting import proven_arguments
 from bisect_nn.commands.precision.quality import ErrorMeasure, JudgedSample
 from bisect_nn.commands.precision.ranges import RangeRecorder
 from bisect_nn.commands.precision.request import TITLES, PrecisionRequest
@@ -160,12 +161,8 @@ def _finish(base: MixedModel, session: Session, source: FloatModel, search: Keep
     mixed_bytes = _save(case, session, output.MIXED)
     result = conclusion.describe(base, search, trial, generated=any(sample.recipe for sample in samples))
     notes = [*dict.fromkeys(note for sample in samples for note in sample.notes), *trial.results[worst].notes]
-    if source.changes and (result.keep or result.recipe):
-        _save(Case(source.graph.model, {}, source.graph.folder), session, output.NAMED)
-        result = replace(result, named_model=output.NAMED)
-        changes = "; ".join(source.changes)
-        notes.append(f"To convert again yourself, start from {output.NAMED}. It is your model, but {changes}.")
-    before = after = float32_error = None
+    before = after = float32_error = arguments = None
+    start = source.graph if source.changes else graph
     with suppress(Stopped), Scope(_deadline(session)), nullcontext() if b.backend.slow else overtime():
         session.progress.update("time both models")
         usual = sorted(trial.errors, key=lambda e: sum(map(math.prod, e.shapes)))[len(trial.errors) // 2]
@@ -173,9 +170,22 @@ def _finish(base: MixedModel, session: Session, source: FloatModel, search: Keep
         before = seconds_per_run(runner, b, whole(graph, usual.feeds))
         if trial.errors[worst] > search.limit:
             float32_error = search.real.error(worst, runner.run(b, whole(graph, worst.feeds)))
+    with suppress(Stopped), Scope(_deadline(session)):
+        session.progress.update("convert again with the printed arguments")
+        arguments = proven_arguments(result, trial, start, session)
+    if source.changes and (result.keep or arguments):
+        _save(Case(start.model, {}, start.folder), session, output.NAMED)
+        result = replace(result, named_model=output.NAMED)
+        notes.append(
+            f"The nodes' names are those of {output.NAMED}. It is your model, but {'; '.join(source.changes)}."
+        )
+    if result.recipe and not (result.weights_only or arguments):
+        notes.append(f"No arguments for {TOOLS.FUNCTIONS[result.to]} were shown to make this model, so none are given.")
     result = replace(
         result,
         result=output.MIXED,
+        quantize_static=arguments if result.to == "int8" else None,
+        quantize_dynamic=arguments if result.to == "int8-dynamic" else None,
         bytes=BeforeAndAfter(float32_bytes, mixed_bytes),
         seconds=BeforeAndAfter(before, after),
         float32=Footprint(float32_bytes, before),
