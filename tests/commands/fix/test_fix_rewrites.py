@@ -173,6 +173,14 @@ def test_an_affine_grid_holds_at_a_batch_or_a_height_of_one():
     assert rewritten(resizing.affine_grid_formula, aligned, feeds(2, 1, 3, 4))[0] is None
 
 
+def test_a_nearest_resize_keeps_a_tie():
+    model = text_model("""g (float[n] x) => (float[2] y) <int64[1] sizes = {2}> {
+        y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="round_prefer_ceil">(x, "", "", sizes)
+    }""")
+    new, _ = rewritten(resizing.resize_by_gathering, model, {"x": np.ones(4, "f")})
+    assert run(new, {"x": np.arange(7, dtype="f")})["y"].tolist() == [0, 4]  # 3.5, rounded up
+
+
 def test_a_cubic_resize_keeps_an_infinity_in_its_channel():
     model = text_model("""g (float[n,c,h,w] x) => (float[1,2,5,5] y) <int64[4] sizes = {1,2,5,5}> {
         y = Resize<mode="cubic">(x, "", "", sizes) }""")

@@ -64,13 +64,19 @@ def _sources(site: Site, stretch: Stretch) -> Tensor:
     """Where each output element lies in the input."""
     how, at = site.setting("coordinate_transformation_mode"), site.cast(site.positions(stretch.new), np.float32)
     old, new = (site.numbers(np.array(length, object), np.float32) for length in (stretch.old, stretch.new))
-    scale = stretch.scale or site.op("Div", new, old)
+    has_ties = site.setting("mode") == "nearest" and site.setting("nearest_mode").startswith("round")
+
+    def unscaled(place: Tensor) -> Tensor:
+        if has_ties and not stretch.scale:  # a rounded scale would move a tie to one side
+            return site.op("Div", site.op("Mul", place, old), new)
+        return site.op("Div", place, stretch.scale or site.op("Div", new, old))
+
     if how == "asymmetric":
-        return site.op("Div", at, scale)
+        return unscaled(at)
     if how == "align_corners":
         found = site.op("Div", site.op("Mul", at, site.op("Sub", old, 1)), site.op("Sub", new, 1))
     else:
-        found = site.op("Sub", site.op("Div", site.op("Add", at, 0.5), scale), 0.5)
+        found = site.op("Sub", unscaled(site.op("Add", at, 0.5)), 0.5)
     return found if how == "half_pixel" else site.op("Where", site.op("Greater", new, 1), found, 0)
 
 
