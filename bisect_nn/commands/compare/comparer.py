@@ -310,16 +310,21 @@ class Comparer:
             if failure := tensors.failure:
                 return f"side {side} fails to {failure.stage} the model as it is: {failure.message[:300]}"
         idle = [tensors.idle for tensors in self.sides.values() if tensors.idle]
-        return self.stop_reason or next(chain(self.doubts, idle, self._lacking_outputs()), None)
+        return self.stop_reason or next(chain(self.doubts, idle, self._doubts_on_outputs()), None)
 
-    def _lacking_outputs(self) -> Iterator[str]:
-        """Whatever lies between a side's last tensor and such an output was not compared."""
+    def _doubts_on_outputs(self) -> Iterator[str]:
+        """A fault can hide behind a side's last tensor, and a lost transpose can pass for another layout."""
         for side in self.mapped:
             values = self.sides[side].values
             if lacking := [name for name in self.graph.outputs if name in self.names and name not in values]:
                 who = f"the dump of side {side}" if side in self.dumps else "the second model"
                 what = f"{count(len(lacking), 'output')} of the model: {listing(lacking)}"
                 yield f"{who} lacks {what}. Add what is missing, or name its source with --map"
+            if guessed := [name for name in self.sides[side].guessed_layouts if name in self.graph.output_names]:
+                yield (
+                    f"{listing(guessed)} of side {side} fits both layouts, and was read as NHWC, which hides a lost "
+                    "transpose. Say NHWC or NCHW in mapping.csv, and give that as --map"
+                )
 
     def _may_be_of_other_inputs(self) -> bool:
         """Generated inputs are the dump's own only if the device was given them."""

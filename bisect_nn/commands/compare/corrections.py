@@ -13,7 +13,7 @@ from bisect_nn.core.store import LazyValue
 from bisect_nn.report.files import write_text
 from bisect_nn.report.sheets import csv_text, read_rows
 
-MAPPING = "mapping.csv"
+MAPPING, AS_MAPPED = "mapping.csv", "from the map"
 COLUMNS = ("side", "tensor", "source", "layout", "status", "note", "holds")
 
 
@@ -65,7 +65,8 @@ def _checked(link: Link, expected: LazyValue, arrays: Mapping[str, LazyValue]) -
     if fit is None:
         found = describe(arrays[link.source]) + (f" in {link.layout}" if link.layout else "")
         return replace(link, note=f"{link.source!r} is {found}, and {link.tensor!r} is {describe(expected)}.")
-    return replace(link, status="matched", layout=fit.layout, note="from the map")
+    note = "from the map, but for its layout" if fit.layout and not link.layout else AS_MAPPED
+    return replace(link, status="matched", layout=fit.layout, note=note)
 
 
 def _as_spelled(name: str, known: Container[str]) -> str:

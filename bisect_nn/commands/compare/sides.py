@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bisect_nn.backends.spec import Spec
-from bisect_nn.commands.compare.corrections import read_corrections
+from bisect_nn.commands.compare.corrections import AS_MAPPED, read_corrections
 from bisect_nn.commands.compare.dumps import Entry
 from bisect_nn.commands.compare.mapping import Matcher, best_fit, describe, fitted
 from bisect_nn.commands.compare.results import Link
@@ -33,6 +33,7 @@ class Tensors:
     plain_outputs: dict[str, LazyValue] = field(default_factory=dict)  # of a run with nothing exposed
     failure: Failure | None = None  # of that run
     hides_fusion: bool = False
+    guessed_layouts: list[str] = field(default_factory=list)  # the tensors that only their values showed to be NHWC
     is_half: bool = False  # it holds float32 tensors in 16 bits
     notes: tuple[str, ...] = ()
     idle: str = ""  # why its options had no part in that run
@@ -107,9 +108,13 @@ class Mapper:
         for link in (link for link in links if link.status == "matched"):
             value, expected = sources[link.source], self.expected[link.tensor]
             found.values |= store.read(store.write({link.tensor: fitted(value, expected, link.layout)}, str(spill)))
+            if link.layout and link.note != AS_MAPPED and best_fit(value, expected, ""):
+                found.guessed_layouts.append(link.tensor)
             if isinstance(value, TENSOR) and isinstance(expected, TENSOR) and is_float(value.dtype):
                 found.is_half |= value.dtype.itemsize == 2 < expected.dtype.itemsize
-        if not found.values and not problems:
+        if not entries:
+            problems.append(f"Side {side} holds only the model's inputs. Add its outputs.")
+        elif not found.values and not problems:
             misfit = next((f" {link.note}." for link in links if link.note), "")
             problems.append(
                 f"None of the {len(entries)} arrays of side {side}, such as {entries[0].source!r}, matches a tensor of "

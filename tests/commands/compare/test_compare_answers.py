@@ -66,6 +66,22 @@ def test_agree_needs_every_output(compare, tmp_path):
     assert comparison.exit_code == 3 and "the second model lacks 2 outputs" in comparison.unfinished
 
 
+def test_a_lost_transpose_is_not_taken_for_a_layout(compare, tmp_path):
+    text = "g (float[1,3,3,3] x) => (float[1,3,3,3] y) {{ t = Neg(x)  y = {}(t) }}"
+    original, lost = (text_model(text.format(op)) for op in ("Transpose<perm=[0,3,1,2]>", "Identity"))
+    feeds = {"x": rng.normal(size=(1, 3, 3, 3)).astype("f")}
+    assert compare(original, inputs=feeds, model_b=lost)[0].exit_code != 0
+    assert "'y' of side b fits both layouts" in compare(original, {"y": -feeds["x"]}, feeds)[0].unfinished
+    for layout, verdict in ("", "unresolved"), ("NHWC", "agree"), ("NCHW", "diverges"):
+        (tmp_path / "map.csv").write_text(f"tensor,source,layout\ny,y,{layout}\n")
+        assert compare(original, {"y": -feeds["x"]}, feeds, map="map.csv")[0].verdict == verdict
+
+
+def test_a_dump_of_inputs_alone_is_refused(compare):
+    with pytest.raises(bisect_nn.UsageError, match="holds only the model's inputs"):
+        compare(model("y = Neg(x)"), X)
+
+
 @pytest.mark.parametrize("path", ["expected.npy", "unnamed.npz", "logits.npz", "folder"])
 def test_a_lone_array_stands_for_the_lone_output(compare, tmp_path, path):
     y = np.float64(X["x"] @ WEIGHTS["w"])
@@ -247,7 +263,8 @@ def test_an_nhwc_dump_of_a_model_with_dynamic_dims(compare, tmp_path, dims, size
 
     kernel, x = rng.normal(0, 0.2, (3, 3, 3, 3)).astype("f"), rng.normal(size=(1, 3, *size)).astype("f")
     right, wrong = ({k: nhwc(v) for k, v in tensors_of(net(gain), {"x": x}).items()} for gain in (1, 1.02))
-    assert compare(net(), right | {"x": nhwc(x)}, None)[0].verdict == "agree"
+    healthy = "unresolved" if size == (3, 3) else "agree"  # the shape of y must show its layout
+    assert compare(net(), right | {"x": nhwc(x)}, None)[0].verdict == healthy
     assert compare(net(), wrong | {"x": nhwc(x)}, None)[0].first_divergent == "c"
 
     (tmp_path / "device").mkdir()
@@ -259,8 +276,8 @@ def test_an_nhwc_dump_of_a_model_with_dynamic_dims(compare, tmp_path, dims, size
     nhwc(x).tofile("x.bin")
     raw = {"inputs": "x.bin", "shapes": {"x": x.shape}}
     comparison, printed = compare(net(), right, **raw)
-    assert (comparison.verdict, comparison.inputs) == ("agree", "x.bin, read as NHWC")
-    assert compare(net(), right, **raw, input_layout="NHWC")[0].verdict == "agree"
+    assert (comparison.verdict, comparison.inputs) == (healthy, "x.bin, read as NHWC")
+    assert compare(net(), right, **raw, input_layout="NHWC")[0].verdict == healthy
     comparison, printed = compare(net(), right, **raw, input_layout="NCHW")
     assert comparison.verdict == "diverges" and "misread" in printed
 
