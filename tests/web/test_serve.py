@@ -44,6 +44,7 @@ def test_a_dump_that_lacks_an_output_is_unresolved(server):
     run = server.request(form, {"job": "compare", "a": "ort", "b": "dump", "b.dump.files": dump}).location
     page = server.wait_for(run)
     report = html.unescape(server.request(re.search(r'<iframe [^>]*src="([^"]+)"', page)[1]).text)
+    server.request(f"{form}/delete", {})  # and its run, since the server is shared
     assert "unresolved" in page and "lacks 1 output of the model: 'y'" in report
 
 

@@ -99,7 +99,7 @@ def test_worked_out_sizes_keep_the_meaning(monkeypatch):
         return patch
 
     monkeypatch.setattr(type(SIZE_REWRITES[0]), "apply", counting)
-    for seed in range(60 * fix_nodes.EFFORT):
+    for seed in range(200 * fix_nodes.EFFORT):
         rng = np.random.default_rng(seed)
         model = Writer(rng).model()
         if not (knowledge := knowledge_of(model, at_sizes(*rng.integers(1, 4, 3), rng))):
