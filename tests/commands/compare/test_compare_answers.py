@@ -53,6 +53,35 @@ def row(comparison, name):
     return next(row for row in comparison.tensors if row.tensor == name)
 
 
+def test_agree_needs_every_output(compare, tmp_path):
+    both = model("t = MatMul(x, u)  y = Tanh(t)  z = Sin(t)  s = Shape(t)", "float[4,8] y, float[4,8] z, int64[2] s")
+    right = tensors_of(both, X)
+    assert compare(both, right)[0].verdict == "agree"
+    for dumped, lacking in ("t", "3 outputs of the model: 'y', 'z', 's'"), ("tys", "1 output of the model: 'z'"):
+        comparison, _ = compare(both, {name: right[name] for name in dumped})
+        assert (comparison.verdict, comparison.exit_code) == ("unresolved", 3)
+        assert f"the dump of side b lacks {lacking}." in comparison.unfinished
+    assert compare(both, {"t": right["t"] * 2})[0].verdict == "diverges"
+    comparison, _ = compare(both, model_b=model("t = MatMul(x, u)  y = Tanh(t)"))
+    assert comparison.exit_code == 3 and "the second model lacks 2 outputs" in comparison.unfinished
+
+
+def test_a_lost_transpose_is_not_taken_for_a_layout(compare, tmp_path):
+    text = "g (float[1,3,3,3] x) => (float[1,3,3,3] y) {{ t = Neg(x)  y = {}(t) }}"
+    original, lost = (text_model(text.format(op)) for op in ("Transpose<perm=[0,3,1,2]>", "Identity"))
+    feeds = {"x": rng.normal(size=(1, 3, 3, 3)).astype("f")}
+    assert compare(original, inputs=feeds, model_b=lost)[0].exit_code != 0
+    assert "'y' of side b fits both layouts" in compare(original, {"y": -feeds["x"]}, feeds)[0].unfinished
+    for layout, verdict in ("", "unresolved"), ("NHWC", "agree"), ("NCHW", "diverges"):
+        (tmp_path / "map.csv").write_text(f"tensor,source,layout\ny,y,{layout}\n")
+        assert compare(original, {"y": -feeds["x"]}, feeds, map="map.csv")[0].verdict == verdict
+
+
+def test_a_dump_of_inputs_alone_is_refused(compare):
+    with pytest.raises(bisect_nn.UsageError, match="holds only the model's inputs"):
+        compare(model("y = Neg(x)"), X)
+
+
 @pytest.mark.parametrize("path", ["expected.npy", "unnamed.npz", "logits.npz", "folder"])
 def test_a_lone_array_stands_for_the_lone_output(compare, tmp_path, path):
     y = np.float64(X["x"] @ WEIGHTS["w"])
@@ -234,19 +263,21 @@ def test_an_nhwc_dump_of_a_model_with_dynamic_dims(compare, tmp_path, dims, size
 
     kernel, x = rng.normal(0, 0.2, (3, 3, 3, 3)).astype("f"), rng.normal(size=(1, 3, *size)).astype("f")
     right, wrong = ({k: nhwc(v) for k, v in tensors_of(net(gain), {"x": x}).items()} for gain in (1, 1.02))
-    assert compare(net(), right | {"x": nhwc(x)}, None)[0].verdict == "agree"
+    healthy = "unresolved" if size == (3, 3) else "agree"  # the shape of y must show its layout
+    assert compare(net(), right | {"x": nhwc(x)}, None)[0].verdict == healthy
     assert compare(net(), wrong | {"x": nhwc(x)}, None)[0].first_divergent == "c"
 
     (tmp_path / "device").mkdir()
     for name, value in ("conv_input", nhwc(x)), ("conv_output", right["c"]):
         value.tofile(f"device/{name}_0_shape_{'_'.join(map(str, value.shape))}_Float32_NCHW.bin")
-    assert compare(net(), "device", None)[0].verdict == "agree"
+    comparison, _ = compare(net(), "device", None)
+    assert (comparison.verdict, row(comparison, "c").share_over_tolerance) == ("unresolved", 0)  # it lacks y
 
     nhwc(x).tofile("x.bin")
     raw = {"inputs": "x.bin", "shapes": {"x": x.shape}}
     comparison, printed = compare(net(), right, **raw)
-    assert (comparison.verdict, comparison.inputs) == ("agree", "x.bin, read as NHWC")
-    assert compare(net(), right, **raw, input_layout="NHWC")[0].verdict == "agree"
+    assert (comparison.verdict, comparison.inputs) == (healthy, "x.bin, read as NHWC")
+    assert compare(net(), right, **raw, input_layout="NHWC")[0].verdict == healthy
     comparison, printed = compare(net(), right, **raw, input_layout="NCHW")
     assert comparison.verdict == "diverges" and "misread" in printed
 
