@@ -48,7 +48,9 @@ class Excerpts:
         def is_right(side: Side) -> bool:
             return self.is_right(excerpt, side)
 
-        stage = self.route.first_at_fault(excerpt.side, lambda side: not is_right(side), is_right)
+        # The runtime has run the plain form, so it refuses another for a reason. A second one may only be laxer.
+        overrules = (lambda _: False) if excerpt.form and mismatch.failure else is_right
+        stage = self.route.first_at_fault(excerpt.side, lambda side: not is_right(side), overrules)
         stage = stage or self.route.stages[-1]
         return self.culprit_in(stage, excerpt, mismatch, is_right)
 

@@ -1,6 +1,7 @@
 """Explains a mismatch by what side b kept from its example: a size, a value, a choice, or the module's state."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,11 +11,12 @@ from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Outputs, mismatch_of
 from bisect_nn.core.tolerance import Tolerance, compare
 from bisect_nn.core.watch import Reading
+from bisect_nn.search.sizes import Sizer
 from bisect_nn.search.stages import Culprit, Route
 
 log = logging.getLogger(__name__)
 
-MOST_SINGLE_PLACES = 12
+MOST_SINGLE_PLACES, MOST_SIZES = 12, 24
 
 
 def frozen_readings(
@@ -67,6 +69,47 @@ def _culprit(noun: str, old: Reading, new: Reading, mismatch: Mismatch) -> Culpr
     return Culprit.at("capture", new.where, f"{noun.capitalize()} froze {what}", mismatch, advice, proof).saying(
         notes=notes
     )
+
+
+def frozen_path(route: Route, sample: Sample, mismatch: Mismatch, tolerance: Tolerance) -> list[Culprit]:
+    """For a loop or a split whose count follows a size. Side b must go wrong at just the size where the ops change."""
+    a, example = route.a, route.example
+    if example is None or a.watch(sample).ops == a.watch(example).ops:
+        return []
+    dims, first = route.open_dims(sample), {dim.label: dim.size for dim in route.open_dims(example)}
+    sizer = Sizer(sample, dims, lambda each: not isinstance(a.outputs(each), Failure))
+    moves = {dim: dim.size - first.get(dim.label, dim.size) for dim in dims}
+    steps = max(map(abs, moves.values()), default=0)
+
+    def is_wrong(each: Sample) -> bool:
+        return mismatch_of(a.outputs(each), route.paired.outputs(each), tolerance) is not None
+
+    right, wrong, between = example, sample, [*range(1, steps)]
+    if not steps or is_wrong(right) or not is_wrong(wrong):
+        return []
+    for _ in range(MOST_SIZES):
+        if not between:
+            break
+        step = between.pop(middle := len(between) // 2)
+        if other := sizer.at({dim: dim.size - round(move * (1 - step / steps)) for dim, move in moves.items()}):
+            right, wrong, between = (
+                (right, other, between[:middle]) if is_wrong(other) else (other, wrong, between[middle:])
+            )
+    if not a.watch(example).ops == a.watch(right).ops != a.watch(wrong).ops:
+        return []
+    before, after = (a.trace(each).ops for each in (right, wrong))
+    pairs = (
+        (x, y) for x, y in zip(before, after, strict=False) if (x.where, len(x.writes)) != (y.where, len(y.writes))
+    )
+    old, new = next(pairs, (before[-1], after[-1]))
+    # Of two lines, the loop's is the one that runs more or less often.
+    counts = [Counter(op.where for op in ops) for ops in (before, after)]
+    line = new.where if counts[0][new.where] != counts[1][new.where] else old.where
+    sizes = ", ".join(f"{dim.label}={dim.size}" for dim in route.open_dims(wrong) if dim.size != first.get(dim.label))
+    advice = "Write the loop, the split or the branch as tensor operations on the whole dim, or declare a range for it."
+    proof = f"It goes wrong at {sizes}, which is just where the module first runs other operators at this line."
+    title = f"{route.noun.capitalize()} froze a number of steps or a path that follows from a size"
+    return [Culprit.at("capture", line, title, mismatch, advice, proof)]
 
 
 def kept_state(

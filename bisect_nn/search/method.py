@@ -27,7 +27,7 @@ from bisect_nn.core.trace import Trace
 from bisect_nn.search.coverage import FurtherSamples
 from bisect_nn.search.excerpts import Excerpts
 from bisect_nn.search.explaining import Explainer, Rounding
-from bisect_nn.search.frozen import frozen_readings, kept_state
+from bisect_nn.search.frozen import frozen_path, frozen_readings, kept_state
 from bisect_nn.search.hidden import behind_labels, can_hide_an_error
 from bisect_nn.search.pairing import Gap, GapSearch
 from bisect_nn.search.refusals import Refusals
@@ -157,8 +157,11 @@ class RouteSearch:
                 ]
 
     def _kept_from_the_example(self, sample: Sample, got: Outputs | Failure, mismatch: Mismatch) -> list[Culprit]:
-        explain = kept_state if sample.earlier else frozen_readings
-        return explain(self.route, sample, got, mismatch, self.tolerance.closer)
+        route, tolerance = self.route, self.tolerance.closer
+        if sample.earlier:
+            return kept_state(route, sample, got, mismatch, tolerance)
+        read = frozen_readings(route, sample, got, mismatch, tolerance)
+        return read or ([] if self.found.culprits else frozen_path(route, sample, mismatch, self.tolerance))
 
     def _agrees(self, sample: Sample) -> bool:
         """Whether the outputs agree, rounding aside. It searches where they do not."""
@@ -217,6 +220,7 @@ class RouteSearch:
     def _search_by_values(self, sample: Sample, tolerance: Tolerance, symptom: Mismatch, labels: Sequence[str]) -> None:
         route, failure = self.route, symptom.failure
         culprit = route.explain_failure(failure, sample) if failure else None
+        culprit = culprit or (route.explain_whole(self, sample, symptom) if failure else None)
         if failure and failure.stage == "export":
             refusals = cache(lambda: Refusals(self.excerpts(sample)))
             if (culprit := culprit or refusals().behind(failure)) is None:
@@ -330,10 +334,10 @@ def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Expl
     is_weights = isinstance(cause, Culprit) and cause.finding.stage == "weights"
     gaps = explained.setdefault(type(cause) if is_weights or isinstance(cause, Rounding) else key, (cause, []))[1]
     gaps.append(gap)
-    if isinstance(cause, Culprit) and cause.is_last and search.mismatch():
-        raise Stuck(f"the fault at {cause.line} hides what follows. Mend it, and search again")
     if isinstance(cause, Culprit) and not is_weights and len(gaps) == 1:
         gaps += search.close_repeats(gap)
+    if isinstance(cause, Culprit) and cause.is_last and search.mismatch():
+        raise Stuck(f"the fault at {cause.line} hides what follows. Mend it, and search again")
     if is_weights and len(gaps) == MOST_WEIGHT_GAPS and search.mismatch():
         raise Stuck(f"the search ends at {MOST_WEIGHT_GAPS} operators with other weights, and there may be more")
     if search.searched == MOST_GAPS and search.mismatch():

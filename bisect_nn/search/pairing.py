@@ -110,6 +110,11 @@ class GapSearch:
         self.put, self._results, self.twins = before
         return []
 
+    def first_line(self, gap: Gap) -> CodeLine:
+        """The line of the gap's first op that computes on the inputs."""
+        varying = [k for k in gap.ops_a if not self.a.constant.issuperset(self.a.writes[k])]
+        return self.a.first_line(varying or gap.ops_a)
+
     def lines_of(self, gap: Gap) -> tuple[object, ...]:
         return tuple((line.op, line.position) for line in map(self.a.line, gap.ops_a))
 

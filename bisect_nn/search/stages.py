@@ -190,7 +190,7 @@ class Route:
         return None
 
     def explain_whole(self, search: "RouteSearch", sample: Sample, mismatch: Mismatch) -> Culprit | None:
-        """Finds a cause for a side b whose parts are all right."""
+        """Finds a cause that lies in none of side b's ops."""
         return None
 
     def beside_agreement(self, sample: Sample, tolerance: Tolerance) -> Culprit | None:

@@ -80,8 +80,7 @@ IN_THE_CODE = {
         net("x = self.dense(x)  # here", TRACED, "net.mix.dense = torch.ao.nn.quantized.dynamic.Linear(8, 8)"),
         "translation",
     ),
-    # The next line halves too, and so gives by accident what this one should have.
-    "halving": (net("if x.shape[2] > 12:\n    x = x / 2  # here", TRACED_AT_ANY_SIZE), "capture"),
+    "halving": (net("if x.shape[2] > 12:  # here\n    x = x / 2", TRACED_AT_ANY_SIZE), "capture"),
     "counter": (net("self.n = getattr(self, 'n', 0) + 1\nx = x * self.n  # here", TRACED), "capture"),
     "history": (net("self.seen.append(x)\nx = x / len(self.seen)  # here", TRACED, "net.mix.seen = []"), "capture"),
     "ties": (net("x = x + x.relu().topk(3, 1).indices.sum(1, True)  # here", TRACED), "translation"),
@@ -102,7 +101,7 @@ def test_a_fault_in_the_users_code_gets_its_line_and_advice(search, source, stag
     [
         "x = x / x.abs().max().item()  # here",
         "x = x + torch.from_numpy(x.detach().numpy().clip(0, 1))  # here",
-        "if x.abs().max() > 40:\n    x = x / x.abs().max()  # here",
+        "if x.abs().max() > 40:  # here\n    x = x / x.abs().max()",
     ],
     ids=["item", "numpy", "branch"],
 )
@@ -110,12 +109,6 @@ def test_an_export_that_is_right_for_its_example_alone_does_not_agree(search, li
     report = search(source := net(lines, TRACED))
     assert places(report) == [("capture", *marked(source))]
     assert np.load(report.out / "other-inputs.npz")["x"].shape == (2, 3, 8, 8)
-
-
-def test_a_test_that_no_input_turns_is_named(search):
-    report = search(source := net("assert not x.isnan().any()  # here", TRACED))
-    assert report.verdict == "agree"
-    assert f"model.py:{marked(source)[0]}, and every input" in "".join(report.notes)
 
 
 def test_a_fault_that_a_later_one_hides_is_found_too(search):

@@ -23,7 +23,7 @@ from bisect_nn.pytorch.request import Request
 from bisect_nn.pytorch.routes.capturing import module_of
 from bisect_nn.pytorch.routes.onnx_export import OnnxExport, unoptimising
 from bisect_nn.pytorch.routes.onnx_file import OnnxFile
-from bisect_nn.pytorch.routes.onnx_runtime import session_on
+from bisect_nn.pytorch.routes.onnx_runtime import session_on, without_annotations
 from bisect_nn.pytorch.routes.table import parse_side
 from bisect_nn.pytorch.sides import ModuleSide
 from bisect_nn.report.bisect_page import write_page
@@ -209,14 +209,9 @@ class _Repair:
 
 
 def _without_annotations(route: OnnxExport) -> Path:
-    """All of them go, since others may be wrong at other sizes. An output keeps its type and its rank."""
     assert isinstance(route.export, OnnxFile)
     graph, path = route.export.graph, Path(tempfile.mkdtemp(dir=route.run.runner.scratch), "model.onnx")
-    model = walk.copy_of(graph.model)
-    del model.graph.value_info[:]
-    for dim in (dim for entry in model.graph.output for dim in entry.type.tensor_type.shape.dim):
-        dim.ClearField("dim_value")
-    weights.save(model, graph.folder, path)
+    weights.save(without_annotations(graph.model), graph.folder, path)
     return path
 
 

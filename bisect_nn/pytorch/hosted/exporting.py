@@ -141,6 +141,8 @@ def _captured(loaded: Loaded, subject: Subject) -> captured.Captured:
 def _export(example: Example, file: Path) -> tuple[Callable[[], captured.Captured], Inputs, Any]:
     """The exporter gets the user's own objects: it goes by their identity, their strides and their order."""
     options = dict(example.options)
+    if options["dynamo"]:
+        _forget_earlier_exports()
     is_stock = not options.get("custom_translation_table")
     rules, operators = (options.pop(key, ()) for key in OWN_OPTIONS)
     with (
@@ -165,6 +167,12 @@ def _export(example: Example, file: Path) -> tuple[Callable[[], captured.Capture
     state = list(torch.jit._unique_state_dict(example.module).values())
     read = [source for source, value in zip(sources, graph.inputs(), strict=False) if value.uses()]
     return partial(captured.of_trace, graph, [*flat, *state], positions), read, None
+
+
+def _forget_earlier_exports() -> None:
+    """An operator remembers which kernel an export chose. So only a first export keeps an LSTM's length open."""
+    for operator in torch._ops.get_cached_ops():
+        operator._dispatch_cache.clear()
 
 
 def _inputs_of(program: Any, leaves: Sequence[Any]) -> Inputs:

@@ -115,9 +115,7 @@ class CapturingRoute(ModuleRoute):
             "Use the other exporter, or write this line with operators that keep its sizes open. If it does not have "
             "to vary, declare the dim fixed."
         )
-        found = Culprit.at(
-            "capture", search.a.first_line(gap.ops_a), "The export froze a size in this line", mismatch, advice
-        )
+        found = Culprit.at("capture", search.first_line(gap), "The export froze a size in this line", mismatch, advice)
         proof = "The export is right up to this line. It is right at the example's sizes, and when made at these."
         return replace(found.proven(proof), is_last=True)
 
@@ -179,7 +177,7 @@ class CapturingRoute(ModuleRoute):
 
 
 def _unknown_object(failure: Failure) -> Culprit | None:
-    said = re.search(r"Found <class '([\w.]+)'> in (output)|unsupported type: (\w+)", failure.message)
+    said = re.search(r"Found <class '([^']+)'> in (output)|unsupported type: (\w+)", failure.message)
     if not said or failure.stage != "export":
         return None
     kind = (said[1] or said[3]).rpartition(".")[2]

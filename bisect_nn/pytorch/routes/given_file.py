@@ -30,15 +30,15 @@ def quantised(gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None
         return None
     how = f"is quantised ({', '.join(kinds[:MOST_NAMED])})" if kinds else "computes in 16 bits"
     advice = "Give the file from before it was converted. `bisect-nn precision` finds the nodes that need more bits."
-    return Culprit.at(
-        "weights", search.a.first_line(gap.ops_a), f"The file {how}, and the module is not", mismatch, advice
-    )
+    return Culprit.at("weights", search.first_line(gap), f"The file {how}, and the module is not", mismatch, advice)
 
 
 def other_code(gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit:
-    line, kinds = search.a.first_line(gap.ops_a), ", ".join(_kinds(gap, search)[:MOST_NAMED])
+    line, kinds = search.first_line(gap), ", ".join(_kinds(gap, search)[:MOST_NAMED])
     advice = "The file was made from other code or settings, or was changed later. Export the module again."
-    found = Culprit.at("model", line, f"The file computes something else than {line.short_op}", mismatch, advice)
+    found = Culprit.at(
+        "model", line, f"The file computes something else than {line.short_op}", mismatch, advice, is_last=True
+    )
     return found.saying(notes=(f"The file has {kinds} here. A new export of this line is right.",))
 
 

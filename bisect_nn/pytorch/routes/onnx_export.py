@@ -163,24 +163,19 @@ class OnnxExport(CapturingRoute):
         return quantised(gap, search, mismatch) or other_weights(gap, search, mismatch, HOLDER, NEW_WEIGHTS, folded)
 
     def explain_last(self, gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None:
-        assert isinstance(search.side, GraphSide)
-        line, right = search.a.first_line(gap.ops_a), search.a.values[gap.right]
-        got = (
-            replace(search.side, spec=REFERENCE)
-            .rerun(search.sample, search.b, gap.ops_b, gap.values, {})
-            .get(gap.wrong)
-        )
-        if got is not None and not isinstance(got, Failure) and not compare("", right, fitted(got, right), Tolerance()):
-            return Culprit.at(self.stages[-1], line, "", mismatch, "")  # the runtime's own search will say what it is
         if found := super().explain_last(gap, search, mismatch):
             return found
+        line = search.first_line(gap)
+        if not mismatch.failure and _is_right_on_the_reference(gap, search):
+            return Culprit.at(self.stages[-1], line, "", mismatch, "")  # the runtime's own search will say what it is
         if self.file:
             return other_code(gap, search, mismatch)
         plain = self._translated(self.believed, self.a)
         is_optimisers = not mismatch_of(self.a.outputs(search.sample), plain.outputs(search.sample), search.tolerance)
         stage = self.stages[2 if is_optimisers else 1]
-        title = f"{stage.side_of(self.a).name} gives a wrong result for {line.op}, but only within the whole module"
-        return Culprit.at(stage.name, line, title, mismatch, stage.advice)
+        does = self.verb_for(mismatch.failure) if mismatch.failure else "gives a wrong result for"
+        title = f"{stage.side_of(self.a).name} {does} {line.op}, but only within the whole module"
+        return Culprit.at(stage.name, line, title, mismatch, stage.advice, is_last=True)
 
     def explain_whole(self, search: RouteSearch, sample: Sample, mismatch: Mismatch) -> Culprit | None:
         return stale_annotations(self, search, sample, mismatch)
@@ -262,6 +257,13 @@ class OnnxExport(CapturingRoute):
     def dims_in_file(self) -> Mapping[str, Sequence[int | str]]:
         inputs = {} if isinstance(self.export, Failure) else self.export.graph.inputs
         return {own: dims for own, name in self.names_in_file.items() if (dims := dims_of(inputs[name]))}
+
+
+def _is_right_on_the_reference(gap: Gap, search: GapSearch) -> bool:
+    assert isinstance(search.side, GraphSide)
+    results = replace(search.side, spec=REFERENCE).rerun(search.sample, search.b, gap.ops_b, gap.values, {})
+    got, right = results.get(gap.wrong), search.a.values[gap.right]
+    return got is not None and not isinstance(got, Failure) and not compare("", right, fitted(got, right), Tolerance())
 
 
 def _exporter(a: ModuleSide) -> str:

@@ -1,19 +1,23 @@
 """The last stage of an export: the search between two runtimes in the file, with the user's line for each finding."""
 
-import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import onnx
 
 from bisect_nn.backends.spec import REFERENCE
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import NO_LINE, CodeLine, Failure, Finding, Mismatch, Unresolved
 from bisect_nn.core.sample import Sample
-from bisect_nn.graph import weights
+from bisect_nn.core.side import mismatch_of
+from bisect_nn.graph import walk, weights
+from bisect_nn.graph.generate import dims_of
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.slicing import whole
-from bisect_nn.onnx_search.diagnose.annotations import MENDED_COPY, find_stale
+from bisect_nn.onnx_search.diagnose.annotations import MENDED_COPY
+from bisect_nn.onnx_search.graph_side import GraphSide
 from bisect_nn.onnx_search.method import find_faults
 from bisect_nn.onnx_search.session import GivenModel, Session
 from bisect_nn.search.method import RouteSearch
@@ -53,7 +57,7 @@ def search_the_file(route: "OnnxExport", search: RouteSearch, sample: Sample, mi
             line = _line_of(_first_node(each, session.graph), session.graph, pairs)
             finding = replace(each, stage="runtime", pytorch=line, exported_from=())
             if each.is_models_fault:
-                found.culprits.append(_of_annotations(route, session, finding))
+                found.culprits.append(_of_annotations(route, line, each.mismatch).saying(dims=each.dims))
             else:
                 found.culprits.append(Culprit(finding, folder=report.out / each.repro if each.repro else None))
     found.noise, found.symptom = found.noise or report.noise, found.symptom or report.symptom
@@ -66,29 +70,41 @@ def search_the_file(route: "OnnxExport", search: RouteSearch, sample: Sample, mi
 
 
 def stale_annotations(route: "OnnxExport", search: RouteSearch, sample: Sample, mismatch: Mismatch) -> Culprit | None:
-    """For a file that even the believed side refuses, though it runs each part."""
-    session = session_on(route, sample)
-    pair = replace(session.pair, a=REFERENCE, b=route.believed)
-    if (stale := find_stale(pair.judge(whole(session.graph, session.sample.feeds)), pair)) is None:
+    """For a file that the believed side gets right once its annotations are gone."""
+    if not isinstance(side := route.paired, GraphSide):
         return None
-    weights.save(stale.without.case.model, session.graph.folder, session.run.staging / MENDED_COPY)
-    line = _line_of(
-        session.graph.producer[next(iter(stale.wrong))], session.graph, search.pair(sample, search.tolerance)
-    )
-    return _of_annotations(
-        route, session, Culprit.at("translation", line, "", mismatch, "").saying(notes=(stale.sentence,)).finding
-    )
+    bare = replace(side, graph=Graph(without_annotations(side.graph.model), side.graph.folder))
+    if mismatch_of(route.a.outputs(sample), bare.outputs(sample), search.tolerance):
+        return None
+    pairs = search.pair(sample, search.tolerance, side=bare)
+    sizes = {entry.name: getattr(pairs.values.get(entry.name), "shape", None) for entry in side.graph.declared.values()}
+    stale = (name for name, shape in sizes.items() if shape and not _fits(dims_of(side.graph.declared[name]), shape))
+    first = min((side.graph.producer[name] for name in stale if name in side.graph.producer), default=None)
+    return _of_annotations(route, _line_of(first, side.graph, pairs), mismatch)
 
 
-def _of_annotations(route: "OnnxExport", session: Session, finding: Finding) -> Culprit:
-    for file in session.run.staging.glob(f"{MENDED_COPY}*"):
-        shutil.move(file, route.run.staging / file.name)
-    assert finding.pytorch is not None
+def without_annotations(model: onnx.ModelProto) -> onnx.ModelProto:
+    """All of them go, since others may be wrong at other sizes. An output keeps its type and its rank."""
+    model = walk.copy_of(model)
+    del model.graph.value_info[:]
+    for dim in (dim for entry in model.graph.output for dim in entry.type.tensor_type.shape.dim):
+        dim.ClearField("dim_value")
+    return model
+
+
+def _fits(declared: Sequence[int | str] | None, shape: Sequence[int]) -> bool:
+    return all(not isinstance(dim, int) or dim == size for dim, size in zip(declared or (), shape, strict=False))
+
+
+def _of_annotations(route: "OnnxExport", line: CodeLine, mismatch: Mismatch) -> Culprit:
+    assert not isinstance(route.export, Failure)
+    graph, copy = route.export.graph, route.run.staging / MENDED_COPY
+    if not copy.exists():
+        weights.save(without_annotations(graph.model), graph.folder, copy)
     title = "The file declares shapes for its tensors that hold only at the example's sizes"
     advice = f"Remove those annotations (value_info), as in {MENDED_COPY} in the output folder, or run `bisect-nn fix`."
-    proof = "A runtime trusts them. Without them it runs the file as the module does."
-    found = Culprit.at("translation", finding.pytorch, title, finding.mismatch, advice, proof)
-    return found.saying(notes=finding.notes[:1], is_models_fault=True, dims=finding.dims)
+    proof = "A runtime trusts them. Without them that error is gone."
+    return Culprit.at("translation", line, title, mismatch, advice, proof).saying(is_models_fault=True)
 
 
 class Unfinished(Stuck):
