@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -54,6 +55,19 @@ def forced(model: onnx.ModelProto, route: Route) -> onnx.ModelProto:
     for function in model.functions:
         _force_in(function, route)
     return model
+
+
+def steered(model: onnx.ModelProto, route: Route) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """The model with new inputs that send it along this route, and their values. Its nodes keep their positions."""
+    model, feeds = walk.copy_of(model), {}
+    holders = [model.graph]
+    for node in (node for holder in holders for node in holder.node):
+        holders += walk.subgraphs(node)
+        if node.op_type == "If" and label_of(node) in route:
+            node.input[0] = name = f"{node.output[0]}/forced"
+            feeds[name] = np.array(route[label_of(node)])
+    model.graph.input.extend(helper.make_tensor_value_info(name, onnx.TensorProto.BOOL, []) for name in feeds)
+    return model, feeds
 
 
 def _force_in(holder: onnx.GraphProto | onnx.FunctionProto, route: Route) -> None:

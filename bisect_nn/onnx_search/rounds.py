@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from bisect_nn.core.results import SIDES, Dims
 from bisect_nn.core.sample import Sample
 from bisect_nn.graph import ops
-from bisect_nn.graph.arms import arms_in, forced
+from bisect_nn.graph.arms import arms_in, steered
 from bisect_nn.graph.generate import generate_by
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.sizes import as_shipped, open_dims
@@ -95,8 +95,10 @@ def into_arms(
     """A round for each of these arms, with its If forced. An arm that runs on none of the samples is left out."""
     found, pair = {}, first.pair
     for arm in (arm for arm in arms_in(first.graph, first.graph.nodes) if (arm.label, arm.name) in missed):
-        graph = Graph(forced(first.graph.model, arm.route), first.graph.folder)
-        runs = (each for each in samples if not pair.runner.run(pair.believed.spec, whole(graph, each.feeds)).failure)
+        model, switches = steered(first.graph.model, arm.route)
+        graph = Graph(model, first.graph.folder)
+        fed = (replace(each, feeds={**each.feeds, **switches}) for each in samples if len(switches) == len(arm.route))
+        runs = (each for each in fed if not pair.runner.run(pair.believed.spec, whole(graph, each.feeds)).failure)
         if sample := next(runs, None):
             note = f"No input was found that leads to {arm.name} of If {arm.label!r}, so the If was made to take it."
             sample = replace(sample, source=f"{sample.source}, with an If forced", notes=(*sample.notes, note))

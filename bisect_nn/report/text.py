@@ -153,7 +153,9 @@ def ranges_sentence(report: Report) -> str:
     for name, (least, most) in report.ranges.items():
         sizes = [each.dims[name] for each in report.tried if isinstance(each.dims, dict) and name in each.dims]
         declared = f"{least} to {most}" if most else f"{least} or more" if least > 1 else "any size"
-        parts.append(f"{plain(name, 40)}: {declared}" + (f", tried {min(sizes)} to {max(sizes)}" if sizes else ""))
+        parts.append(
+            f"{plain(name, 40)}: {declared}" + (f", tried {min(sizes)} to {max(sizes)}" if len({*sizes}) > 1 else "")
+        )
     return "; ".join(parts)
 
 

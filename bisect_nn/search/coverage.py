@@ -68,7 +68,12 @@ class FurtherSamples:
         lines = []
         for sample, reading in breaker.unbroken:
             is_right = route.has_other_arm(sample, reading) if isinstance(reading.outcome, bool) else None
-            if is_right is False or (is_right is None and route.may_freeze(reading)):
+            if is_right is False:
+                self.doubts.append(
+                    f"no input was found that takes the other arm at {reading.where}. When both sides are made to take "
+                    "it, they differ. Give --inputs that lead there"
+                )
+            elif is_right is None and route.may_freeze(reading):
                 lines.append(reading.where)
         if lines:
             self.doubts.append(

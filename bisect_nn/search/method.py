@@ -214,7 +214,7 @@ class RouteSearch:
             last.search(self, sample, None)
         elif not early:
             self.found.noise = self._noise_on(sample, route.b)
-            if self.found.noise is None:
+            if self.found.noise is None and mismatch_of(expected, got, self.tolerance):
                 raise Stuck("each stage stays within the tolerance, but together they do not")
 
     def _search_by_values(self, sample: Sample, tolerance: Tolerance, symptom: Mismatch, labels: Sequence[str]) -> None:
@@ -331,10 +331,13 @@ def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Expl
     key: object = search.lines_of(gap)
     known = explained[key][0] if key in explained else None
     cause = known if isinstance(known, Culprit) else explainer.explain(gap)
+    if isinstance(cause, Culprit):  # other ops may lead to the same line
+        same = (k for k, (other, _) in explained.items() if isinstance(other, Culprit) and other.is_like(cause))
+        key = next(same, key)
     is_weights = isinstance(cause, Culprit) and cause.finding.stage == "weights"
     gaps = explained.setdefault(type(cause) if is_weights or isinstance(cause, Rounding) else key, (cause, []))[1]
     gaps.append(gap)
-    if isinstance(cause, Culprit) and not is_weights and len(gaps) == 1:
+    if isinstance(cause, Culprit) and not is_weights and len(gaps) <= 2:  # the first layer may be unlike the rest
         gaps += search.close_repeats(gap)
     if isinstance(cause, Culprit) and cause.is_last and search.mismatch():
         raise Stuck(f"the fault at {cause.line} hides what follows. Mend it, and search again")

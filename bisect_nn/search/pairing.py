@@ -27,6 +27,7 @@ ALIKE, MOST_ALIKE = 0.02, 12
 TESTED_OPS = 40
 MOST_RESULTS, MOST_SAME_SIZE, MOST_OTHER_SIZE = 40, 8, 4
 MOST_GUESSES, MOST_SLOW_GUESSES = 200, 10
+REPEATED_OPS = 3
 # A result of side a, the tensor of side b that may stand for it, and the value to put there.
 Guess = tuple[str, str, LazyValue]
 
@@ -94,7 +95,7 @@ class GapSearch:
 
     def close_repeats(self, gap: Gap) -> list[Gap]:
         """Closes in one run the later gaps of the same ops, as each layer has them. Their `got` is not known."""
-        rights, names = (_repeats(*each) for each in ((self.a, gap.right, gap.ops_a), (self.b, gap.wrong, gap.ops_b)))
+        rights, names = _repeats(self.a, gap.right), _repeats(self.b, gap.wrong)
         pairs = list(zip(rights, names, strict=False)) if len(rights) == len(names) > 1 else []
         before, after = (self.put, dict(self._results), dict(self.twins)), self.b.ops_after(names)
         if not pairs or not all(is_same_kind(self.a.values[right], self.values.get(name)) for right, name in pairs):
@@ -294,15 +295,16 @@ def _values_in(results: Results) -> dict[str, LazyValue]:
     return {name: value for name, value in results.items() if not isinstance(value, Failure)}
 
 
-def _repeats(trace: Trace, name: str, ops: Sequence[int]) -> list[str]:
-    """The later tensors that are made as this one is: by the same op at the same line, behind ops of the same kinds."""
+def _repeats(trace: Trace, name: str) -> list[str]:
+    """The later tensors that are made as this one is: by the same last few ops, at the same lines."""
+
+    def making(op: int) -> list[CodeLine]:
+        """Only the latest parent counts, since another may lie outside the layer."""
+        chain = [op]
+        while len(chain) < REPEATED_OPS and (parents := trace.parents(chain[-1])):
+            chain.append(max(parents))
+        return [replace(trace.line(k), module="") for k in chain]
 
     own = trace.producer[name]
-    alike = (
-        op
-        for op in trace.ops_after([name])
-        if replace(trace.line(op), module="") == replace(trace.line(own), module="")
-    )
-    place, reach = trace.writes[own].index(name), {trace.line(k).op for k in ops if k in trace.parents(own)}
-    # The first layer may have other ops before it than the rest have, so only those of the gap count.
-    return [trace.writes[op][place] for op in alike if reach <= {trace.line(k).op for k in trace.parents(op)}]
+    place, made = trace.writes[own].index(name), making(own)
+    return [trace.writes[op][place] for op in trace.ops_after([name]) if making(op) == made]

@@ -104,6 +104,9 @@ class Culprit:
         assert self.finding.pytorch is not None
         return self.finding.pytorch
 
+    def is_like(self, other: "Culprit") -> bool:
+        return (self.finding.title, self.line.position) == (other.finding.title, other.line.position)
+
     def saying(self, **changes: Any) -> "Culprit":
         """A copy with these fields of the finding changed."""
         return replace(self, finding=replace(self.finding, **changes))

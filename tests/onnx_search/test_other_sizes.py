@@ -229,8 +229,9 @@ def test_given_inputs_that_agree_are_changed_to_reach_the_other_branch(bisect):
     report = bisect(text_model(text % 0), given, b=faulty, shrink=False)
     assert report.exit_code == 1 and "made negative" in report.inputs and "given inputs agree" in report.notes[0]
     assert bisect(text_model(text % 0), given, b="planted").notes == ()
-    out_of_reach = bisect(text_model(text % -1000), given, b=faulty)
-    assert out_of_reach.verdict == "agree" and "Not run, so not tested: 'else_branch" in out_of_reach.notes[0]
+    out_of_reach = bisect(text_model(text % -1e9), given, b=faulty, shrink=False)
+    assert ops_of(out_of_reach) == [["Sin"]] and "made to take it" in out_of_reach.notes[0]
+    assert bisect(text_model(text % -1e9), given, b="planted").verdict == "agree"
 
 
 def test_a_side_that_is_right_only_on_its_first_run_is_not_repeatable(bisect):

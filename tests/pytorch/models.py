@@ -1,7 +1,8 @@
 """Small PyTorch models, written as a user's file. `# here` marks each line that a finding must name."""
 
-import runpy
+import sys
 import textwrap
+import types
 
 import numpy as np
 
@@ -62,9 +63,52 @@ def marked(source):
 def built(source, path):
     """The arguments of `bisect`, for a search in this process."""
     path.write_text(source)
-    module, args, *options = runpy.run_path(str(path))["build"]()
+    sys.modules["users_model"] = loaded = types.ModuleType("users_model")  # torch.cond looks its globals up there
+    exec(compile(source, str(path), "exec"), vars(loaded))
+    module, args, *options = loaded.build()
     return {"model": module, "inputs": args, "export_options": dict(*options)}
 
 
 def image(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def places(report):
+    return [(finding.stage, finding.pytorch.line) for finding in report.findings]
+
+
+_SMALL = """
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+R, T = torch.randn, torch.tensor
+
+
+class Small(nn.Module):
+    def forward(self, {arguments}):
+{lines}
+
+
+def build():
+    torch.manual_seed(0)
+    net = Small()
+    {setup}
+    return net.eval(), ({example},), {options}
+"""
+TRACED_SEQ = "dict(dynamo=False, input_names=['x'], dynamic_axes={'x': {1: 'seq'}})"
+SEQ = "dict(dynamic_shapes={'x': {1: 'seq'}})"
+
+
+def small(lines, options=TRACED, setup="pass", x="R(2, 5, 4)", **others):
+    """A module whose `forward` is these lines. The keywords are its arguments, with the source of their examples."""
+    arguments = {"x": x, **others}
+    return _SMALL.format(
+        arguments=", ".join(arguments),
+        lines=textwrap.indent(lines, " " * 8),
+        setup=setup,
+        example=", ".join(arguments.values()),
+        options=options,
+    )

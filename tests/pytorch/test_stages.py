@@ -7,23 +7,23 @@ import numpy as np
 import pytest
 
 import bisect_nn
-from tests.pytorch.models import ANY_SIZE, LOG, POOL, RELAX, TRACED, TRACED_AT_ANY_SIZE, built, image, marked, net
+from tests.pytorch.models import (
+    ANY_SIZE,
+    LOG,
+    POOL,
+    RELAX,
+    TRACED,
+    TRACED_AT_ANY_SIZE,
+    built,
+    image,
+    marked,
+    net,
+    places,
+)
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 pytestmark = [pytest.mark.usefixtures("warm"), pytest.mark.filterwarnings("ignore")]
-
-
-@pytest.fixture
-def search(tmp_path):
-    def run(source, **flags):
-        return bisect_nn.bisect(**built(source, tmp_path / "model.py"), out=tmp_path / "out", **flags)
-
-    return run
-
-
-def places(report):
-    return [(finding.stage, finding.pytorch.line) for finding in report.findings]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import dropwhile
+from itertools import compress, dropwhile
 from pathlib import Path
 from traceback import StackSummary
 from typing import Any
@@ -147,6 +147,7 @@ def _export(example: Example, file: Path) -> tuple[Callable[[], captured.Capture
     rules, operators = (options.pop(key, ()) for key in OWN_OPTIONS)
     with (
         _keeping_traces() as traces,
+        _noting_kept_inputs() as kept,
         _tracing_into_helpers() if options["dynamo"] else nullcontext(),
         reusing_translations(options["dynamo"] and is_stock),
         leaving_out(rules) if rules else nullcontext(),
@@ -165,7 +166,7 @@ def _export(example: Example, file: Path) -> tuple[Callable[[], captured.Capture
     sources: Inputs = [numbers[id(tensor)].pop(0) if numbers[id(tensor)] else to_array(tensor) for tensor in flat]
     positions = [at for _, at in sorted((k, at) for at, k in enumerate(sources) if isinstance(k, int))]
     state = list(torch.jit._unique_state_dict(example.module).values())
-    read = [source for source, value in zip(sources, graph.inputs(), strict=False) if value.uses()]
+    read = list(compress(sources, kept))
     return partial(captured.of_trace, graph, [*flat, *state], positions), read, None
 
 
@@ -204,6 +205,22 @@ def _keeping_traces() -> Iterator[list[tuple[torch.Graph, list[torch.Tensor]]]]:
 
     with patch.object(torch.jit, "_get_trace_graph", keeping):
         yield traces
+
+
+@contextmanager
+def _noting_kept_inputs() -> Iterator[list[bool]]:
+    """The older exporter drops the inputs that nothing reads, and does not say which."""
+    kept: list[bool] = []
+    drop = torch._C._jit_pass_onnx_eliminate_unused_items
+
+    def noting(graph: torch.Graph, *rest: Any) -> Any:
+        before = [value.unique() for value in graph.inputs()]
+        result = drop(graph, *rest)
+        kept[:] = map({value.unique() for value in graph.inputs()}.__contains__, before)
+        return result
+
+    with patch.object(torch._C, "_jit_pass_onnx_eliminate_unused_items", noting):
+        yield kept
 
 
 def _tracing_into_helpers() -> AbstractContextManager[object]:

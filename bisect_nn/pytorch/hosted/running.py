@@ -8,7 +8,6 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -20,6 +19,7 @@ from bisect_nn.core.store import Values
 from bisect_nn.core.trace import Trace
 from bisect_nn.core.watch import Forced, WatchedRun
 from bisect_nn.pytorch.hosted.arrays import tensors_of, to_array, to_tensor_like
+from bisect_nn.pytorch.hosted.eager import WITH_A_FAST_PATH, as_exporters_see_it
 from bisect_nn.pytorch.hosted.example import users_errors
 from bisect_nn.pytorch.hosted.exporting import reusing_translations
 from bisect_nn.pytorch.hosted.lines import failure_of, is_raised_on_purpose
@@ -29,8 +29,6 @@ from bisect_nn.pytorch.hosted.state import Snapshot
 from bisect_nn.pytorch.hosted.watching import Watcher, forcing
 from bisect_nn.pytorch.messages import FOR_EXCERPTS, Description, Feeds, Subject
 from bisect_nn.pytorch.script import Ran, run_here
-
-_WITH_A_FAST_PATH = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)
 
 
 def describe(loaded: Loaded) -> Description:
@@ -50,7 +48,7 @@ def describe(loaded: Loaded) -> Description:
         any(module.training for module in example.module.modules() if not isinstance(module, torch.fx.GraphModule)),
         sum(weight.numel() for weight in example.module.parameters()),
         example.options.get("dynamic_shapes") is not None,
-        next((name for name, each in example.module.named_modules() if isinstance(each, _WITH_A_FAST_PATH)), None),
+        next((name for name, each in example.module.named_modules() if isinstance(each, WITH_A_FAST_PATH)), None),
     )
 
 
@@ -127,7 +125,7 @@ def _ready(
     loaded: Loaded, subject: Subject, feeds: Feeds, in_float64: bool = False
 ) -> Iterator[tuple[torch.nn.Module, list[torch.Tensor], Callable[[], Any]]]:
     """Makes the earlier calls, and gives the module, the inputs of the last call, and that call."""
-    with loaded.using(subject) as example, torch.no_grad(), _as_exporters_see_it(subject.has_fast_path):
+    with loaded.using(subject) as example, torch.no_grad(), as_exporters_see_it(subject.has_fast_path):
         module = subject.variant.prepare(example.module.double() if in_float64 else example.module)
         for k, values in enumerate((*feeds.earlier, feeds.values)):
             inputs = [x.double() if in_float64 and x.is_floating_point() else x for x in example.tensors_from(values)]
@@ -136,22 +134,6 @@ def _ready(
                 with torch.random.fork_rng(devices=[]):
                     module(*args, **kwargs)
         yield example.module, inputs, lambda: module(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _as_exporters_see_it(has_fast_path: bool) -> Iterator[None]:
-    """No export takes the Transformer's fast path. `torch.cond` would compile its arms, and so hide them."""
-
-    def branch(test: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-        return (true_fn if test else false_fn)(*operands)
-
-    is_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(is_enabled and has_fast_path)
-    try:
-        with patch.object(torch, "cond", branch):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(is_enabled)
 
 
 def _recorded(
