@@ -335,7 +335,8 @@ def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Expl
         same = (k for k, (other, _) in explained.items() if isinstance(other, Culprit) and other.is_like(cause))
         key = next(same, key)
     is_weights = isinstance(cause, Culprit) and cause.finding.stage == "weights"
-    gaps = explained.setdefault(type(cause) if is_weights or isinstance(cause, Rounding) else key, (cause, []))[1]
+    key = type(cause) if is_weights or isinstance(cause, Rounding) else key
+    cause, gaps = explained.setdefault(key, (cause, []))
     gaps.append(gap)
     if isinstance(cause, Culprit) and not is_weights and len(gaps) <= 2:  # the first layer may be unlike the rest
         gaps += search.close_repeats(gap)

@@ -243,14 +243,20 @@ class GapSearch:
 
     def _likelier_first(self, guesses: Iterable[Guess], ours: Collection[str]) -> Iterator[Guess]:
         """A tensor that is nearly another result of side a stands for that one. By symmetry both guesses may hold."""
-        values, unlikely = self.values, []
+        values, unlikely, settled = self.values, [], self._settled()
         for right, name, value in guesses:
             alikes = self._alikes.of(values.get(name), ALIKE)
-            if right in alikes or set(alikes).isdisjoint(ours):
+            if right in alikes or (set(alikes).isdisjoint(ours) and not self._is_a_layer_late(name, settled)):
                 yield right, name, value
             else:
                 unlikely.append((right, name, value))
         yield from unlikely
+
+    def _is_a_layer_late(self, name: str, settled: set[str]) -> bool:
+        """Where an op was left out, its result also fits in the next layer, before the same op that came after it."""
+        b, doubted = self.b, self.b.tensors_before([name], settled)
+        first = next((b.line_of(each).op for each in doubted if each not in b.constant and each != name), None)
+        return any(b.line(op).op == first for op in b.consumers.get(name, ()))
 
     def _is_at(self, name: str, line: CodeLine) -> bool:
         return self.b.line_of(name).position == line.position

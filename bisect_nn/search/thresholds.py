@@ -4,13 +4,14 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from bisect_nn.core.results import CodeLine
 from bisect_nn.core.sample import Dim, Sample
 from bisect_nn.core.side import Side
 from bisect_nn.core.watch import Bound, Forced, Reading, WatchedRun
 from bisect_nn.search.read_values import makes_no_difference
-from bisect_nn.search.sizes import Sizer
+from bisect_nn.search.sizes import Sizer, Sizes
 
 log = logging.getLogger(__name__)
 
@@ -21,67 +22,100 @@ LARGE = 4096
 BEYOND_USE = 1 << 24
 
 
+Test = tuple[str, int]  # a place, and how often it was passed before
+MOST_AIMS = 5
+
+
 class SizeBreaker:
-    """Changes one dim at a time. `takes` says whether a sample is valid."""
+    """Changes one dim at a time, and then all lengths together. `takes` says whether a sample is valid."""
 
     def __init__(self, a: Side, base: Sample, dims: Sequence[Dim], takes: Callable[[Sample], bool]) -> None:
         self._a, self._base, self._dims, self._takes, self._usual = a, base, dims, takes, a.watch(base)
-        self._turned: set[tuple[str, int]] = set()
-        self.too_large: list[tuple[Dim, int, CodeLine]] = []  # something changes there, but it cannot be run
+        self._turned, self._missed = set[Test](), set[Test]()
+        self._is_together = False
+        self._too_large: dict[object, tuple[Dim, int, CodeLine]] = {}
+
+    @property
+    def too_large(self) -> list[tuple[Dim, int, CodeLine]]:
+        """Something changes at each of these sizes, but it cannot be run."""
+        return [each for test, each in self._too_large.items() if test not in self._turned]
 
     def samples(self, bounds: Sequence[Bound], grows: bool) -> Iterator[Sample]:
         """With `grows`, each dim is also made large, for the tests that cannot be seen, such as those of `len()`."""
         for dim in self._dims if self._usual.ops else ():
-            self._sizer = Sizer(self._base, self._dims, lambda sample: not self._a.watch(sample).fails)
-            if dim in self._sizer.totals:
-                continue
-            tried = list[object]()
-            for sample in self._of(dim, bounds, grows):
-                if sample.dims not in tried and self._takes(sample):
-                    tried.append(sample.dims)
-                    self._turned |= self._turns(self._a.watch(sample))
-                    yield sample
+            yield from self._valid(dim, chain(self._turning(dim), self._beyond(dim, bounds, grows)))
+        self._is_together = True  # a test of an area may turn only so, and a batch of one may still fit
+        for dim in self._sizer.lengths if self._missed and self._dims[1:] else ():
+            yield from self._valid(dim, self._turning(dim)) if self._missed - self._turned else ()
 
-    def _of(self, dim: Dim, bounds: Sequence[Bound], grows: bool) -> Iterator[Sample]:
-        for key, reading, root in self._roots(dim):
-            if key in self._turned:
+    def _valid(self, dim: Dim, samples: Iterator[Sample]) -> Iterator[Sample]:
+        self._sizer = Sizer(self._base, self._dims, lambda sample: not self._a.watch(sample).fails)
+        tried = list[object]()
+        for sample in () if dim in self._sizer.totals else samples:
+            if sample.dims not in tried and self._takes(sample):
+                tried.append(sample.dims)
+                self._turned |= self._turns(self._a.watch(sample))
+                yield sample
+
+    def _turning(self, dim: Dim) -> Iterator[Sample]:
+        for test, reading, root in self._roots(dim):
+            if test in self._turned:
                 continue
             if root > dim.size and not self._can_reach(dim, root + 1, MOST_ELEMENTS):
                 if not makes_no_difference(self._a, self._base, Forced(reading.place)):
-                    self.too_large.append((dim, math.ceil(root), reading.where))
-            elif other := next(
-                (each for each in self._past(dim, root) if key in self._turns(self._a.watch(each))), None
-            ):
+                    self._too_large.setdefault(test, (dim, math.ceil(root), reading.where))
+                    self._missed.add(test)
+                continue
+            others = chain(self._aimed(dim, test, root) if self._is_together else (), self._past(dim, root))
+            if other := next((each for each in others if test in self._turns(self._a.watch(each))), None):
                 log.info("%s turns the test at %s", other.source, reading.where)
                 yield other
+            else:
+                self._missed.add(test)
+
+    def _aimed(self, dim: Dim, test: Test, root: float) -> Iterator[Sample]:
+        """Closes in on the root of a number that does not grow evenly."""
+        last, sample = self._base, self._at(dim, round(root))
+        for _ in range(MOST_AIMS):
+            if sample is None:
+                return
+            yield sample
+            size = self._root(dim, test, last, sample)
+            last, sample = sample, self._at(dim, round(size)) if size and size <= 1.5 * max(root, dim.size) else None
+
+    def _beyond(self, dim: Dim, bounds: Sequence[Bound], grows: bool) -> Iterator[Sample]:
         for size, where in dict(self._bounded(dim, bounds)).items():
             if self._can_reach(dim, size, MOST_ELEMENTS):
                 log.info("the exporter assumed that %s is less than %d", dim.label, size)
                 yield from filter(None, [next(self._past(dim, size - 0.5), None)])
             elif where:
-                self.too_large.append((dim, size, where))
+                self._too_large[where] = dim, size, where
         if grows and (ladder := self._ladder(dim, max(LARGE, 4 * dim.size), MOST_BLIND_ELEMENTS)[0])[1:]:
             yield ladder[-1]
 
-    def _roots(self, dim: Dim) -> Iterator[tuple[tuple[str, int], Reading, float]]:
+    def _roots(self, dim: Dim) -> Iterator[tuple[Test, Reading, float]]:
         """Yields each test that this dim bears on, with the size at which it should turn."""
         tests = {
             (place, k): each
             for place, readings in self._usual.places.items()
             for k, each in enumerate(readings)
-            if each.goals and not each.inputs
+            if each.goals and not each.inputs and (not self._is_together or (place, k) in self._missed)
         }
         can_grow = 4 * self._usual.elements < MOST_ELEMENTS
         sizes = [2 * max(dim.size, 1)] * can_grow + [dim.size // 2, dim.size + 1, dim.size - 1]
-        if not tests or (near := next(filter(None, (self._at(dim, size) for size in sizes)), None)) is None:
-            return
-        step, places = (near.dims or {})[dim.label] - dim.size, self._a.watch(near).places
-        for (place, k), own in tests.items():
-            other = places[place][k] if k < len(places.get(place, ())) else own
-            if own.value is not None and other.value is not None and other.value != own.value:
-                root = dim.size + (own.goals[0] - own.value) * step / (other.value - own.value)
-                if max(dim.least, 0) <= root <= min(dim.most or math.inf, BEYOND_USE):
-                    yield (place, k), own, root
+        if tests and (near := next(filter(None, (self._at(dim, size) for size in sizes)), None)):
+            roots = ((test, own, self._root(dim, test, self._base, near)) for test, own in tests.items())
+            yield from ((test, own, root) for test, own, root in roots if root is not None)
+
+    def _root(self, dim: Dim, test: Test, *samples: Sample) -> float | None:
+        """Where a line through the tested numbers of two samples meets the goal, if the dim may have that size."""
+        x0, x1 = ((each.dims or {}).get(dim.label, dim.size) for each in samples)
+        readings = [self._a.watch(each).places.get(test[0], [])[test[1] :] for each in samples]
+        y0, y1 = (each[0].value if each else None for each in readings)
+        if y0 is None or y1 is None or y0 == y1 or not readings[0][0].goals:
+            return None
+        root = x0 + (readings[0][0].goals[0] - y0) * (x1 - x0) / (y1 - y0)
+        return root if max(dim.least, 0) <= root <= min(dim.most or math.inf, BEYOND_USE) else None
 
     def _bounded(self, dim: Dim, bounds: Sequence[Bound]) -> Iterator[tuple[int, CodeLine | None]]:
         for bound in bounds:
@@ -99,11 +133,17 @@ class SizeBreaker:
         return filter(None, (self._at(dim, size) for size in dict.fromkeys(sizes)))
 
     def _at(self, dim: Dim, size: int) -> Sample | None:
-        found = self._sizer.at({dim: size})
+        found = self._sizer.at(self._sizes(dim, size))
         # Sums grow with a dim, and so does their rounding.
         return found and replace(found, is_made_up=found.is_made_up or size > 2 * dim.size)
 
-    def _turns(self, watch: WatchedRun) -> set[tuple[str, int]]:
+    def _sizes(self, dim: Dim, size: int) -> Sizes:
+        if not self._is_together:
+            return {dim: size}
+        lengths = {each: round(each.size * size / max(dim.size, 1)) for each in self._sizer.lengths}
+        return dict.fromkeys(self._sizer.batches, 1) | lengths | {dim: size}
+
+    def _turns(self, watch: WatchedRun) -> set[Test]:
         return {
             (place, k)
             for place in self._usual.places
@@ -116,10 +156,12 @@ class SizeBreaker:
 
     def _ladder(self, dim: Dim, top: float, most: int) -> tuple[list[Sample], bool]:
         """Doubles the dim until it passes `top` or the module refuses. The flag says that it grew too costly first."""
-        ladder, size, costs = list[Sample](), dim.size, [self._usual.elements // 4, self._usual.elements]
+        first = self._a.watch(self._at(dim, dim.size) or self._base).elements
+        ladder, size, costs = list[Sample](), dim.size, [first // 4, first]
         while size < min(top, dim.most or math.inf):
             size = min(2 * max(size, 1), dim.most or BEYOND_USE)
-            if costs[-1] ** 2 > most * max(costs[-2], 1) or not self._sizer.fits(self._sizer.completed({dim: size})):
+            sizes = self._sizer.completed(self._sizes(dim, size))
+            if costs[-1] ** 2 > most * max(costs[-2], 1) or not self._sizer.fits(sizes):
                 return ladder, True
             if (sample := self._at(dim, size)) is None:
                 break

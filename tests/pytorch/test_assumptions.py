@@ -28,6 +28,11 @@ FROZEN = {
     "huge": small("if x.abs().max() > 1e7:  # here\n    x = x.clamp(-1e7, 1e7)\nreturn x * 2"),
     "batch": small("y = x[:, torch.arange(len(x[0]))]  # here\nreturn x + y", TRACED_SEQ, x="R(2, 1, 4)"),
     "window": small("if x.shape[1] > 64:  # here\n    x = x[:, -64:]\nreturn x.mean(1)", SEQ),
+    "area": small(
+        "if (x.shape[1] // 4) * (x.shape[2] // 4) == 49:  # here\n    x = x + 1\nreturn x.mean((1, 2))",
+        "dict(dynamo=False, input_names=['x'], dynamic_axes={'x': {1: 'height', 2: 'width'}})",
+        x="R(2, 8, 8)",
+    ),
     "min": small("n = min(x.shape[1], 300)  # here\nreturn x[:, -n:].mean(1)", TRACED_SEQ),
     "multiple": small(
         "if x.size(1) % 16:  # here\n    x = F.pad(x, (0, 0, 0, 16 - x.size(1) % 16))\nreturn x.mean(1)", TRACED_SEQ

@@ -72,7 +72,7 @@ def test_one_line_in_many_layers_is_searched_once(search):
 def test_a_second_fault_in_one_of_those_layers_is_not_covered_up(search):
     lines = (
         "for k in range(6):\n    y = x.tanh()\n    if k == 4:\n        y = torch.roll(y, -11, 1)  # here\n"
-        "    y = y / 9\n    y.view(-1).mul_(2)  # here\n    x = x + y\nreturn x"
+        "    y = y.sin() / 9\n    y.view(-1).mul_(2)  # here\n    x = x + y\nreturn x"
     )
     report = search(source := small(lines))
     assert sorted(line for _, line in places(report)) == marked(source)

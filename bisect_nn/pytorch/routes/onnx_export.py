@@ -170,6 +170,8 @@ class OnnxExport(CapturingRoute):
             return Culprit.at(self.stages[-1], line, "", mismatch, "")  # the runtime's own search will say what it is
         if self.file:
             return other_code(gap, search, mismatch)
+        if len({search.a.line(k).position for k in gap.ops_a if not search.a.ops[k].is_view}) > 1:
+            return None  # with no excerpt, nothing says which of these lines it is
         plain = self._translated(self.believed, self.a)
         is_optimisers = not mismatch_of(self.a.outputs(search.sample), plain.outputs(search.sample), search.tolerance)
         stage = self.stages[2 if is_optimisers else 1]
