@@ -35,6 +35,18 @@ def test_the_demo_and_check_of_its_script(cli, tmp_path, open_page):
     assert (checked.exit_code, checked.backends["b"].name) == (1, "onnxscript")
 
 
+def test_a_function_may_import_from_its_own_package(tmp_path):
+    (package := tmp_path / "project" / "nets").mkdir(parents=True)
+    for folder in package, package.parent:
+        (folder / "__init__.py").touch()
+    (package / "types.py").write_text("from torch.nn import Linear")  # named like a module of the standard library
+    (package / "model.py").write_text(
+        "import torch\nfrom project.nets import types\nfrom .types import Linear\n"
+        "def build():\n    return Linear(2, 2), (torch.ones(1, 2),), {'dynamo': False}\n"
+    )
+    assert bisect_nn.check(f"{package / 'model.py'}:build").exit_code == 0
+
+
 def test_an_error_in_the_function_shows_its_traceback(cli, tmp_path):
     (tmp_path / "model.py").write_text("def build():\n    return open('best.ckpt')\n")
     done = cli("model.py:build")
