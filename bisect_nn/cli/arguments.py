@@ -87,3 +87,7 @@ def add_out(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path(default), metavar="DIR", help=f"for the results (default: {default})"
     )
+
+
+def add_grad(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--grad", action="store_true", help="compare the gradients too, where --b is a pytorch side")

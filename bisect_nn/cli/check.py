@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from bisect_nn.cli.arguments import add_model, add_sides, add_tolerance
+from bisect_nn.cli.arguments import add_grad, add_model, add_sides, add_tolerance
 from bisect_nn.commands.check import SKIP_COMMIT, check
 from bisect_nn.commands.check_result import Check
 from bisect_nn.core.errors import CannotRun
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "an .onnx or .onnxtxt file, a repro folder, FILE.py:FUNCTION, or a PyTorch repro.py")
     add_sides(parser)
     add_tolerance(parser)
+    add_grad(parser)
     add("--out", type=Path, metavar="DIR", help="for check.json (default: nothing is written)")
     add("--git-bisect", action="store_true", help="exit as `git bisect run` expects: 0 good, 1 bad, 125 skip")
 

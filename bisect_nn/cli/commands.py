@@ -7,7 +7,7 @@ from typing import Any
 
 import bisect_nn
 from bisect_nn.backends.spec import BELIEVED_SIDE, parse_spec
-from bisect_nn.cli.arguments import add_budget, add_model, add_out, add_search, add_sides, add_tolerance
+from bisect_nn.cli.arguments import add_budget, add_grad, add_model, add_out, add_search, add_sides, add_tolerance
 from bisect_nn.commands.precision.request import DEFAULT_LIMITS
 from bisect_nn.core.errors import Interrupted
 from bisect_nn.core.results import SIDES
@@ -55,6 +55,7 @@ def _bisect(parser: argparse.ArgumentParser) -> None:
     add_search(parser)
     add_budget(parser)
     add_out(parser, "bisect-nn-out")
+    add_grad(parser)
     add = parser.add_argument_group("from PyTorch").add_argument
     add("--onnx", type=Path, metavar="FILE", help="an export of the module that you already have")
     deployed = "the example as the deployed program prepares it: .npz, .npy or NAME=FILE; may be repeated"
@@ -125,6 +126,7 @@ def _triage(parser: argparse.ArgumentParser) -> None:
     add_search(parser)
     add_budget(parser, f"for each model (default: {DEFAULT_TRIAGE_BUDGET:g})")
     add_out(parser, "bisect-nn-triage")
+    add_grad(parser)
     add("--baseline", type=Path, metavar="DIR", help="an earlier run's output, to tell new bugs from known ones")
     add("--memory", type=float, metavar="GIB", help="the most that one process may hold (default: 80%% of the machine)")
     add("--scheduler", metavar="ADDRESS", help="run the models on this Dask cluster")

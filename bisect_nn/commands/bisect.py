@@ -25,6 +25,7 @@ def bisect(
     onnx: PathArgument | None = None,
     b_inputs: InputsArgument = None,
     export_options: Mapping[str, Any] | None = None,
+    grad: bool = False,
     shapes: ShapesArgument = None,
     python: str | None = None,
     seed: int = 0,
@@ -46,8 +47,8 @@ def bisect(
     The report and repros go to `out`, or to a new temporary folder; see `Report.out`. Raises
     UsageError for bad input. After Ctrl-C the results so far are saved before KeyboardInterrupt goes on.
     """
-    request = Request(model, inputs, shapes, onnx, b_inputs, export_options)
-    settings = Settings(*request.sides(a, b), seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs)
+    request = Request(model, inputs, shapes, onnx, b_inputs, export_options, b is None)
+    settings = Settings(*request.sides(a, b), seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs, grad)
     with open_run(settings, out, BISECT_NAMES, progress) as run:
         if request.is_pytorch:
             from bisect_nn.pytorch.method import bisect_module

@@ -35,6 +35,7 @@ def check(
     inputs: InputsArgument | Any = None,
     *,
     export_options: Mapping[str, Any] | None = None,
+    grad: bool = False,
     shapes: ShapesArgument = None,
     python: str | None = None,
     seed: int = 0,
@@ -52,7 +53,10 @@ def check(
     The sides and the tolerance default to the folder's own, else as usual. Nothing is written without `out`.
     Raises UsageError for bad input, and when nothing can be compared.
     """
-    given, request = ModelOrRepro(model, inputs, shapes), Request(model, inputs, shapes, export_options=export_options)
+    given, request = (
+        ModelOrRepro(model, inputs, shapes),
+        Request(model, inputs, shapes, export_options=export_options, has_default_side=b is None),
+    )
     flags = {"a": a, "b": b, "seed": seed, "rtol": rtol, "atol": atol, "timeout": timeout, "python": python}
     if request.is_pytorch:
         from bisect_nn.commands import check_pytorch
@@ -60,6 +64,7 @@ def check(
         require_nothing_beside(model, b=b, inputs=inputs, shapes=shapes, rtol=rtol, atol=atol)
         flags |= dict(zip(SIDES, request.sides(a, b), strict=True))
     settings = given.settings("check", flags | {"jobs": jobs, "out": out, "git_bisect": git_bisect})
+    settings = replace(settings, grad=grad)
     with open_run(settings, out, [RESULT] if out else [], progress) as run:
         try:
             if request.is_pytorch:

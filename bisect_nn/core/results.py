@@ -11,10 +11,13 @@ Blame = Literal["a", "b", "both", "undecided"]
 Verdict = Literal["agree", "noise", "diverges", "unresolved"]
 Kind = Literal["values", "nonfinite", "shape", "dtype", "error", "crash", "timeout", "unsupported", "nondeterministic"]
 ProbeAnswer = Literal["agrees", "fails", "fails another way", "cannot be tested"]
-StageName = Literal["input", "mode", "weights", "model", "precision", "capture", "translation", "optimiser", "runtime"]
+StageName = Literal[
+    "input", "mode", "weights", "model", "precision", "capture", "translation", "optimiser", "compiler", "runtime"
+]
 Dims = dict[str, int] | Literal["symbolic"]  # sizes for the open dims, or none chosen when the model is compiled
 
 RESULT_OF = "the result of "  # how a tensor without a name is called
+SEEN = ("the argument ", "the buffer ", "the weight ", "the gradient of ")  # what a caller sees beside outputs
 SIDES: tuple[SideName, SideName] = ("a", "b")
 
 
@@ -185,6 +188,7 @@ class Finding:
     dims: Dims | None = None  # where it shows, if not on the given inputs
     stage: StageName | None = None  # on the way from PyTorch
     pytorch: CodeLine | None = None
+    call: int | None = None  # in which it first shows, counted from 1, where the samples are calls on one instance
 
 
 @dataclass(frozen=True)
@@ -201,7 +205,7 @@ class Harmless:
 class Noise:
     """The evidence that rounding explains the mismatch."""
 
-    first: Node  # where the sides part
+    first: Node | None  # where the sides part, if side b shows that
     amplifier: Node | None  # None for slow drift
     observed: float  # the sides' difference at the outputs, over their scale
     self_difference: float  # the believed side against itself under rounding-sized changes

@@ -33,6 +33,7 @@ class Sample:
     instead_of: "Sample | None" = None  # the generated values that it replaces, on which outputs showed nothing
     clash: str = ""  # says which dim it gives two sizes
     is_made_up: bool = False  # its values were changed, so rounding on them says nothing of the user's
+    has_ties: bool = False  # equal values were put in, so a choice among them says nothing of the user's
     earlier: tuple[Values, ...] = ()  # the calls that come before it, on the same instance of the model
 
     @property

@@ -25,6 +25,7 @@ class Settings:
     shrink: bool = True
     python: str | None = None  # the interpreter of each side that names no environment of its own
     jobs: int | None = None
+    grad: bool = False  # a module's gradients are compared too
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:

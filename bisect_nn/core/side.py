@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -54,6 +54,14 @@ class Side:
         """A trace in which each op rounds a little differently. None if that makes the run fail."""
         raise Unable(f"the rounding of {self.name} cannot be varied")
 
+    def shaken(self, sample: Sample, seed: int) -> Outputs | Failure:
+        """The outputs of a run that is `disturbed`."""
+        raise Unable(f"the rounding of {self.name} cannot be varied")
+
+    def narrowed(self, names: Sequence[str]) -> Side:
+        """A side that may leave out all outputs but these."""
+        return self
+
     def exact(self, sample: Sample) -> Outputs | Failure:
         """The outputs in float64."""
         return Failure("unsupported", "run", f"{self.name} does not run in float64")
@@ -94,6 +102,10 @@ class Excerpt:
     @property
     def expected(self) -> Outputs:
         return {f"output {k}": self.trace.values[name] for k, name in enumerate(self.results)}
+
+
+def among(outputs: Values, names: Iterable[str]) -> Outputs:
+    return {name: outputs[name] for name in names}
 
 
 def renamed(outputs: Values, like: Values) -> Outputs:

@@ -69,6 +69,8 @@ class Session:
         cls, run: Run, model: ModelArgument, inputs: InputsArgument = None, shapes: ShapesArgument = None
     ) -> "Session":
         """Reads the user's files while the workers start."""
+        if run.settings.grad:
+            raise UsageError("An ONNX model has no gradients. Leave out --grad, or give FILE.py:FUNCTION as the model.")
         sides = [parse_spec(run.settings.a), parse_spec(run.settings.b)]
         run.runner.pool.warm([*sides, Believed.beside(sides).spec])
         run.protect([*input_files([model], inputs), *(file for side in sides for file in side.input_files)])

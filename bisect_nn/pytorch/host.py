@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from unittest.mock import patch
 
 from bisect_nn.backends.spec import Spec
 from bisect_nn.core import store
@@ -23,11 +24,12 @@ from bisect_nn.core.store import Values
 from bisect_nn.environments.active import active_python
 from bisect_nn.pytorch.messages import Feeds
 from bisect_nn.pytorch.request import FUNCTION
+from bisect_nn.pytorch.script import compile_cache_in
 from bisect_nn.workers.child import Call, Child, Died, Failed, call_of
 from bisect_nn.workers.memory import page_out_moved, return_freed_memory
 
 if TYPE_CHECKING:
-    from bisect_nn.pytorch.hosted import exporting, running
+    from bisect_nn.pytorch.hosted import compiling, exporting, graph_snippets, running, source_snippets
     from bisect_nn.pytorch.hosted.loaded import Loaded
 else:
 
@@ -38,8 +40,10 @@ else:
             return SimpleNamespace(__module__=f"bisect_nn.pytorch.hosted.{self.module}", __name__=function)
 
     exporting, running = _ByName(module="exporting"), _ByName(module="running")
+    compiling, graph_snippets = _ByName(module="compiling"), _ByName(module="graph_snippets")
+    source_snippets = _ByName(module="source_snippets")
 
-__all__ = ["exporting", "running"]
+__all__ = ["compiling", "exporting", "graph_snippets", "running", "source_snippets"]
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
@@ -127,6 +131,10 @@ class Host:
             self.close()
             raise
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._child or self._here)
+
     def once(self, key: Hashable, make: Callable[[], R]) -> R:
         if key not in self._remembered:
             self._remembered[key] = make()
@@ -150,6 +158,7 @@ class Host:
             redirect_stdout(output),
             redirect_stderr(output),
             warnings.catch_warnings(),
+            patch.dict(os.environ, compile_cache_in(self.scratch)),
         ):
             warnings.simplefilter("default")  # the caller's test suite may turn them into errors
             warnings.showwarning = lambda *about: print(warnings.formatwarning(*about[:4]), file=output)
@@ -194,6 +203,7 @@ def _load(source: Function | Given, scratch: Path) -> "Loaded":
 
 def _open(function: Function, scratch: Path) -> None:
     global _loaded
+    os.environ.update(compile_cache_in(scratch))
     gc.disable()  # imports make little garbage, and collecting slows them
     _loaded = _load(function, scratch)
     _loaded.move_weights_to_a_file()

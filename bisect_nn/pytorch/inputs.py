@@ -52,7 +52,9 @@ def dims_among(axes: OpenAxes, sample: Sample) -> list[Dim]:
     labels = [label for label, _ in groups]
     return [
         Dim(
-            label if labels.count(label) == 1 else "{}[{}]".format(*next(iter(group))),
+            label
+            if labels.count(label) == 1 and not re.fullmatch(r"s\d+", label)
+            else "{}[{}]".format(*next(iter(group))),
             size,
             tuple(place for place, (_, *line) in group.items() if line == [1, 0]),
             max(axis.least for axis, *_ in group.values()),

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from bisect_nn.core.store import LazyValue, Values, identity, tensors_in
 
@@ -56,9 +56,9 @@ class Snippet:
 class Variant:
     """Another way to run a module. A route's subclass is sent to the module's process, and used there."""
 
-    def prepare(self, module: Any) -> Callable[..., Any]:
-        """Returns what is called in place of the module."""
-        return module
+    # A context manager, as MODULE:FUNCTION. From the variant, what is loaded, the subject, the example and the feeds,
+    # it gives what is called in place of the module.
+    runner: ClassVar[str] = "bisect_nn.pytorch.hosted.eager:running"
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,13 @@ class Subject:
 
     snippet: Snippet | None = None  # in place of the user's module
     options: Mapping[str, Any] = field(default_factory=dict)  # for the exporter, over the user's own
+    example: Values | None = None  # in place of the user's
     in_eval: bool = False
     has_fast_path: bool = False  # PyTorch's own Transformer layers may take theirs
     variant: Variant = Variant()
+    # An export has only outputs. A caller also sees the arguments and buffers afterwards, and may ask for gradients.
+    sees: Literal["outputs", "everything", "gradients"] = "outputs"
+    wanted: tuple[str, ...] = ()  # of those, if not all
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,7 @@ class Description:
     elements: int  # of its weights
     needs_dynamo: bool = False  # the options hold what only that exporter takes
     fast_module: str | None = None  # the first that has a fast path
+    is_compiled: bool = False
 
 
 @dataclass(frozen=True)

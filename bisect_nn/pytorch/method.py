@@ -12,6 +12,7 @@ import numpy as np
 
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck, UsageError, without_local_paths
 from bisect_nn.core.results import Finding, Report, StageName, Unresolved
+from bisect_nn.core.settings import PYTORCH_SIDE
 from bisect_nn.core.store import fetch_tensor
 from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.environments.machine import environment
@@ -60,6 +61,9 @@ def opened(run: Run, request: Request) -> Iterator[ModuleRoute]:
     try:
         with closing(Host(source, run.runner.scratch, run.runner.log, run.settings.timeout)) as host:
             a = ModuleSide(host)
+            if request.has_default_side and not file and a.description.is_compiled:
+                kind = route_to(spec := parse_side(f"{PYTORCH_SIDE}:compile=own"))
+            a = kind.side_a(a, run.settings.grad)
             a.require_to_run(a.example)
             route = kind(a, spec, run, file)
             _ = route.builds  # which refuses a side that is not installed
@@ -91,7 +95,7 @@ def searched(route: ModuleRoute, request: Request, seed: int | None = None, loca
                 found.culprits.append(each)
         is_under_way = bool(route.b)  # which refuses a given file that does not fit the module
         search.run(samples)
-        if a.description.trains and not found.symptom:
+        if a.description.trains and not found.symptom and not route.is_a_module:
             found.notes.append("The module is in training mode. That made no difference to this comparison.")
     except (Stopped, Stuck) as reason:
         found.doubt = reason.doubt if isinstance(reason, Unfinished) else Unresolved(str(reason))
@@ -116,9 +120,11 @@ def report_of(route: ModuleRoute, search: RouteSearch, request: Request) -> Repo
     # Those that the search in a file has made come last.
     culprits = sorted(found.culprits, key=lambda culprit: bool(culprit.finding.nodes))
     findings = [_finished(each, route, run.staging / f"finding-{k}") for k, each in enumerate(culprits, 1)]
-    dims = sample.dims if sample else None
+    dims, call = sample.dims if sample else None, len(sample.earlier) + 1 if sample and route.is_a_module else None
     findings = [
-        each if each.stage == "input" else replace(each, dims=dims if each.dims is None else each.dims or None)
+        each
+        if each.stage == "input"
+        else replace(each, dims=dims if each.dims is None else each.dims or None, call=call)
         for each in findings
     ]
     notes, doubt = [*(sample.notes if sample else ()), *found.notes], found.doubt
@@ -148,7 +154,7 @@ def report_of(route: ModuleRoute, search: RouteSearch, request: Request) -> Repo
         unresolved=doubt,
         rest_agrees=doubt is None,
         notes=tuple(notes),
-        compiles={"a": 0, "b": counts[route.spec], "other": sum(counts.values()) - counts[route.spec]},
+        compiles={"a": 0, "b": route.compiles(), "other": sum(counts.values()) - counts[route.spec]},
         seconds=run.seconds,
         steps=tuple(run.progress.steps),
         environment=environment(),

@@ -21,6 +21,17 @@ class PyTorchIssueForm(IssueForm):
         }
 
 
+class CompileIssueForm(IssueForm):
+    bug_prefix = "[torch.compile] "
+
+    def bug(self, draft: Draft) -> dict[str, str]:
+        return {
+            "🐛 Describe the bug": paragraphs(draft.expected, draft.steps),
+            "Error logs": draft.actual,
+            "Versions": draft.environment,
+        }
+
+
 def converter_of(script: str) -> Distribution:
     """Finds the package that converts the module in this repro script. The older exporter is PyTorch's own."""
     for name, kind in registry.built_in().items():

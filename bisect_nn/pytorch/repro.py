@@ -1,5 +1,6 @@
 """Writes a culprit's excerpt as a script that needs only PyTorch and the tool at fault, and the issue for that tool."""
 
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -11,18 +12,17 @@ import numpy as np
 from bisect_nn.backends.issue_form import Draft, paragraphs
 from bisect_nn.backends.protocol import Script
 from bisect_nn.core.errors import Stopped
-from bisect_nn.core.results import BackendInfo, Failure, Finding, Mismatch, SideName
+from bisect_nn.core.results import BackendInfo, Failure, Finding, SideName
 from bisect_nn.core.scope import overtime
-from bisect_nn.core.side import mismatch_of
 from bisect_nn.core.store import fetch_tensor
-from bisect_nn.core.tolerance import Tolerance, compare
+from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.environments.machine import environment
 from bisect_nn.onnx_search.probe.symptom import Symptom
-from bisect_nn.pytorch.host import running
+from bisect_nn.pytorch.host import Given, running
 from bisect_nn.pytorch.routes.base import ModuleRoute
 from bisect_nn.pytorch.script import Ran
 from bisect_nn.pytorch.shrinking import SnippetReducer
-from bisect_nn.pytorch.sides import ModuleSide
+from bisect_nn.pytorch.sides import ModuleSide, unless_crashed
 from bisect_nn.report import repro
 from bisect_nn.report.files import write_text
 from bisect_nn.report.text import fenced, markdown
@@ -63,31 +63,21 @@ class ReproWriter:
 
     def _versions(self, shrinks: bool) -> Iterator[tuple[SnippetReducer, bool]]:
         with overtime():
-            first = self._mismatch_in(self.a, self.finding.mismatch, strict=False)
+            first = self.route.shows(self.stage, self.a, self.finding.mismatch)
         if first is None:
             return
-        if shrinks and first.kind != "timeout":
-            reducer = SnippetReducer(self.a, first, lambda a: self._mismatch_in(a, first))
+        if shrinks and first.kind not in ("timeout", "crash") and not _may_crash_the_caller(self.a):
+            reducer = SnippetReducer(self.a, first, lambda a: self.route.shows(self.stage, a, first, strict=True))
             with suppress(Stopped):
-                reducer.shrink()
+                reducer.shrink(self.route.most_crops(self.stage))
                 if self._has_the_same_cure(self.a.of_snippet(reducer.case)):
                     yield reducer, True
         yield SnippetReducer(self.a, first, lambda _: None), False
 
-    def _mismatch_in(self, a: ModuleSide, like: Mismatch, strict: bool = True) -> Mismatch | None:
-        """A fault of another kind, such as a wrong dtype beside a wrong shape, is another fault."""
-        found = mismatch_of(a.outputs(a.example), self.stage.side_of(a).outputs(a.example), self.tolerance)
-        if found is None or found.side == "a" or bool(found.failure) != bool(like.failure):
-            return None
-        if found.failure and like.failure:
-            return found if self.route.is_same_failure(like.failure, found.failure) else None
-        return found if found.kind == like.kind or (not strict and "dtype" not in (found.kind, like.kind)) else None
-
     def _has_the_same_cure(self, a: ModuleSide) -> bool:
         if not (self.stage.switches and self.finding.passes):
             return True
-        cured = self.stage.switches.without(a, self.finding.passes)
-        return mismatch_of(a.outputs(a.example), cured.outputs(a.example), self.tolerance) is None
+        return self.route.mismatch_in(a, self.stage.switches.without(a, self.finding.passes), self.tolerance) is None
 
     def _verified(self, a: ModuleSide) -> tuple[Ran | None, tuple[str, ...]]:
         """With the user's files that it needs."""
@@ -99,23 +89,33 @@ class ReproWriter:
         write_text(self.folder / "repro.py", source := self._source(a, side, paths))
         if source.count("\n") >= MOST_LINES:
             return None, ()
-        ran = a.host.call(2 * a.host.timeout, running.script, self.folder / "repro.py")
+        ran = unless_crashed(lambda: a.host.call(2 * a.host.timeout, running.script, self.folder / "repro.py"))
+        if isinstance(ran, Failure):
+            is_shown = ran.kind == self.finding.kind == "crash"
+            return Ran(1, ran.message) if is_shown else None, tuple(paths.values())
         return ran if ran.reproduces else None, tuple(paths.values())
 
     def _source(self, a: ModuleSide, side: Script, paths: Mapping[str, str]) -> str:
         snippet, expected, got = a.subject.snippet, a.outputs(a.example), self.stage.side_of(a).outputs(a.example)
         assert snippet is not None and not isinstance(expected, Failure)
-        spelled = {name: repro.array_source(fetch_tensor(value)) for name, value in snippet.values.items()}
-        if saved := {name: fetch_tensor(snippet.values[name]) for name, source in spelled.items() if source is None}:
+        arrays = {name: fetch_tensor(value) for name, value in snippet.values.items()}
+        narrow = [name for name, array in arrays.items() if array.dtype.name == "bfloat16" and self.route.is_a_module]
+        arrays |= {name: arrays[name].astype(np.float32) for name in narrow}  # NumPy cannot spell that type
+        spelled = {name: repro.array_source(array) for name, array in arrays.items()}
+        if saved := {name: arrays[name] for name, source in spelled.items() if source is None}:
             np.savez(self.folder / SAVED, allow_pickle=False, **saved)
         values = {name: source or f'saved["{name}"]' for name, source in spelled.items()}
         pairs = [] if isinstance(got, Failure) else list(zip(expected.values(), got.values(), strict=False))
-        output = next((k for k, pair in enumerate(pairs) if compare("", *pair, self.tolerance)), 0)
+        found = self.route.mismatch_in(a, self.stage.side_of(a), self.tolerance)
+        name = found.difference.tensor if found and found.difference else ""
+        output = 0 if isinstance(got, Failure) or name not in got else list(got).index(name)
         return repro.script_from(
-            "torch_repro.py.jinja",
+            self.route.template,
             title=repro.inert(self.finding.title),
-            kind="",
-            stdlib=sorted({"sys", *side.stdlib, *(["os"] if saved or paths else [])}),
+            kind=self.finding.kind,
+            stdlib=sorted(
+                {"sys", *side.stdlib, *re.findall(r"\b(math)\.", snippet.source), *(["os"] if saved or paths else [])}
+            ),
             setups=[side.setup] if side.setup else [],
             side=side,
             label=repro.inert(self.stage.side_of(a).name),
@@ -127,6 +127,10 @@ class ReproWriter:
             exported_at=[list(shape) for shape in snippet.exported_at.values()],
             phrase=repro.string(Symptom(got.kind, "b", got).phrase) if isinstance(got, Failure) else None,
             output=output,
+            name=name,
+            narrow=narrow,
+            values=values,
+            has_gradients=a.subject.sees == "gradients",
             has_several=len(snippet.outputs) > 1,
             **(repro.comparison_of(*pairs[output], self.tolerance) if pairs else {}),
         )
@@ -136,7 +140,7 @@ class ReproWriter:
         machine = {key: markdown(value) for key, value in environment().items()}
         draft = Draft(
             finding,
-            expected="The converted module should give what PyTorch gives in eager mode.",
+            expected=f"{self.route.noun.capitalize()} should give what PyTorch gives in eager mode.",
             actual=paragraphs("The script prints:", fenced("\n".join(ran.lines[:60])), *map(markdown, finding.notes)),
             traceback="",
             environment=repro.environment_of(finding, builds, machine),
@@ -147,6 +151,14 @@ class ReproWriter:
             test=None,
         )
         repro.write_issue_files(self.folder, self.route.issue_form(self.culprit), finding.title, draft)
+
+
+def _may_crash_the_caller(a: ModuleSide) -> bool:
+    """PyTorch's private operators trust their lengths and indices, and a module passed in a call has no process."""
+    assert a.subject.snippet is not None
+    has_integers = any(fetch_tensor(value).dtype == np.int64 for value in a.subject.snippet.values.values())
+    is_private = re.search(r"aten\.(_\w+|\w+\.data)\b", a.subject.snippet.source)
+    return isinstance(a.host.source, Given) and has_integers and bool(is_private)
 
 
 def _copied(path: Path, target: Path) -> str:

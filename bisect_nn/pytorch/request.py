@@ -18,7 +18,7 @@ def is_pytorch(model: object) -> bool:
     if isinstance(model, str | os.PathLike):
         match = FUNCTION.fullmatch(os.fspath(model))
         return match is not None and not (match[2] and os.path.lexists(model))  # a file so named is no function
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+    return "torch" in sys.modules and callable(model)
 
 
 def is_pytorch_side(spec: str) -> bool:
@@ -35,6 +35,7 @@ class Request:
     onnx: str | os.PathLike[str] | None = None
     b_inputs: Any = None
     export_options: Mapping[str, Any] | None = None
+    has_default_side: bool = False  # side b is then the compiled module, if that is what the function returns
 
     def __post_init__(self) -> None:
         own = {"--onnx": self.onnx, "--b-inputs": self.b_inputs, "export_options": self.export_options}
@@ -62,6 +63,6 @@ class Request:
         """Fills in the default sides. A module is side a itself, so there the first one is never run."""
         if not self.is_pytorch:
             return a or Settings.a, b or Settings.b
-        if a is not None:
+        if a not in (None, PYTORCH_SIDE):
             raise UsageError("Side a is the PyTorch module itself. Leave out --a, and name the runtime with --b.")
         return Settings.a, b or DEFAULT_SIDE

@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import os
 import re
 import runpy
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,12 +36,18 @@ class Ran:
 
     def mismatch(self) -> Mismatch | None:
         """Reads the outcome as a mismatch. Raises CannotRun when the script could not tell."""
-        said = without_local_paths("; ".join(line for line in self.lines[-3:] if line != REPRODUCED))[:600]
+        lines = self.lines if self.reproduces else self.lines[-3:]
+        said = without_local_paths(" ".join(" ".join(line for line in lines if line != REPRODUCED).split()))[:600]
         if self.reproduces:
             return Mismatch("error", "b", failure=Failure("error", "match the module", said))
         if self.status:
             raise CannotRun(f"The script ends with status {self.status}: {said}")
         return None
+
+
+def compile_cache_in(folder: Path) -> dict[str, str]:
+    """The variables that keep torch.compile from the user's own cache."""
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
 
 
 def is_script(model: object) -> bool:
@@ -75,6 +83,12 @@ def run_here(path: Path) -> Ran:
     return Ran(0, printed.getvalue())
 
 
+def _run_without_a_cache(path: Path) -> Ran:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(compile_cache_in(Path(folder)), TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="0")
+        return run_here(path)
+
+
 class Interpreter:
     """A process that runs scripts. `behind` are further folders of packages, for what its own environment lacks."""
 
@@ -96,7 +110,7 @@ class Interpreter:
     def run(self, path: Path) -> Ran:
         """Runs the script. `describe` must come first."""
         try:
-            return self._child.call(run_here, path.absolute())
+            return self._child.call(_run_without_a_cache, path.absolute())
         except Died as death:
             return Ran(2, f"its process {death}")
 

@@ -1,6 +1,7 @@
 """Shrinks a snippet: its tensors, and the values in them and in its statements."""
 
 import ast
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
@@ -25,15 +26,18 @@ class SnippetReducer(Reducer[Snippet, tuple[Snippet, Mismatch]]):
 
     def __init__(self, a: ModuleSide, mismatch: Mismatch, mismatch_in: Callable[[ModuleSide], Mismatch | None]) -> None:
         def still_fails(snippet: Snippet) -> tuple[Snippet, Mismatch] | None:
+            self._tests_left -= 1
             return (snippet, found) if (found := mismatch_in(a.of_snippet(snippet))) else None
 
         assert a.subject.snippet is not None
         super().__init__((a.subject.snippet, mismatch), still_fails)
-        self._a = a
+        self._a, self._tests_left = a, math.inf
 
-    def shrink(self) -> None:
+    def shrink(self, most_crops: int | None = None) -> None:
+        self._tests_left = most_crops or math.inf
         if self.case.elements > SMALL_ENOUGH:
             shrink_dims(self)
+        self._tests_left = math.inf
         replace_in_halves(self, list(self.private))
         for key, array in self.private.items():
             round_off(self, key, [array])
@@ -87,7 +91,7 @@ class SnippetReducer(Reducer[Snippet, tuple[Snippet, Mismatch]]):
 
     def runs(self, case: Snippet) -> bool:
         side = self._a.of_snippet(case)
-        return not isinstance(side.outputs(side.example), Failure)
+        return self._tests_left > 0 and not isinstance(side.outputs(side.example), Failure)
 
     def worst_element(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
         side, difference = self._a.of_snippet(self.case), self.best[1].difference
@@ -125,7 +129,8 @@ def _data_in(tree: ast.AST) -> Iterator[ast.Constant]:
 def _follow(tree: ast.AST, old: int, new: int, place: int | None) -> None:
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         reshapes = any(word in ast.unparse(call.func) for word in ("view", "reshape", "unflatten"))
-        for argument in call.args:
+        is_spread = reshapes and all(isinstance(each, ast.Constant | ast.UnaryOp) for each in call.args)  # x.view(2, 8)
+        for argument in [ast.List(call.args)] if is_spread else call.args:
             items = argument.elts if isinstance(argument, ast.List | ast.Tuple) else [argument] if place is None else []
             sizes = [item.value if isinstance(item, ast.Constant) and type(item.value) is int else -1 for item in items]
             for item, size, now in zip(items, sizes, followed(sizes, old, new, place, reshapes), strict=True):

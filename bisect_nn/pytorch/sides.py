@@ -15,6 +15,7 @@ from bisect_nn.core.store import Values, identity
 from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.core.trace import Trace
 from bisect_nn.core.watch import Forced, WatchedRun
+from bisect_nn.pytorch.compiled import Compiled
 from bisect_nn.pytorch.host import NO_LIMIT, Crashed, Host, exporting, running
 from bisect_nn.pytorch.messages import FOR_EXCERPTS, Description, Snippet, Subject
 from bisect_nn.search.values import time_limit
@@ -81,8 +82,20 @@ class ModuleSide(Side):
             lambda: self.host.call(self._long_limit, running.outputs, self.subject, feeds, in_float64=True)
         )
 
-    def trace(self, sample: Sample) -> Trace:
-        found = self.host.call(self._long_limit, running.trace, self.subject, self.host.feeds(sample))
+    def shaken(self, sample: Sample, seed: int) -> Outputs | Failure:
+        feeds = self.host.feeds(sample)
+        return unless_crashed(lambda: self.host.call(self._long_limit, running.shaken, self.subject, feeds, seed))
+
+    def narrowed(self, names: Sequence[str]) -> "ModuleSide":
+        return self.changed(wanted=tuple(names))
+
+    def seconds(self, sample: Sample) -> float:
+        """Times one call."""
+        return self.host.call(self._long_limit, running.timed, self.subject, self.host.feeds(sample))
+
+    def trace(self, sample: Sample, has_values: bool = True) -> Trace:
+        record = running.trace if has_values else running.operators
+        found = self.host.call(self._long_limit, record, self.subject, self.host.feeds(sample))
         if isinstance(found, Failure):
             raise Stuck(f"the module's operators cannot be recorded ({found.message})")
         return found
@@ -130,11 +143,12 @@ class ModuleSide(Side):
 
     @property
     def _limit(self) -> float:
-        return time_limit(self.host.seconds_per_run)
+        compiling = self.host.timeout if isinstance(self.subject.variant, Compiled) else 0
+        return compiling or time_limit(self.host.seconds_per_run)
 
     @property
     def _long_limit(self) -> float:
-        return max(self.host.timeout, _SLOWER_WHEN_RECORDED * self._limit)
+        return max(self.host.timeout, _SLOWER_WHEN_RECORDED * time_limit(self.host.seconds_per_run))
 
     def key_of(self, sample: Sample) -> tuple[str, ...]:
         calls = (identity(list(feeds.values())) for feeds in (*sample.earlier, sample.feeds))

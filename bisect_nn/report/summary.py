@@ -56,6 +56,7 @@ def _finding(finding: Finding, report: Report) -> Block:
         *_places(finding),
         Fact("your code", [Phrase(line, "code") for line in text.user_lines(finding)]),
         Fact("sizes", "" if finding.dims is None else f"It shows {when} {text.dims_label(finding.dims)}."),
+        Fact("call", f"It first shows in call {finding.call}." if (finding.call or 1) > 1 else ""),
         Fact("what", [*what, *map(text.plain, finding.notes)]),
         Fact("effect", text.plain(finding.effect.summary)),
         None if is_in_export else _blame(finding, backends),
@@ -99,7 +100,7 @@ def _conclusion(report: Report) -> Block:
     ]
     harmless = [f"Not a cause: {where} differs on identical inputs. {effect}" for where, _, effect in rows]
     brief = document.at_most(MOST_HARMLESS, harmless, lambda n: f"The report lists {n} more that are no cause.")
-    noise = f"{text.noise_sentence(report.noise)} {text.plain(report.noise.summary)}" if report.noise else ""
+    noise = f"{text.noise_sentence(report.noise)} {text.plain(report.noise.summary)}".strip() if report.noise else ""
     lines: list[Block] = [noise, ByMedium(terminal=brief), text.rest_sentence(report)]
     if report.unresolved and (folder := report.unresolved.slice):
         size = f"The smallest failing slice so far has {text.count(len(report.unresolved.nodes), 'node')}: "

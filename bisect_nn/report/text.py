@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from bisect_nn.backends.spec import find_backend
 from bisect_nn.core.results import (
     RESULT_OF,
+    SEEN,
     SIDES,
     BackendInfo,
     Difference,
@@ -73,7 +74,7 @@ def nodes_label(nodes: Sequence[Node], most: int = 10) -> str:
 
 def difference_sentence(difference: Difference, a: str, b: str) -> str:
     name, values = plain(difference.tensor, 120), f"{plain(difference.a)} on {a}, {plain(difference.b)} on {b}"
-    name = name if name.startswith(RESULT_OF) else f"'{name}'"
+    name = name if name.startswith((RESULT_OF, *SEEN)) else f"'{name}'"
     if difference.kind in ("shape", "dtype"):
         return f"{name} has {difference.kind} {values}"
     share = f"{difference.count:,} of {count(difference.size, 'element')}"
@@ -227,6 +228,9 @@ def filing_sentences(finding: Finding, backends: Backends) -> str:
 def next_steps(report: Report) -> list[tuple[str, str]]:
     """Lists other commands that suit the result, each with what it does."""
     steps = []
+    if report.backends["b"].name == PYTORCH_SIDE:
+        is_mendable = any(each.stage in ("capture", "translation", "compiler", "precision") for each in report.findings)
+        return [("bisect-nn fix", "with the same arguments writes a script that avoids it")] if is_mendable else []
     is_direct = "optimiser" not in (report.stages or ["optimiser"])  # from PyTorch to a compiler, without ONNX
     mendable = (each.repro and not each.is_models_fault and each.stage != "capture" for each in report.findings)
     if any(mendable) and not is_direct:
@@ -256,6 +260,8 @@ def retained_sentence(finding: Finding) -> str:
 
 
 def noise_sentence(noise: Noise) -> str:
+    if noise.first is None:
+        return ""
     start = f"The sides first part at {node_label(noise.first)}"
     if noise.amplifier is None:
         return f"{start}, and the difference builds up slowly."

@@ -11,6 +11,7 @@ from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import mismatch_of
 from bisect_nn.core.store import LazyValue, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, has_numbers, is_float, is_uniform, widened
+from bisect_nn.search.edge_values import at_the_edges
 from bisect_nn.search.read_values import ValueBreaker, lines_in_words
 from bisect_nn.search.sizes import Sizer
 from bisect_nn.search.stages import Route
@@ -44,6 +45,8 @@ class FurtherSamples:
                 f"No other size of {listing(unvaried)} was found that the module takes. Give --inputs of one."
             )
         yield from [self._other] if self._other else []
+        for proposals in at_the_edges(self._resizable):
+            yield from filter(None, [next(filter(self._takes, proposals), None)])
 
     def aimed(self) -> Iterator[Sample]:
         """Yields one that breaks each thing that side b may have assumed, and later calls."""
@@ -57,7 +60,7 @@ class FurtherSamples:
         bounds = route.bounds() if self._dims else ()
         yield from breaker.samples(bounds or (), grows=bounds is None or route.most_sizes() > 3)
         for dim, size, line in breaker.too_large[:1]:
-            self.doubts.append(
+            (self.notes if route.is_a_module else self.doubts).append(
                 f"{line} may do something else once {dim.label} reaches about {size}, which is too large to run here. "
                 f"Give --inputs of that size, or declare a smaller maximum for {dim.label}"
             )

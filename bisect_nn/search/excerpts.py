@@ -48,8 +48,9 @@ class Excerpts:
         def is_right(side: Side) -> bool:
             return self.is_right(excerpt, side)
 
-        # The runtime has run the plain form, so it refuses another for a reason. A second one may only be laxer.
-        overrules = (lambda _: False) if excerpt.form and mismatch.failure else is_right
+        # A runtime that has the kernel refuses a file for a reason, such as shapes. A second one may only be laxer.
+        is_refused = mismatch.failure and (excerpt.form or (mismatch.kind, mismatch.failure.stage) == ("error", "run"))
+        overrules = (lambda _: False) if is_refused else is_right
         stage = self.route.first_at_fault(excerpt.side, lambda side: not is_right(side), overrules)
         stage = stage or self.route.stages[-1]
         return self.culprit_in(stage, excerpt, mismatch, is_right)
@@ -88,7 +89,7 @@ class Excerpts:
             noun, name = self.route.noun, self.route.a.name
             title = f"{line.short_op} meets equal values, and {noun} picks other ones than {name} does"
             advice = "Neither is wrong. If the choice matters, break the ties first, as by adding a tiny ramp."
-            found = Culprit.at(stage.name, line, title, mismatch, advice)
+            found = Culprit.at(stage.name, line, title, mismatch, advice, is_a_tie=True)
             return found.saying(notes=("It is right once no two values are equal.",))
         title = f"{tool} {fails or 'gives a wrong result for'} {line.op}"
         return Culprit.at(stage, line, title, mismatch, stage.advice, excerpt=excerpt)

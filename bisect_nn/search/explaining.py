@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from bisect_nn.core.bisection import gallop, minimise
@@ -46,7 +46,7 @@ class Explainer:
     def explain(self, gap: Gap) -> Culprit | Rounding:
         """Raises Stuck when nothing has evidence."""
         a = self._a
-        if any(a.ops[k].is_random for k in gap.ops_a):
+        if any(a.ops[k].is_random for k in gap.ops_a) and not self._route.is_a_module:
             return self._random_op(gap)
         last = a.producer[gap.right]
         rounding = Rounding(a.line(last), a.line([*a.all_ancestors(gap.ops_a), last][0]))
@@ -165,10 +165,23 @@ class Explainer:
             error_of(right, got), 1
         )
 
+    def _is_in_side_b(self, gap: Gap, excerpt: Excerpt, outputs: Outputs | Failure) -> bool:
+        """Whether a later tensor of side b has this error. A guess can also hold inside the nodes that an op became."""
+        got, right = self._result(gap, excerpt, outputs), self._a.values[gap.right]
+        if isinstance(got, Failure) or not compare("", right, got, self._tolerance):
+            return False
+        b = self._search.b
+        later = (name for op in b.ops_after([gap.wrong])[:MOST_EARLIER_OPS] for name in b.writes[op])
+        values = (gap.values[name] for name in later if name in gap.values)
+        return any(self._is_same_error(replace(gap, got=value), excerpt, outputs) for value in values)
+
     def _shows(self, gap: Gap, excerpt: Excerpt) -> bool:
         is_faithful = mismatch_of(excerpt.expected, excerpt.side.outputs(excerpt.sample), self._tolerance) is None
         side = self._route.paired_stage.side_of(excerpt.side)
-        shows = is_faithful and self._is_same_error(gap, excerpt, side.outputs(excerpt.sample))
+        outputs = side.outputs(excerpt.sample)
+        shows = is_faithful and (
+            self._is_same_error(gap, excerpt, outputs) or self._is_in_side_b(gap, excerpt, outputs)
+        )
         log.info(
             "an excerpt of %d ops %s on %s", len(excerpt.ops), "shows it" if shows else "does not show it", side.name
         )

@@ -59,7 +59,9 @@ def _culprit(noun: str, old: Reading, new: Reading, mismatch: Mismatch) -> Culpr
         advice += "" if old.inputs else " Or declare a range for the dim in which the test never turns."
     elif old.inputs:
         what = "a value that this line takes from a tensor"
-        advice = "Keep it a tensor: index, mask and compute with it, without .item(), int(), .tolist() or .numpy()."
+        advice = (
+            "Keep it a tensor: index, mask and compute with it, without .item(), int(), len(), .tolist() or .numpy()."
+        )
     else:
         what, advice = "a size that this line turns into a number", "Use x.shape[k] as it is, without int() or len()."
     shown = old is not new and not isinstance(old.outcome, bytes)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain
 
@@ -87,21 +87,22 @@ class RouteSearch:
         self.progress, self._locates = progress or ProgressLog(), locates
         self._traced: tuple[Sample, Trace] | None = None
         self._shaken: list[Trace | None] = []
-        self._doubts: list[str] = []
+        self.doubts: list[str] = []
+        self.last_call: Sample | None = None
 
     def run(self, samples: Sequence[Sample]) -> None:
         """Fills `found`. Raises Stuck or Stopped when it cannot finish."""
         found, first = self.found, samples[0]
         found.given = len(samples)
         found.ranges = {dim.label: (dim.least, dim.most) for dim in self.route.open_dims(first)}
-        if not all(map(self._agrees, samples)):
+        if not all(map(self.agrees, samples)):
             if self.route.open_dims(first):
                 found.notes.append("Other sizes are tried once these inputs agree.")
         elif self._agrees_beyond(first):
             found.sample = found.sample if found.noise else first
             self.route.after_agreement(self, first)
         found.doubt = next(
-            map(Unresolved, filter(None, [*(each.doubt for each in found.culprits), *self._doubts])), None
+            map(Unresolved, filter(None, [*(each.doubt for each in found.culprits), *self.doubts])), None
         )
 
     def _trace(self, sample: Sample) -> Trace:
@@ -132,13 +133,16 @@ class RouteSearch:
         aimed = coverage.aimed()
         for sample in chain(coverage.usual(), aimed):
             before = found.symptom, found.noise, found.sample
-            if not self._agrees(sample):
-                self._add_what_else_was_kept(aimed if self._locates else ())
+            is_right = self.agrees(sample)
+            if sample.has_ties and all(each.is_a_tie for each in found.culprits):
+                is_right, found.culprits = True, []
+            if not is_right:
+                self._add_what_else_was_kept(aimed if self._locates and self.route.example else ())
                 return False
             if sample.is_made_up:  # rounding counts only on the user's own values
                 found.symptom, found.noise, found.sample = before
         found.notes += coverage.notes
-        self._doubts += coverage.doubts
+        self.doubts += coverage.doubts
         return True
 
     def _add_what_else_was_kept(self, samples: Iterable[Sample]) -> None:
@@ -158,31 +162,42 @@ class RouteSearch:
 
     def _kept_from_the_example(self, sample: Sample, got: Outputs | Failure, mismatch: Mismatch) -> list[Culprit]:
         route, tolerance = self.route, self.tolerance.closer
+        if route.example is None:
+            return []
         if sample.earlier:
             return kept_state(route, sample, got, mismatch, tolerance)
         read = frozen_readings(route, sample, got, mismatch, tolerance)
         return read or ([] if self.found.culprits else frozen_path(route, sample, mismatch, self.tolerance))
 
-    def _agrees(self, sample: Sample) -> bool:
+    def agrees(self, sample: Sample) -> bool:
         """Whether the outputs agree, rounding aside. It searches where they do not."""
         self.progress.update("compare")
         route, found, count = self.route, self.found, len(self.found.culprits)
+        sample = self._in_turn(sample) if route.is_a_module else sample
         expected, got = route.a.outputs(sample), route.b.outputs(sample)
         if isinstance(expected, Failure) or not expected:
             raise Stuck(f"{route.a.name} gives no tensor on {sample.source}")
         symptom, in_a_part = (mismatch_of(expected, got, each) for each in (self.tolerance, self.tolerance.closer))
         self._note_tried(sample, expected, got)
         log.info("%s: the outputs %s", sample.source, "differ" if in_a_part else "agree")
+        rounding = route.rounding_on(sample, self.tolerance)
+        if in_a_part and rounding and not isinstance(got, Failure):
+            if (in_a_part := rounding.mismatch(expected, got)) is None and symptom:
+                found.sample, found.symptom = sample, found.symptom or symptom
+                found.noise = found.noise or rounding.noise(expected, got, (route.a.name, route.noun))
+            symptom = in_a_part
         if not in_a_part:
             if beside := route.beside_agreement(sample, self.tolerance):
                 found.culprits.append(beside)
+            elif route.look_behind(self, sample):
+                pass
             elif any(map(can_hide_an_error, expected.values())) and not sample.is_made_up and not sample.earlier:
                 self._look_behind_the_outputs(sample, any(map(is_blank, expected.values())))
             if found.culprits[count:]:
                 found.sample, found.symptom = sample, found.symptom or found.culprits[count].finding.mismatch
             return not found.culprits[count:]
         found.sample, found.symptom = sample, symptom or found.symptom
-        if symptom and not self._locates and not self._noise_on(sample, route.b):
+        if symptom and not self._locates and (rounding or not self._noise_on(sample, route.b)):
             found.is_unlocated = True
             return False
         tolerance = self.tolerance if symptom else self.tolerance.closer
@@ -191,9 +206,20 @@ class RouteSearch:
         else:
             self._search(sample, expected, got, tolerance)
         is_faulty = len(found.culprits) > count
+        if rounding and not is_faulty:
+            raise Stuck(
+                next(iter(self.doubts), "the sides differ by more than rounding, and no one line accounts for it")
+            )
         found.symptom = found.symptom or (in_a_part if is_faulty else None)
         found.noise = found.noise if found.symptom else None
         return not is_faulty
+
+    def _in_turn(self, sample: Sample) -> Sample:
+        """Puts the calls so far before it, unless the module's state does not allow that."""
+        last = self.last_call
+        later = replace(sample, earlier=(*last.earlier, last.feeds, *sample.earlier)) if last else sample
+        self.last_call = sample if isinstance(self.route.a.outputs(later), Failure) else later
+        return self.last_call
 
     def _note_tried(self, sample: Sample, expected: Outputs, got: Outputs | Failure) -> None:
         error = float("inf") if isinstance(got, Failure) else max(map(error_of, expected.values(), got.values()))
@@ -286,7 +312,7 @@ class RouteSearch:
         assert culprit.then is not None
         position, self.route, self._traced = len(self.found.culprits), culprit.then, None
         self.found.culprits.append(culprit)
-        rest = "the whole model agrees." if self._agrees(sample) else "the other findings remain."
+        rest = "the whole model agrees." if self.agrees(sample) else "the other findings remain."
         self.found.culprits[position] = culprit.proven(f"{culprit.finding.effect.summary} Then {rest}")
 
     def _look_behind_the_outputs(self, sample: Sample, has_blanks: bool) -> None:

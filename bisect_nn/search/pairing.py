@@ -114,7 +114,13 @@ class GapSearch:
     def first_line(self, gap: Gap) -> CodeLine:
         """The line of the gap's first op that computes on the inputs."""
         varying = [k for k in gap.ops_a if not self.a.constant.issuperset(self.a.writes[k])]
-        return self.a.first_line(varying or gap.ops_a)
+        line = self.a.first_line(varying or gap.ops_a)
+        telling = [k for k in varying if not self._blank.issuperset(self.a.writes[k])]
+        return (
+            self.a.first_line(own)
+            if (own := [k for k in telling if self.a.line(k).position == line.position])
+            else line
+        )
 
     def lines_of(self, gap: Gap) -> tuple[object, ...]:
         return tuple((line.op, line.position) for line in map(self.a.line, gap.ops_a))

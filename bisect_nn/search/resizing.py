@@ -40,8 +40,15 @@ def in_shape(held: LazyValue, shape: Sequence[int], may_mix: bool = False) -> np
 
 def _cropped(value: np.ndarray, axis: int, size: int) -> np.ndarray:
     head, tail = (value.take(np.arange(start, start + size), axis) for start in (0, value.shape[axis] - size))
-    is_padding = is_mask(value) and head.any(axis).sum() < tail.any(axis).sum()
-    return tail if is_padding else head
+    # Padding on the left would leave the first tokens nothing to attend to.
+    is_padding = (
+        size
+        and is_mask(value)
+        and axis == value.ndim - 1
+        and np.sum(head.take(0, axis) != 0) < np.sum(tail.take(0, axis) != 0)
+    )
+    is_empty = is_mask(value) and head.any(axis).sum() < tail.any(axis).sum()
+    return tail if is_padding or is_empty else head
 
 
 def _grown(value: np.ndarray, axis: int, size: int, may_mix: bool, rng: np.random.Generator) -> np.ndarray:

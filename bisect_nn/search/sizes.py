@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from bisect_nn.core.sample import Dim, Sample
+from bisect_nn.core.sample import Axis, Dim, Sample
 from bisect_nn.core.store import LazyValue, Values, content_of, fetch_tensor, tensors_in
 from bisect_nn.core.tolerance import is_float
 from bisect_nn.search.resizing import resized
@@ -152,6 +152,30 @@ class Sizer:
         values = [tensors_in(self.sample.feeds[name])[0] for name in names]
         is_part = any(dim in parts for parts in self.totals.values())
         return is_part and all(is_float(value.dtype) and len(value.shape) >= 4 for value in values)
+
+
+def dims_taken(sample: Sample, takes: Callable[[Sample], bool]) -> list[Dim]:
+    """Finds the dims of a model that declares none. Axes of one size are tried together, and then by their place."""
+    shapes = {name: tensors_in(value)[0].shape for name, value in sample.feeds.items() if name not in sample.pinned}
+    axes = [(name, k) for name, shape in shapes.items() for k in range(len(shape))]
+
+    def grouped(some: Sequence[Axis], by_place: bool) -> list[Dim]:
+        groups = defaultdict(list)
+        for name, k in some:
+            groups[shapes[name][k], k if by_place else 0].append((name, k))
+        return [Dim("{}[{}]".format(*group[0]), size, tuple(group)) for (size, _), group in groups.items()]
+
+    def varies(dim: Dim, beside: Sequence[Dim]) -> bool:
+        sizer = Sizer(sample, beside, takes)
+        return any(sizer.at({dim: size}) for size in dict.fromkeys([dim.size + 1, 2 * dim.size]))
+
+    by_size = grouped(axes, by_place=False)
+    found = [dim for dim in by_size if varies(dim, [dim])]
+    for parts in (grouped(dim.axes, by_place=True) for dim in by_size if dim not in found):
+        found += [dim for dim in parts if parts[1:] and varies(dim, [dim])]
+    for total, summands in _totals([dim for dim in by_size if dim not in found], sample.feeds).items():
+        found += [*summands, total] if varies(summands[0], [*summands, total]) else []
+    return list(dict.fromkeys(found))
 
 
 def _versions(dims: Sequence[Dim], rules: Sequence[Rule]) -> Iterator[Sizes]:

@@ -13,6 +13,7 @@ from bisect_nn.core.sample import Dim, Sample
 from bisect_nn.core.side import Excerpt, Side
 from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.core.watch import Bound, Reading
+from bisect_nn.search.own_rounding import OwnRounding
 from bisect_nn.search.pairing import Gap, GapSearch
 
 if TYPE_CHECKING:
@@ -71,6 +72,8 @@ class Culprit:
     stage: Stage | None = None
     doubt: str = ""  # what it may hide
     is_last: bool = False  # no gap behind it can be trusted
+    is_a_tie: bool = False
+    lines: tuple[tuple[str, str], ...] = ()  # files and code that mend it once they are run side a's way
     folder: Path | None = None  # of a repro that is finished already
     then: "Route | None" = field(default=None, repr=False)  # on which the search has to begin again
 
@@ -124,6 +127,8 @@ class Route:
     # Other ways to take an excerpt along the route, for an error that the plain one does not show.
     forms: Sequence[Callable[[Excerpt], Excerpt | None]] = ()
     noun = "side b"  # what sentences call the far end
+    # Side b is a module too. The samples are then calls in turn on one instance, and both sides draw the same numbers.
+    is_a_module = False
 
     def __init__(self, a: Side) -> None:
         self.a = a
@@ -153,6 +158,14 @@ class Route:
                 return stage
             log.info("the stage %s does not show the error", stage.name)
         return None
+
+    def rounding_on(self, sample: Sample, tolerance: Tolerance) -> OwnRounding | None:
+        """For a side b that shows no inner tensors, and so is judged by its outputs alone."""
+        return None
+
+    def look_behind(self, search: "RouteSearch", sample: Sample) -> bool:
+        """Compares what lies behind outputs that hide an error. False leaves that to the pairing of tensors."""
+        return False
 
     def open_dims(self, sample: Sample) -> list[Dim]:
         return []

@@ -70,6 +70,8 @@ return x * self.gain.item() / int(x.shape[2]) + ids[:, None, None]"""
 COND = "return torch.cond(x.sigmoid().max() > 2, lambda x: {}, lambda x: x.cos(), (x,))  # here"
 HARMLESS = {
     "checks": small(CHECKS, TRACED_SEQ, "net.calls, net.gain = 0, nn.Parameter(T(1.5))", ids="T([1, 2])"),
+    "first input dropped": small("return torch.zeros_like(x) + ids.sum() * y", ids="T([1, 2])", y="R(2, 5, 4)"),
+    "ties in zeros": small("return x.topk(2, -1)", "{}"),
     "traced index": small("return x[:, :n].sum(1) + torch.arange(n).sum()", n="T(3)"),
     "item in a graph": small("return x * t.item()", "{}", t="T([3])"),
     "declared": small(

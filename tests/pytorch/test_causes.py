@@ -1,12 +1,13 @@
 """Causes that no excerpt shows by itself: a failed export, a finished file, annotations, and errors of our own."""
 
+import numpy as np
 import onnx
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 import bisect_nn
 from bisect_nn.search import method
-from tests.pytorch.models import SEQ, TRACED, built, marked, places, small
+from tests.pytorch.models import SEQ, TRACED, TRACED_SEQ, built, marked, places, small
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -137,3 +138,37 @@ def test_an_error_of_our_own_keeps_the_findings_and_is_not_the_users(search, mon
     report = search(source := small("return x * t.item()  # here", t="T([3])"))
     assert places(report) == [("capture", *marked(source))]
     assert "no fault of yours" in report.unresolved.reason and "Traceback" in (report.out / "backends.log").read_text()
+
+
+PACKED = """packed = nn.utils.rnn.pack_padded_sequence(x, n, batch_first=True)
+y = nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]  # here
+return y.mean(1)"""
+ON_OTHER_VALUES = {
+    "a row of zeros": (small("return x / (x.abs().sum(-1, keepdim=True) + 1e-9)  # here", "{}"), "optimiser"),
+    "a zero and another size": (
+        small("return torch.atan2(x, y)  # here", TRACED_SEQ, y="-R(1, 1, 4).abs()"),
+        "translation",
+    ),
+    "repeated ids": (
+        small('return torch.zeros(6).scatter_reduce(0, i, x, "mean")  # here', "{}", x="R(4)", i="torch.arange(4)"),
+        "translation",
+    ),
+    "short rows": (small(PACKED, setup="net.rnn = nn.GRU(4, 4, batch_first=True)", n="T([5, 3])"), "translation"),
+}
+
+
+@pytest.mark.parametrize(("source", "stage"), ON_OTHER_VALUES.values(), ids=ON_OTHER_VALUES)
+def test_a_fault_that_needs_values_which_the_example_lacks(search, source, stage):
+    assert places(search(source)) == [(stage, *marked(source))]
+
+
+def test_an_old_file_that_is_wrong_at_other_sizes_too_has_frozen_none(search, tmp_path):
+    old = built(small("return x.exp()", TRACED_SEQ), tmp_path / "old.py")
+    torch.onnx.export(old["model"], old["inputs"], file := tmp_path / "old.onnx", **old["export_options"])
+    source = small("x = x.clamp(max=4)  # here\nreturn x.exp()", TRACED_SEQ)
+    (tmp_path / "model.py").write_text(source)
+    np.savez(tmp_path / "large.npz", x=np.linspace(0, 9, 56, dtype="f").reshape(2, 7, 4))
+    report = bisect_nn.bisect(
+        f"{tmp_path / 'model.py'}:build", inputs=tmp_path / "large.npz", onnx=file, out=tmp_path / "out"
+    )
+    assert places(report) == [("model", *marked(source))]

@@ -1,5 +1,6 @@
 """A route in one file. Its side clips each sum to the size that `clip` gives, and rounds each product differently."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -20,17 +21,20 @@ BODY = """class Toy(torch.utils._python_dispatch.TorchDispatchMode):
 @dataclass(frozen=True)
 class Clipping(Variant):
     limit: float = 0
+    runner = f"{__name__}:clipping"
 
-    def prepare(self, module):
-        import torch
 
-        exec(BODY.format(limit=self.limit), scope := {"torch": torch})
+@contextmanager
+def clipping(variant, loaded, subject, example, feeds):
+    import torch
 
-        def call(*args):
-            with scope["Toy"]():
-                return module(*args)
+    exec(BODY.format(limit=variant.limit), scope := {"torch": torch})
 
-        return call
+    def call(*args):
+        with scope["Toy"]():
+            return example.module(*args)
+
+    yield call
 
 
 class Toy(ModuleRoute):

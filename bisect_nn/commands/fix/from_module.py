@@ -2,11 +2,13 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from bisect_nn.commands.fix import output
+from bisect_nn.commands.fix.compiled import fix_compiled
 from bisect_nn.commands.fix.results import EXIT_CODES, Change, Cost, Fix, FixReport, Part, Proof
 from bisect_nn.core.errors import Stopped, Stuck, UsageError
 from bisect_nn.core.results import Report
@@ -21,6 +23,7 @@ from bisect_nn.pytorch.messages import FOR_EXCERPTS
 from bisect_nn.pytorch.method import opened, report_of, searched
 from bisect_nn.pytorch.request import Request
 from bisect_nn.pytorch.routes.capturing import module_of
+from bisect_nn.pytorch.routes.compile import Compile
 from bisect_nn.pytorch.routes.onnx_export import OnnxExport, unoptimising
 from bisect_nn.pytorch.routes.onnx_file import OnnxFile
 from bisect_nn.pytorch.routes.onnx_runtime import session_on, without_annotations
@@ -40,16 +43,22 @@ Options = dict[str, Any]
 
 def fix_module(run: Run, request: Request, fix_file: Callable[[Session], FixReport]) -> FixReport:
     """`fix_file` is for a right file that side b runs wrongly."""
-    if not OnnxExport.takes(side := parse_side(run.settings.b)):
+    side = parse_side(run.settings.b)
+    if not (OnnxExport.takes(side) or Compile.takes(side)):
         raise UsageError(f"fix writes an ONNX file, and {side.public} takes none. Leave out frontend=torch.")
     with opened(run, request) as route:
-        assert isinstance(route, OnnxExport)
-        search = searched(route, request)
+        search, seconds = searched(route, request), None
+        if isinstance(route, Compile) and search.found.culprits:
+            with suppress(Stopped, Stuck):  # now, while its compile is at hand
+                seconds = module_of(route.b).seconds(route.a.example)
         found = report_of(route, search, request)
         write_page(run.staging / "report.html", found)
-        repair = _Repair(request, first := _Attempt(route, search), first, fix_file)
         try:
-            made = repair.carry_out()
+            if isinstance(route, OnnxExport):
+                made = _Repair(request, first := _Attempt(route, search), first, fix_file).carry_out()
+            else:
+                assert isinstance(route, Compile)
+                made = fix_compiled(route, search, request, seconds)
         except (Stopped, Stuck) as reason:
             made = Fix("failed", uncured=(str(reason),)) if found.findings else Fix("unresolved")
     report = FixReport(**{each.name: getattr(found, each.name) for each in fields(Report)}, fix=made)
@@ -120,11 +129,12 @@ class _Repair:
 
     def _avoid(self, fault: Culprit) -> None:
         excerpt, route = fault.excerpt, self.last.route
-        for name, summary, options in self._ways_round(fault, module_of(excerpt.side)) if excerpt else ():
-            assert excerpt is not None
-            own = {key: value for key, value in (self.options | options).items() if key in FOR_EXCERPTS}
-            side = route.paired_stage.side_of(module_of(excerpt.side).exported_with(**own))
-            if mismatch_of(excerpt.expected, side.outputs(excerpt.sample), Tolerance()) is None:
+        a, sample = (module_of(excerpt.side), excerpt.sample) if excerpt else (route.a, self.last.search.found.sample)
+        for name, summary, options in self._ways_round(fault, a) if sample else ():
+            assert sample is not None
+            own = {key: value for key, value in (self.options | options).items() if key in FOR_EXCERPTS or not excerpt}
+            side = route.paired_stage.side_of(a.exported_with(**own))
+            if mismatch_of(a.outputs(sample), side.outputs(sample), Tolerance()) is None:
                 self.options |= options
                 self._note(name, summary, [fault])
                 return
@@ -149,8 +159,14 @@ class _Repair:
         if excerpt.host.call(excerpt.host.timeout, exporting.decomposes, name := fault.line.short_op.removesuffix("_")):
             summary = f"{name} is written with simpler operators{', and exported with dynamo=True' if newer else ''}"
             yield "decomposed", summary, newer | {"decomposed": (*self.options.get("decomposed", ()), name)}
-        if is_dynamo and "dynamo" not in self.options and not any(self.last.route.axes.values()) and not self.options:
-            yield "other_exporter", "it is exported with dynamo=False", {**self._interface(), "dynamo": False}
+        if is_dynamo and not self.options:
+            axes = self.first.route.axes
+            names = self._interface().get("input_names", list(axes))
+            dims = {
+                name: {axis.position: axis.name for axis in own} for name, own in zip(names, axes.values(), strict=True)
+            }
+            older = {"input_names": names, "dynamo": False, "dynamic_shapes": None, "dynamic_axes": dims}
+            yield "other_exporter", "it is exported with dynamo=False", self._interface() | older
 
     def _interface(self) -> Options:
         """What keeps the names and the open dims that the user's program relies on."""
@@ -217,5 +233,5 @@ def _without_annotations(route: OnnxExport) -> Path:
 
 def _what_to_change(fault: Culprit) -> str:
     finding, where = fault.finding, f" ({fault.line})" if fault.line.line else ""
-    is_tried = finding.stage == "translation" and fault.excerpt
+    is_tried = finding.stage == "translation"
     return f"{finding.title}{where}. {'Write this line with other operators.' if is_tried else finding.workaround}"

@@ -9,7 +9,8 @@ from pathlib import Path
 from bisect_nn.backends.spec import Spec
 from bisect_nn.commands.fix.parts import Piece
 from bisect_nn.commands.fix.results import Change, Cost, Fix, FixReport, Part
-from bisect_nn.core.results import SideName
+from bisect_nn.core.results import SIDES, SideName
+from bisect_nn.core.settings import PYTORCH_SIDE
 from bisect_nn.graph import weights
 from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.report import document, text
@@ -119,6 +120,8 @@ def describe(report: FixReport) -> Document:
 def _part_row(part: Part, report: FixReport) -> Fact:
     is_split = len(report.fix.parts) > 1
     side = "either side" if part.side == "both" else report.backends[part.side].spec
+    if part.model.endswith(".py"):
+        return Fact("script", FileLinks(report.out / part.model, "", [part.model], after=" (call apply(model))"))
     about = text.count(part.nodes, "node") + (f", on {side}" if is_split else "")
     link = FileLinks(report.out / part.model, "", [part.model], after=f" ({about})")
     return Fact("part" if is_split else "model", link)
@@ -146,6 +149,8 @@ def headline(report: FixReport) -> str:
         doubt = ". Which side is right was not shown"
     if fix.accept_with:
         return f"Not fixed for every size: the result {claim} at the given sizes only{doubt}"
+    if fix.status == "fixed" and report.backends["b"].name == PYTORCH_SIDE:
+        return "Fixed: with apply.py the module gives what it gives in eager mode"
     return {
         "not_needed": "No fix is needed",
         "fixed": f"Fixed: one model that {matches if report.stages else claim + doubt}",
@@ -203,6 +208,9 @@ def time_sentence(fix: Fix, backends: text.Backends) -> str:
         seconds = fix.proof.seconds_before.get(side) if fix.proof else None
         return "it failed before" if seconds is None else f"{_milliseconds(seconds)} before"
 
+    if fix.proof and backends["b"].name == PYTORCH_SIDE:
+        eager, fixed = (_milliseconds(fix.proof.seconds[side]) for side in SIDES)
+        return f"One call takes {eager} on {backends['a'].spec}, and {fixed} with apply.py ({before('b')})."
     after = fix.proof.seconds.items() if fix.proof else ()
     times = [f"{_milliseconds(seconds)} on {backends[side].spec} ({before(side)})" for side, seconds in after]
     return f"One inference takes {' and '.join(times)}." if times else ""

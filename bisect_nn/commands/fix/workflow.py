@@ -37,6 +37,7 @@ def fix(
     onnx: PathArgument | None = None,
     b_inputs: InputsArgument = None,
     export_options: Mapping[str, Any] | None = None,
+    grad: bool = False,
     shapes: ShapesArgument = None,
     python: str | None = None,
     seed: int = 0,
@@ -60,8 +61,8 @@ def fix(
     """
     if keep not in (None, *SIDES):
         raise UsageError(f"--keep is {keep!r}. Give a or b.")
-    request = Request(model, inputs, shapes, onnx, b_inputs, export_options)
-    settings = Settings(*request.sides(a, b), seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs)
+    request = Request(model, inputs, shapes, onnx, b_inputs, export_options, b is None)
+    settings = Settings(*request.sides(a, b), seed, rtol, atol, strategy, timeout, budget, shrink, python, jobs, grad)
     with open_run(settings, out, (*BISECT_NAMES, output.PAGE), progress) as run:
         if request.is_pytorch:
             from bisect_nn.commands.fix.from_module import fix_module

@@ -41,6 +41,7 @@ def triage(
     b: str = Settings.b,
     *,
     baseline: PathArgument | None = None,
+    grad: bool = False,
     python: str | None = None,
     seed: int = 0,
     rtol: float | None = None,
@@ -61,7 +62,7 @@ def triage(
     with the number of models left as `nodes_left`. Raises UsageError for bad input. After Ctrl-C the finished rows
     are saved before KeyboardInterrupt goes on.
     """
-    settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink, python)
+    settings = Settings(a, b, seed, rtol, atol, strategy, timeout, budget, shrink, python, grad=grad)
     for flag, value in ("jobs", jobs), ("memory", memory):
         if value is not None and not 0 < value < float("inf"):
             raise UsageError(f"--{flag} is {value}. Give a number above 0.")

@@ -1,7 +1,8 @@
 """Makes an eager run take the paths that an export takes."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -24,3 +25,14 @@ def as_exporters_see_it(has_fast_path: bool) -> Iterator[None]:
 
 def _plain_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
     return (true_fn if pred else false_fn)(*operands)
+
+
+def without_compiling() -> AbstractContextManager[object]:
+    """The module may hold parts that are compiled. If Dynamo was never imported, it holds none."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+@contextmanager
+def running(_variant: object, _loaded: object, _subject: object, example: Any, _feeds: object) -> Iterator[Any]:
+    with without_compiling():
+        yield example.module

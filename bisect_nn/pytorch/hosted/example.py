@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 from bisect_nn.core.errors import InUsersCode, UsageError, listing
 from bisect_nn.core.store import Values, fetch_tensor
 from bisect_nn.pytorch.hosted.arrays import to_tensor_like
+from bisect_nn.pytorch.hosted.eager import without_compiling
 from bisect_nn.pytorch.hosted.lines import users_traceback
 from bisect_nn.pytorch.hosted.recorder import WeightWrites
 from bisect_nn.pytorch.hosted.state import Snapshot
@@ -34,6 +35,34 @@ _RETURN = "It must return (module, args), or (module, args, options) with option
 _SIDE_EFFECTS = ("f", "verbose", "report", "verify", "profile", "dump_exported_program", "artifacts_dir")
 
 
+class Function(torch.nn.Module):
+    """Stands for a function. The modules and parameters that it refers to are its own, so that they are seen."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.forward, self.training = function, False
+        inner = inspect.unwrap(getattr(function, "func", function))
+        named = {"self": getattr(inner, "__self__", inner), **getattr(function, "keywords", {})}
+        named |= {f"argument_{k}": each for k, each in enumerate(getattr(function, "args", ()))}
+        if inspect.isfunction(inner) or inspect.ismethod(inner):
+            referred = inspect.getclosurevars(inner)
+            named |= {**referred.globals, **referred.nonlocals}
+        for name, each in (named | getattr(named["self"], "__dict__", {})).items():
+            if isinstance(each, torch.nn.Module | torch.nn.Parameter):
+                setattr(self, f"{name}_" if hasattr(self, name) else name, each)
+
+
+def _takes_keywords(module: torch.nn.Module, args: tuple[Any, ...]) -> bool:
+    """Whether the last argument, a dict, can stand for keywords. If not, it is a batch that is passed whole."""
+    try:
+        inspect.signature(module.forward).bind(*args[:-1], **args[-1])
+    except TypeError:
+        return False
+    except ValueError:  # a traced or loaded module has no signature
+        pass
+    return True
+
+
 @dataclass(frozen=True)
 class Example:
     module: torch.nn.Module
@@ -41,13 +70,15 @@ class Example:
     kwargs: dict[str, Any]
     options: dict[str, Any]
     exported: tuple[Any, Any]  # the very objects that the exporter gets for its first two arguments
+    called: Any  # what the user calls: the module, a compiled one around it, or a function
 
     @classmethod
     def of(cls, model: Any, given: Any, options: Any = None) -> "Example":
         """Checks what the user gave. `given` is a tuple, one tensor, or a dict of keyword arguments."""
-        module = model.module() if isinstance(model, torch.export.ExportedProgram) else model
-        if not isinstance(module, torch.nn.Module) or not isinstance(options or {}, Mapping):
-            raise UsageError(f"The function gave {type(module).__name__} and {type(options).__name__}. {_RETURN}")
+        called = model.module() if isinstance(model, torch.export.ExportedProgram) else model
+        if not callable(called) or isinstance(called, type) or not isinstance(options or {}, Mapping):
+            raise UsageError(f"The function gave {type(called).__name__} and {type(options).__name__}. {_RETURN}")
+        module = getattr(called, "_orig_mod", called) if isinstance(called, torch.nn.Module) else Function(called)
         options = {key: value for key, value in (options or {}).items() if key not in _SIDE_EFFECTS}
         known = inspect.signature(torch.onnx.export).parameters
         if unknown := [key for key in options if key not in known or key in ("model", "args")]:
@@ -59,12 +90,19 @@ class Example:
             given, options["kwargs"] = (), {**given, **(options.get("kwargs") or {})}
         args = given = tuple(given) if isinstance(given, list | tuple) else (given,)
         kwargs = dict(options.get("kwargs") or {})
-        if args and isinstance(args[-1], dict) and not kwargs:  # as torch.onnx.export reads it
+        if (
+            args and isinstance(args[-1], dict) and not kwargs and _takes_keywords(module, args)
+        ):  # as torch.onnx.export reads it
             args, kwargs = args[:-1], args[-1]
-        example = cls(module, args, kwargs, options, (model, given))
+        example = cls(module, args, kwargs, options, (module if callable(model) else model, given), called)
         if not example.tensors:
             raise UsageError("The example holds no tensor. Give the module's arguments as PyTorch tensors.")
         return example
+
+    def with_options(self, options: Mapping[str, Any]) -> "Example":
+        changed = copy.copy(self)  # which keeps what is cached
+        object.__setattr__(changed, "options", {**self.options, **options})
+        return changed
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -89,30 +127,55 @@ class Example:
         return [p for p in self.module.parameters() if type(p) is torch.nn.Parameter and p.layout == torch.strided]
 
     @cached_property
-    def _unwritten_weights(self) -> set[int]:
+    def unwritten_weights(self) -> set[int]:
         """A copy of all weights for each run would double the memory."""
         writes, everything = WeightWrites(self.plain_weights), set(map(id, self.plain_weights))
         if everything:
             args, kwargs = self.holding([tensor.detach().clone() for tensor in self.tensors])
-            with self._restoring(everything), suppress(Exception), torch.no_grad(), writes:  # a plain run reports it
-                self.module(*args, **kwargs)
+            for needs_gradients in False, True:  # a step of training runs only with them
+                with self._restoring(everything), suppress(Exception), torch.set_grad_enabled(needs_gradients):
+                    with without_compiling(), writes:  # a plain run reports any error
+                        self.module(*args, **kwargs)
+                    break
         for weight, value in reversed(writes.before):
             weight.data.copy_(value)
         return everything - {id(weight) for weight, _ in writes.before}
 
     def left_as_it_is(self) -> AbstractContextManager[None]:
         """Makes every run start from the same weights, state, modes and random numbers."""
-        return self._restoring(self._unwritten_weights)
+        return self._restoring(self.unwritten_weights)
 
     @contextmanager
     def _restoring(self, unwritten: set[int]) -> Iterator[None]:
         before = Snapshot([self.module, self.args, self.kwargs], unwritten)
+        gradients = [(weight, weight.grad) for weight in self.plain_weights]
         try:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
+            for weight, _ in gradients:
+                weight.grad = None
+            with torch.random.fork_rng(devices=self.devices):
+                for generator in torch.default_generator, *(torch.cuda.default_generators[k] for k in self.devices):
+                    generator.manual_seed(0)
                 yield
         finally:
+            for weight, _ in gradients:
+                weight.grad = None
             before.restore()
+            for weight, gradient in gradients:
+                weight.grad = gradient
+
+    @cached_property
+    def devices(self) -> list[int]:
+        """The GPUs that it is on."""
+        return sorted({each.device.index for each in (*self.tensors, *self.module.parameters()) if each.is_cuda})
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the user has called torch.compile on it, or on a part of it."""
+        parts = [self.called, *self.module.modules()]
+        marks = ("_compiled_call_impl", "_orig_mod", "_torchdynamo_orig_callable")
+        things = [*parts, *(getattr(part, "forward", None) for part in parts)]
+        own = (each for each in things if not getattr(each, "_torchdynamo_disable", False))
+        return any(getattr(each, mark, None) is not None for each in own for mark in marks)
 
     def arguments(self) -> list[Argument]:
         """Describes each tensor of the example, in the order of the call."""

@@ -143,6 +143,9 @@ def _export(example: Example, file: Path) -> tuple[Callable[[], captured.Capture
     options = dict(example.options)
     if options["dynamo"]:
         _forget_earlier_exports()
+    for name, axes in (options.get("dynamic_axes") or {}).items():
+        if isinstance(axes, dict) and any(isinstance(k, str) for k in axes):  # they came as JSON
+            options["dynamic_axes"] = options["dynamic_axes"] | {name: {int(k): label for k, label in axes.items()}}
     is_stock = not options.get("custom_translation_table")
     rules, operators = (options.pop(key, ()) for key in OWN_OPTIONS)
     with (
@@ -210,16 +213,20 @@ def _keeping_traces() -> Iterator[list[tuple[torch.Graph, list[torch.Tensor]]]]:
 @contextmanager
 def _noting_kept_inputs() -> Iterator[list[bool]]:
     """The older exporter drops the inputs that nothing reads, and does not say which."""
-    kept: list[bool] = []
-    drop = torch._C._jit_pass_onnx_eliminate_unused_items
+    kept, first = list[bool](), list[int]()
+    translate, drop = torch._C._jit_pass_onnx, torch._C._jit_pass_onnx_eliminate_unused_items
 
-    def noting(graph: torch.Graph, *rest: Any) -> Any:
-        before = [value.unique() for value in graph.inputs()]
+    def translating(*arguments: Any) -> torch.Graph:
+        graph = translate(*arguments)
+        first[:] = (value.unique() for value in graph.inputs())
+        return graph
+
+    def dropping(graph: torch.Graph, *rest: Any) -> Any:
         result = drop(graph, *rest)
-        kept[:] = map({value.unique() for value in graph.inputs()}.__contains__, before)
+        kept[:] = map({value.unique() for value in graph.inputs()}.__contains__, first)
         return result
 
-    with patch.object(torch._C, "_jit_pass_onnx_eliminate_unused_items", noting):
+    with patch.multiple(torch._C, _jit_pass_onnx=translating, _jit_pass_onnx_eliminate_unused_items=dropping):
         yield kept
 
 

@@ -6,6 +6,7 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from dis import opname
 from functools import cache
@@ -19,9 +20,11 @@ from bisect_nn.core.results import CodeLine, Failure
 
 _OURS = os.path.dirname(bisect_nn.__file__) + os.sep
 # These call the module. What lies above them is the program that called bisect-nn.
-_CALLERS = tuple(os.path.join(os.path.dirname(__file__), name) for name in ("running.py", "exporting.py"))
+_CALLERS = tuple(os.path.join(os.path.dirname(__file__), name) for name in ("calling.py", "running.py", "exporting.py"))
 _LIBRARIES = re.compile(r"[/\\](torch|onnxscript|onnx_ir|sympy|numpy)[/\\]|^<")
 _STANDARD = sysconfig.get_path("stdlib")
+# While a graph runs, no frame of the user's does. This is then the line of its node.
+line_in_graph: ContextVar[CodeLine | None] = ContextVar("line_in_graph", default=None)
 
 
 @cache
@@ -44,6 +47,8 @@ def line_among(frames: Iterable[tuple[str, int]], op: str | None, module: str) -
 
 def line_of_stack(frame: FrameType | None, op: str | None, names: Mapping[int, str]) -> CodeLine:
     """Finds the user's line that is running. `names` has the name of each module under its `id`."""
+    if line := line_in_graph.get():
+        return replace(line, op=op)
     stack = []
     while frame is not None and frame.f_code.co_filename.startswith(_OURS):
         frame = frame.f_back
@@ -83,12 +88,16 @@ def _line_of_frames(stack: list[tuple[FrameType, int]], op: str | None, names: M
 def failure_of(error: BaseException, stage: str, names: Mapping[int, str] | None = None) -> Failure:
     """Describes the innermost error, since exporters wrap it in advice of their own. With `names` it has its line."""
     chain = [error]
-    while chain[-1].__cause__ is not None:
-        chain.append(chain[-1].__cause__)
+    while (cause := chain[-1].__cause__ or getattr(chain[-1], "inner_exception", None)) is not None:
+        chain.append(cause)
+    if getattr(error, "is_of_a_compiler", False):
+        stage = "compile"
     text = " ".join(f"{type(chain[-1]).__name__}: {chain[-1]}".split())
     text = re.sub(r"\x1b\[\d*m", "", text)
     failure = Failure("error", stage, without_local_paths(text[:600]))
-    for each in reversed(chain) if names else ():
+    if traced := next(filter(None, (getattr(each, "real_stack", None) for each in chain)), None):  # by Dynamo
+        return replace(failure, where=line_among(((each.filename, each.lineno) for each in traced[::-1]), None, ""))
+    for each in reversed(chain) if names and stage != "compile" else ():
         stack = list(traceback.walk_tb(each.__traceback__))[::-1]
         if any(is_users(frame.f_code.co_filename) for frame, _ in stack):
             return replace(failure, where=_line_of_frames(stack, None, names or {}))

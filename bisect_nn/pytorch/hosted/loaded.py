@@ -1,5 +1,6 @@
 """What the process keeps between calls: the user's module, and what was made from it."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,9 @@ class Loaded:
     def __init__(self, example: Example, scratch: Path) -> None:
         self.example, self.scratch = example, scratch
         self.names = {id(module): name for name, module in example.module.named_modules()}
+        self.compiled: dict[bool, Any] = {}  # what Dynamo has made of the module, and of the last excerpt
+        self.compiles = 0
+        self.observer: Any = None  # is told of each of its graphs that runs, with the number of its first step
         self.objects: list[Any] = []  # which recorded statements name
         self.stored_weights: dict[int, tuple[torch.Tensor, store.LazyValue]] = {}  # each is written once
         self._kept: dict[tuple[str, bool], tuple[str, Any]] = {}
@@ -41,11 +45,15 @@ class Loaded:
     def using(self, subject: Subject) -> Iterator[Example]:
         """Gives the subject's module with its example, and afterwards undoes all that was done to them."""
         example = self.example if subject.snippet is None else self._built(subject.snippet)
+        if subject.example is not None:
+            args, kwargs = example.holding(example.tensors_from(subject.example))
+            options = {**example.options, "kwargs": kwargs}
+            example = replace(example, args=args, kwargs=kwargs, options=options, exported=(example.exported[0], args))
         with example.left_as_it_is():
             if subject.in_eval:
                 with suppress(NotImplementedError):  # a loaded program has no modes
                     example.module.eval()
-            yield replace(example, options={**example.options, **subject.options}) if subject.options else example
+            yield example.with_options(subject.options)
 
     def kept(self, what: str, subject: Subject, make: Callable[[], T]) -> T:
         """Remembers a thing for the user's module, and for the last excerpt."""
@@ -80,11 +88,11 @@ class Loaded:
         return path
 
     def _built(self, snippet: Snippet) -> Example:
-        scope: dict[str, Any] = {"torch": torch, "objects": self.objects}
+        scope: dict[str, Any] = {"torch": torch, "math": math, "objects": self.objects}
         exec(snippet.source, scope)
         module = scope["Repro"]().eval()
         for name, value in snippet.weights.items():
             module.register_buffer(name, to_tensor(store.fetch_tensor(value)))
         arrays = {name: store.fetch_tensor(value) for name, value in snippet.feeds.items()}
         args = tuple(to_tensor(np.resize(x, snippet.exported_at.get(name, x.shape))) for name, x in arrays.items())
-        return Example(module, args, {}, {}, (module, args))
+        return Example(module, args, {}, {}, (module, args), module)

@@ -4,7 +4,8 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from bisect_nn.core.results import CodeLine
 from bisect_nn.core.trace import Op, Trace
 from bisect_nn.pytorch.hosted.arrays import tensors_of
 from bisect_nn.pytorch.hosted.lines import line_of_stack
@@ -35,10 +37,15 @@ Alter = Callable[[str, torch.Tensor, str], torch.Tensor]
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Under any other mode Dynamo compiles nothing."""
+        return True
+
     def __init__(
         self,
         module: torch.nn.Module,
-        keep: Callable[[str, torch.Tensor], None],
+        keep: Callable[[str, torch.Tensor], None] | None,
         objects: list[Any],
         alter: Alter | None = None,
     ) -> None:
@@ -52,19 +59,28 @@ class Recorder(TorchDispatchMode):
         self._count = 0
         self._names = WeakIdKeyDictionary()  # a tensor's name, and the last write into its memory at that time
         self._last_write: dict[int, Op] = {}
+        self._forward_lines: dict[int, CodeLine] = {}  # under the numbers of autograd's nodes
 
     def record(self, inputs: Sequence[torch.Tensor], run: Callable[[], Any]) -> Trace:
         names = tuple(self._name(tensor, "x") for tensor in inputs)
-        with self._active():
+        with self.active():
             result = run()
         outputs = tuple(map(self._read, tensors_of(result)))
         return Trace(tuple(self._ops), names, outputs, self._weights)
 
     @contextmanager
-    def _active(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         # Autograd's layer would take operators such as `linear` apart, which exporters get whole.
-        with torch._C._AutoDispatchBelowAutograd(), self:
+        with nullcontext() if torch.is_grad_enabled() else torch._C._AutoDispatchBelowAutograd(), self:
             yield
+
+    def _line_of(self, op: str) -> CodeLine:
+        """An op of the backward pass gets the forward line that it belongs to."""
+        if (node := torch._C._current_autograd_node()) and (line := self._forward_lines.get(node._sequence_nr())):
+            return replace(line, op=op)
+        line = line_of_stack(sys._getframe(), op, self._modules)
+        self._forward_lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
+        return line
 
     def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -100,7 +116,7 @@ class Recorder(TorchDispatchMode):
         operation = Op(
             reads,
             writes,
-            line_of_stack(sys._getframe(), op, self._modules),
+            self._line_of(op),
             f"{', '.join(targets)}{comma} = {call}" if made else call,
             is_random=state is not None and not torch.equal(state, torch.get_rng_state()),
             breaks_ties=bool(_BREAKS_TIES.match(call)),
@@ -116,7 +132,8 @@ class Recorder(TorchDispatchMode):
     def _name(self, tensor: torch.Tensor, prefix: str) -> str:
         name, self._count = f"{prefix}{self._count}", self._count + 1
         self._names[tensor] = name, self._last_write.get(memory_of(tensor))
-        self._keep(name, tensor)
+        if self._keep:
+            self._keep(name, tensor)
         return name
 
     def _read(self, tensor: torch.Tensor) -> str:

@@ -2,12 +2,12 @@
 
 import contextlib
 import sys
+import timeit
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,8 +18,9 @@ from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import Values
 from bisect_nn.core.trace import Trace
 from bisect_nn.core.watch import Forced, WatchedRun
-from bisect_nn.pytorch.hosted.arrays import tensors_of, to_array, to_tensor_like
-from bisect_nn.pytorch.hosted.eager import WITH_A_FAST_PATH, as_exporters_see_it
+from bisect_nn.pytorch.hosted.arrays import to_array, to_tensor_like
+from bisect_nn.pytorch.hosted.calling import ready
+from bisect_nn.pytorch.hosted.eager import WITH_A_FAST_PATH
 from bisect_nn.pytorch.hosted.example import users_errors
 from bisect_nn.pytorch.hosted.exporting import reusing_translations
 from bisect_nn.pytorch.hosted.lines import failure_of, is_raised_on_purpose
@@ -39,7 +40,7 @@ def describe(loaded: Loaded) -> Description:
     if len(names := [argument.name for argument in arguments]) > len(set(names)):
         raise UsageError(f"Two inputs share a name, among {names}. Give other input_names in the options.")
     return Description(
-        type(example.module).__name__,
+        getattr(example.called, "__name__", type(example.module).__name__),
         ", ".join(versions),
         arguments,
         loaded.write(zip(names, example.tensors, strict=True)),
@@ -49,6 +50,7 @@ def describe(loaded: Loaded) -> Description:
         sum(weight.numel() for weight in example.module.parameters()),
         example.options.get("dynamic_shapes") is not None,
         next((name for name, each in example.module.named_modules() if isinstance(each, WITH_A_FAST_PATH)), None),
+        example.is_compiled,
     )
 
 
@@ -58,12 +60,39 @@ def outputs(
     """Runs the module. With `must_work`, an error is the user's, and ends the search."""
     try:
         errors = users_errors("The module raises an error on these inputs") if must_work else contextlib.nullcontext()
-        with errors, _ready(loaded, subject, feeds, in_float64) as (_, _, call):
-            return loaded.write((f"output {k}", each) for k, each in enumerate(tensors_of(call())))
+        with errors, ready(loaded, subject, feeds, in_float64) as call:
+            return loaded.write(call.make().items())
     except (UsageError, OSError):
         raise
     except Exception as error:
         return failure_of(error, "run", loaded.names)
+
+
+def shaken(loaded: Loaded, subject: Subject, feeds: Feeds, seed: int) -> Outputs | Failure:
+    """The outputs when each op rounds a little differently."""
+    try:
+        with (
+            ready(loaded, subject, feeds) as call,
+            Recorder(call.module, None, [], rounding_differently(seed)).active(),
+        ):
+            seen = {name: each.clone() for name, each in call.make().items()}
+        return loaded.write(seen.items())
+    except OSError:
+        raise
+    except Exception as error:
+        return failure_of(error, "run", loaded.names)
+
+
+def timed(loaded: Loaded, subject: Subject, feeds: Feeds) -> float:
+    """The seconds of one call, once it is warm."""
+    with ready(loaded, subject, feeds) as call:
+        timer = timeit.Timer(call.make)
+        return min(timer.repeat(max(3, min(50, int(0.5 / min(timer.repeat(2, 1))))), 1))
+
+
+def operators(loaded: Loaded, subject: Subject, feeds: Feeds) -> Trace | Failure:
+    """A trace without values."""
+    return _recorded(loaded, subject, feeds, wanted=())
 
 
 def trace(loaded: Loaded, subject: Subject, feeds: Feeds) -> Trace | Failure:
@@ -87,9 +116,9 @@ def rerun(loaded: Loaded, subject: Subject, feeds: Feeds, put: Values, wanted: l
 def watch(loaded: Loaded, subject: Subject, feeds: Feeds, forced: Forced | None) -> WatchedRun:
     watcher = Watcher(loaded.names, forcing(forced) if forced else None)
     try:
-        with _ready(loaded, subject, feeds) as (module, inputs, call):
-            before = Snapshot([module], set(map(id, loaded.example.plain_weights)))
-            found = watcher.run(dict(zip(feeds.values, inputs, strict=True)), call)[1]
+        with ready(loaded, replace(subject, sees="outputs"), feeds) as call:
+            before = Snapshot([call.module], set(map(id, loaded.example.plain_weights)))
+            found = watcher.run(dict(zip(feeds.values, call.inputs, strict=True)), call.make)[1]
             return replace(found, changes_state=before.restore())
     except Exception as error:
         return WatchedRun(tuple(watcher.readings), fails=True, refuses=is_raised_on_purpose(error))
@@ -107,33 +136,20 @@ def replay(loaded: Loaded, subject: Subject, feeds: Feeds, example: Feeds, place
 
 def _outputs_under(watcher: Watcher, loaded: Loaded, subject: Subject, feeds: Feeds) -> Outputs | Failure:
     try:
-        with _ready(loaded, subject, feeds) as (_, inputs, call):
-            results = watcher.run(dict(zip(feeds.values, inputs, strict=True)), call)[0]
+        with ready(loaded, subject, feeds) as call:
+            results = watcher.run(dict(zip(feeds.values, call.inputs, strict=True)), call.make)[0]
             return loaded.write((f"output {k}", each) for k, each in enumerate(results))
     except Exception as error:
         return failure_of(error, "run", loaded.names)
 
 
-def script(_: Loaded, path: Path) -> Ran:
+def script(loaded: Loaded, path: Path) -> Ran:
     """Runs a repro script. A new process would spend seconds on importing PyTorch."""
+    if "torch.compile(" in path.read_text(encoding="utf-8"):
+        loaded.compiled.clear()
+        torch.compiler.reset()
     with reusing_translations("onnxscript" in sys.modules):
         return run_here(path)
-
-
-@contextlib.contextmanager
-def _ready(
-    loaded: Loaded, subject: Subject, feeds: Feeds, in_float64: bool = False
-) -> Iterator[tuple[torch.nn.Module, list[torch.Tensor], Callable[[], Any]]]:
-    """Makes the earlier calls, and gives the module, the inputs of the last call, and that call."""
-    with loaded.using(subject) as example, torch.no_grad(), as_exporters_see_it(subject.has_fast_path):
-        module = subject.variant.prepare(example.module.double() if in_float64 else example.module)
-        for k, values in enumerate((*feeds.earlier, feeds.values)):
-            inputs = [x.double() if in_float64 and x.is_floating_point() else x for x in example.tensors_from(values)]
-            args, kwargs = example.holding(inputs)
-            if k < len(feeds.earlier):
-                with torch.random.fork_rng(devices=[]):
-                    module(*args, **kwargs)
-        yield example.module, inputs, lambda: module(*args, **kwargs)
 
 
 def _recorded(
@@ -152,8 +168,9 @@ def _recorded(
         values[name] = loaded.stored_weights[id(tensor)][1]
 
     try:
-        with _ready(loaded, subject, feeds) as (module, inputs, call):
-            return replace(Recorder(module, keep, loaded.objects, alter).record(inputs, call), values=values)
+        with ready(loaded, subject, feeds) as call:
+            recorder = Recorder(call.module, keep, loaded.objects, alter)
+            return replace(recorder.record(call.inputs, call.make), values=values)
     except (UsageError, OSError):
         raise
     except Exception as error:

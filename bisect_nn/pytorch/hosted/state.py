@@ -1,17 +1,32 @@
 """Undoes what a call changes in a module and in its arguments."""
 
+import dataclasses
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 # Objects that are no modules are followed this far, which reaches the tensors in a cache's layers.
 MOST_DEPTH = 3
 _CONTAINERS = (dict, list, set, deque)
+
+
+def everything_in(value: Any, numbers: bool = True, depth: int = 0) -> Iterator[torch.Tensor]:
+    """Yields the tensors in a nest and in its objects, such as a cache. Plain numbers and arrays become tensors."""
+    for leaf in pytree.tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif (
+            numbers and isinstance(leaf, int | float | np.ndarray | np.number) and np.asarray(leaf).dtype.kind in "bif"
+        ):
+            yield torch.tensor(np.asarray(leaf, np.float32 if isinstance(leaf, float) else None))
+        elif depth < MOST_DEPTH and _holds_state(leaf) and not isinstance(leaf, torch.nn.Module):
+            yield from everything_in(vars(leaf), numbers and dataclasses.is_dataclass(leaf), depth + 1)
 
 
 class Snapshot:

@@ -10,8 +10,10 @@ from bisect_nn.backends.issue_form import IssueForm
 from bisect_nn.backends.protocol import Option, Script
 from bisect_nn.backends.spec import Spec
 from bisect_nn.core.errors import UsageError
-from bisect_nn.core.results import BackendInfo, Failure, SideName
+from bisect_nn.core.results import BackendInfo, Failure, Mismatch, SideName
 from bisect_nn.core.sample import Dim, Sample
+from bisect_nn.core.side import Side, mismatch_of
+from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.onnx_search.probe.symptom import Symptom
 from bisect_nn.pytorch.inputs import OpenAxes, dims_among, open_axes
 from bisect_nn.pytorch.projects import PyTorchIssueForm
@@ -27,6 +29,7 @@ MOST_SMALL_ELEMENTS = 200_000
 class ModuleRoute(Route):
     options: ClassVar[tuple[Option, ...]] = ()  # that it adds to the side `pytorch`
     a: ModuleSide
+    template = "torch_repro.py.jinja"
 
     def __init__(self, a: ModuleSide, spec: Spec, run: "Run", file: Path | None = None) -> None:
         """`spec` is side b, and `file` an export that the user has already."""
@@ -43,6 +46,31 @@ class ModuleRoute(Route):
         """Checks the request and starts what takes time, before the module is loaded."""
         if file:
             raise UsageError(f"{spec.public} takes the module without ONNX. Leave out --onnx, or give another --b.")
+
+    @classmethod
+    def side_a(cls, a: ModuleSide, grad: bool) -> ModuleSide:
+        if grad:
+            raise UsageError(
+                "An export has no gradients. Leave out --grad, or give a side such as pytorch:compile=inductor."
+            )
+        return a
+
+    def mismatch_in(self, a: ModuleSide, b: Side, tolerance: Tolerance) -> Mismatch | None:
+        """How two sides of an excerpt differ."""
+        return mismatch_of(a.outputs(a.example), b.outputs(a.example), tolerance)
+
+    def shows(self, stage: Stage, a: ModuleSide, like: Mismatch, strict: bool = False) -> Mismatch | None:
+        """How an excerpt goes wrong, unless in another way, such as by a wrong dtype beside a wrong shape."""
+        found = self.mismatch_in(a, stage.side_of(a), Tolerance(by_parts=True))
+        if found is None or found.side == "a" or bool(found.failure) != bool(like.failure):
+            return None
+        if found.failure and like.failure:
+            return found if self.is_same_failure(like.failure, found.failure) else None
+        return found if found.kind == like.kind or (not strict and "dtype" not in (found.kind, like.kind)) else None
+
+    def most_crops(self, stage: Stage) -> int | None:
+        """How many smaller versions of an excerpt are worth their compiles."""
+        return None
 
     def script(self, stage: Stage, excerpt: ModuleSide, fails_in: str) -> Script:
         """Writes this stage's side for a repro. The body has `module`, `example` and `feeds`, and returns arrays.
@@ -62,6 +90,9 @@ class ModuleRoute(Route):
     def builds(self) -> dict[SideName, BackendInfo]:
         a = BackendInfo("pytorch", "pytorch", self.a.description.version)
         return {"a": a, "b": BackendInfo(self.spec.name, self.spec.public, self.version_of_b())}
+
+    def compiles(self) -> int:
+        return self.run.runner.compiles[self.spec]
 
     def version_of_b(self) -> str:
         return self.a.description.version

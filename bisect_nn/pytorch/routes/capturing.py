@@ -9,7 +9,7 @@ from functools import cached_property
 from bisect_nn.core.results import NO_LINE, CodeLine, Failure, Mismatch
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Excerpt, Side, mismatch_of
-from bisect_nn.core.store import TENSOR, tensors_in
+from bisect_nn.core.store import TENSOR, identity, tensors_in
 from bisect_nn.core.tolerance import Tolerance, is_float
 from bisect_nn.core.trace import Trace
 from bisect_nn.core.watch import Bound, Reading
@@ -111,6 +111,11 @@ class CapturingRoute(ModuleRoute):
         shapes = [[tensors_in(value)[0].shape for value in each.feeds.values()] for each in (example, sample)]
         if shapes[0] == shapes[1] or mismatch_of(self.a.outputs(example), self.paired.outputs(example), Tolerance()):
             return None
+        own, anew = (self.made_from(each).outputs(sample) for each in (example, sample))
+        if not mismatch_of(self.a.outputs(sample), own, search.tolerance):
+            return None
+        if mismatch_of(self.a.outputs(sample), anew, search.tolerance):
+            return None
         advice = (
             "Use the other exporter, or write this line with operators that keep its sizes open. If it does not have "
             "to vary, declare the dim fixed."
@@ -118,6 +123,15 @@ class CapturingRoute(ModuleRoute):
         found = Culprit.at("capture", search.first_line(gap), "The export froze a size in this line", mismatch, advice)
         proof = "The export is right up to this line. It is right at the example's sizes, and when made at these."
         return replace(found.proven(proof), is_last=True)
+
+    def made_from(self, sample: Sample) -> Side:
+        """A new export, with this sample for its example."""
+        feeds = (
+            None
+            if identity([*sample.feeds.values()]) == identity([*self.example.feeds.values()])
+            else self.a.host.stored(sample.feeds)
+        )
+        return self.paired_stage.side_of(self.a.changed(example=feeds))
 
     def beside_agreement(self, sample: Sample, tolerance: Tolerance) -> Culprit | None:
         if (name := self.a.description.fast_module) is None or sample.earlier:

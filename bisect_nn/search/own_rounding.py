@@ -1,0 +1,87 @@
+"""Judges another side's outputs by side a's own rounding, one by one. It needs no tensor from inside the other side."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+from bisect_nn.core.results import Failure, Mismatch, Noise
+from bisect_nn.core.sample import Sample
+from bisect_nn.core.side import Outputs, Side, among, mismatch_of
+from bisect_nn.core.store import TENSOR, LazyValue, Values
+from bisect_nn.core.tolerance import Tolerance, compare, error_of
+from bisect_nn.search.rounding import MARGIN, MARGIN_IN_A_PART, covers
+from bisect_nn.search.twins import fitted
+
+log = logging.getLogger(__name__)
+
+# Outputs are judged a few at a time, since all gradients together are as large as the model.
+FIRST_BATCH, MOST_IN_A_BATCH = 4, 256
+
+
+class OwnRounding:
+    def __init__(self, a: Side, sample: Sample, tolerance: Tolerance) -> None:
+        self._a, self._sample, self._tolerance = a, sample, tolerance
+        self._exact: dict[str, LazyValue] = {}
+        self._draws: dict[str, list[LazyValue]] = {}
+
+    def mismatch(self, expected: Outputs | Failure, got: Outputs | Failure) -> Mismatch | None:
+        """How the outputs differ by more than rounding."""
+        if isinstance(expected, Failure) or isinstance(got, Failure) or len(expected) != len(got):
+            return mismatch_of(expected, got, self._tolerance)
+        names = self.unexplained(expected, got)
+        return mismatch_of(among(expected, names), among(got, names), self._tolerance.closer)
+
+    def unexplained(self, expected: Values, got: Values) -> list[str]:
+        """Some outputs that differ by more than rounding. Empty only if none does."""
+        left, size = self._differing(expected, got), FIRST_BATCH
+        while batch := left[:size]:
+            left, size = left[size:], min(4 * size, MOST_IN_A_BATCH)
+            inexact = [name for name in batch if not self._is_exact(name, expected[name], got[name], batch)]
+            if found := [name for name in inexact if not self._is_covered(name, expected[name], got[name], inexact)]:
+                return found
+        return []
+
+    def noise(self, expected: Values, got: Values, names: tuple[str, str]) -> Noise:
+        """Describes outputs of which none is unexplained. `names` are the sides'."""
+        name = self._differing(expected, got)[0]
+        observed, exact = error_of(expected[name], got[name]), self._exact.get(name)
+        own = max((error_of(expected[name], draw) for draw in self._draws.get(name, ())), default=0.0)
+        said = [f"The sides differ in {name} by a relative error of {observed:.2g}."]
+        said += [f"{names[0]} differs from itself by {own:.2g} when each op's rounding is varied."] if own else []
+        if exact is not None:
+            a, b = (error_of(fitted(exact, outputs[name]), outputs[name]) for outputs in (expected, got))
+            said.append(f"Against float64, {names[0]} is off by {a:.2g} and {names[1]} by {b:.2g}.")
+            said += [f"So {names[1]} is the nearer one."] if b < a / 2 else []
+        return Noise(None, None, observed, own, " ".join(said))
+
+    def _differing(self, expected: Values, got: Values) -> list[str]:
+        """In order, with those last that differ only in a part."""
+        names = [name for name in expected if compare(name, expected[name], got[name], self._tolerance.closer)]
+        return sorted(names, key=lambda name: not compare(name, expected[name], got[name], self._tolerance))
+
+    def _is_exact(self, name: str, expected: LazyValue, got: LazyValue, batch: Sequence[str]) -> bool:
+        """Whether side b gives what float64 does, so that the error is side a's."""
+        if not (isinstance(expected, TENSOR) and isinstance(got, TENSOR)) or expected.dtype != got.dtype:
+            return False
+        if name not in self._exact:
+            exact = self._a.narrowed(batch).exact(self._sample)
+            self._exact |= dict.fromkeys(batch) | ({} if isinstance(exact, Failure) else exact)
+        if not isinstance(own := self._exact[name], TENSOR) or own.shape != got.shape:
+            return False
+        return not compare(name, fitted(own, got), got, Tolerance(by_parts=True))
+
+    def _is_covered(self, name: str, expected: LazyValue, got: LazyValue, batch: Sequence[str]) -> bool:
+        margin = MARGIN if compare(name, expected, got, self._tolerance) else MARGIN_IN_A_PART
+        draws = partial(self._drawn, name, batch[batch.index(name) :])
+        is_covered = covers({name: expected}, {name: got}, draws, self._tolerance.closer, margin)
+        log.debug("rounding %s the difference in %s", "explains" if is_covered else "does not explain", name)
+        return is_covered
+
+    def _drawn(self, name: str, batch: Sequence[str], count: int) -> list[Values]:
+        for seed in range(len(self._draws.setdefault(name, [])), count):
+            due = [each for each in batch if len(self._draws.setdefault(each, [])) == seed]
+            if isinstance(outputs := self._a.narrowed(due).shaken(self._sample, seed), Failure):
+                break
+            for each in due:
+                self._draws[each].append(outputs.get(each))
+        return [{name: draw} for draw in self._draws[name][:count]]
