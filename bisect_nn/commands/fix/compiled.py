@@ -66,7 +66,10 @@ def _scripts(route: Compile, culprits: Sequence[Culprit], listed: int) -> Iterat
                 name, summary = "without_pass", f"it is compiled without the {' and the '.join(passes)}"
             elif culprit.lines:
                 lines += culprit.lines
-                name, summary = "eager_lines", f"{line.file}:{line.line} runs in eager mode"
+                name, summary = (
+                    "eager_lines",
+                    f"{f'{line.file}:{line.line}' if line.line else line.module} runs in eager mode",
+                )
                 summary += f", with {len(culprit.lines) - 1} more lines before it" if culprit.lines[1:] else ""
             else:
                 modules.append(line.module)

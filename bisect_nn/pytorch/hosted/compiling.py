@@ -5,7 +5,7 @@ import logging
 import re
 import runpy
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -18,7 +18,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from bisect_nn.core.errors import CannotRun, UsageError, listing
+from bisect_nn.core.errors import CannotRun, listing
 from bisect_nn.core.results import CodeLine
 from bisect_nn.core.store import tensors_in
 from bisect_nn.pytorch.compiled import Activity, Compiled, Plan, Step
@@ -28,7 +28,7 @@ from bisect_nn.pytorch.hosted.example import Example
 from bisect_nn.pytorch.hosted.inductor import switched_off, without_caches
 from bisect_nn.pytorch.hosted.lines import line_among, line_in_graph
 from bisect_nn.pytorch.hosted.loaded import Loaded
-from bisect_nn.pytorch.hosted.partly import Backend, frames_of, partly_compiled, source_of
+from bisect_nn.pytorch.hosted.partly import Backend, frames_of, partly_compiled, path_of, source_of
 from bisect_nn.pytorch.hosted.recorder import memory_of
 from bisect_nn.pytorch.messages import Feeds, Subject
 
@@ -42,6 +42,7 @@ class Session:
 
     def __init__(self, loaded: Loaded, key: str, called: Callable[..., Any]) -> None:
         self.loaded, self.names, self.key, self.called = loaded, loaded.names, key, called
+        self.known = set(self.names.values())
         self.history: list[str] = []
         self.plan = Plan()
         self.ran: list[tuple[Captured, str, int]] = []  # for the last sample: each graph, its module and its call
@@ -69,7 +70,7 @@ class Captured:
         self._session, self._backend = session, backend
         self.module = GraphModule(module, copy.deepcopy(module.graph))  # a backend rewrites what it is given
         calls = (node for node in self.module.graph.nodes if node.op.startswith("call"))
-        self.steps = [list(nodes) for _, nodes in groupby(calls, lambda node: (source_of(node), _path_of(node)))]
+        self.steps = [list(nodes) for _, nodes in groupby(calls, lambda node: (source_of(node), path_of(node)))]
         self._made: dict[object, Callable[..., Any]] = {}
         if session.plan == Plan():
             self._whole: Callable[..., Any] | None = self._compiled(backend, module, inputs)
@@ -89,7 +90,7 @@ class Captured:
         if numbers:
             results = self._partly(module, numbers, plan)(*values)
         else:
-            results = _Located(module, owner).run(*values) if is_in_torch_dispatch_mode() else module(*values)
+            results = (_Located(module, owner, session.known).run if is_in_torch_dispatch_mode() else module)(*values)
         session.exposed += results[count:] if plan.exposes else []
         return results[:count]
 
@@ -126,32 +127,31 @@ class Captured:
 class _Located(Interpreter):
     """Tells a recorder the line of each node."""
 
-    def __init__(self, module: GraphModule, owner: str) -> None:
+    def __init__(self, module: GraphModule, owner: str, known: Collection[str]) -> None:
         super().__init__(module)
-        self._owner, self.extra_traceback = owner, False
+        self._owner, self._known, self.extra_traceback = owner, known, False
 
     def run_node(self, node: Node) -> Any:
-        token = line_in_graph.set(line_of(node, self._owner))
+        token = line_in_graph.set(line_of(node, self._owner, self._known))
         try:
             return super().run_node(node)
         finally:
             line_in_graph.reset(token)
 
 
-def line_of(node: Node, owner: str) -> CodeLine:
-    module = ".".join(filter(None, [owner, _path_of(node)]))
-    return line_among((frame[:2] for frame in frames_of(node)), op_of(node), module)
+def line_of(node: Node, owner: str, known: Collection[str]) -> CodeLine:
+    return line_among((frame[:2] for frame in frames_of(node)), op_of(node), _module_of(node, owner, known))
 
 
 def op_of(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-def _path_of(node: Node) -> str:
-    """Dynamo writes L['self']._modules['blocks'][3].mix for blocks.3.mix."""
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    words = re.findall(r"\w+", paths[-1].partition("@")[0])[1:] if paths else []
-    return ".".join(word for word in words if word not in ("self", "_modules", "_orig_mod", "L", "fn"))
+def _module_of(node: Node, owner: str, known: Collection[str]) -> str:
+    """Dynamo's path begins at a variable, which is the owner itself or one of its parts."""
+    root, *path = re.findall(r"[^][.']+", re.sub(r"^[LG]|\._modules|\._orig_mod", "", path_of(node))) or [""]
+    names = (".".join(filter(None, parts)) for parts in ([owner, *path], [owner, root, *path]))
+    return next((name for name in sorted(names, key=len, reverse=True) if name in known), owner)
 
 
 def is_a_view(node: Node) -> bool:
@@ -213,7 +213,7 @@ def _called(how: Compiled, example: Example) -> Callable[..., Any]:
         return torch.compile(plain, **copy.deepcopy(dict(how.arguments)))
     except torch._dynamo.exc.InvalidBackend:
         known = listing(torch.compiler.list_backends(exclude_tags=()), 30)
-        raise UsageError(f"torch.compile has no backend {how.arguments['backend']!r}. It has {known}.") from None
+        raise CannotRun(f"torch.compile has no backend {how.arguments['backend']!r}. It has {known}.") from None
 
 
 @contextmanager
@@ -261,13 +261,17 @@ def activity(loaded: Loaded, subject: Subject, feeds: Feeds) -> Activity:
         call.make()
     if (session := loaded.compiled.get(subject.snippet is None)) is None:
         return Activity((), 0, "", (), {})
-    steps = [_step(nodes, owner, number) for graph, owner, number in session.ran for nodes in graph.steps]
+    steps = [
+        _step(nodes, line_of(nodes[0], owner, session.known), number)
+        for graph, owner, number in session.ran
+        for nodes in graph.steps
+    ]
     settings = [_arguments_of(backend) for backend in session.backends]
     graphs = sum(number == session.calls for *_, number in session.ran)
     return Activity(tuple(steps), graphs, session.gave_up, tuple(session.passes), next(iter(settings), {}))
 
 
-def _step(nodes: Sequence[Node], owner: str, call: int) -> Step:
+def _step(nodes: Sequence[Node], line: CodeLine, call: int) -> Step:
     is_idle = [not isinstance(node.meta.get("example_value"), torch.Tensor) or is_a_view(node) for node in nodes]
     names = tuple(map(op_of, nodes))
     busy = [
@@ -275,7 +279,7 @@ def _step(nodes: Sequence[Node], owner: str, call: int) -> Step:
         for name, idle in zip(names, is_idle, strict=True)
         if not idle or re.search("setitem|[^_]_$|^i(add|sub|mul|truediv)$", name)
     ]
-    line = replace(line_of(nodes[0], owner), op=max(reversed(busy or names), key=lambda name: name not in _ARITHMETIC))
+    line = replace(line, op=max(reversed(busy or names), key=lambda name: name not in _ARITHMETIC))
     return Step(line, source_of(nodes[0]), names, tuple(busy), call, any(map(_RANDOM.search, names)))
 
 

@@ -24,9 +24,14 @@ def frames_of(node: Node) -> list[tuple[str, int, str]]:
 
 def source_of(node: Node) -> tuple[str, str]:
     """The name of the file and the code of the line that made the node. Both outlast edits elsewhere."""
-    frames, own = frames_of(node), os.path.dirname(torch.__file__) + os.sep
-    file, _, code = next((each for each in frames if not each[0].startswith(own)), frames[0] if frames else ("", 0, ""))
-    return os.path.basename(file), code
+    own = os.path.dirname(torch.__file__) + os.sep
+    lines = ((os.path.basename(file), code) for file, _, code in frames_of(node) if not file.startswith(own))
+    return next(lines, ("", path_of(node)))  # a model of PyTorch's own layers has no line
+
+
+def path_of(node: Node) -> str:
+    """The way to the node's module, such as L['self'].blocks.3."""
+    return "".join([path.partition("@")[0] for path, _ in (node.meta.get("nn_module_stack") or {}).values()][-1:])
 
 
 def partly_compiled(module: GraphModule, chosen: Collection[Node], backend: Backend) -> GraphModule:

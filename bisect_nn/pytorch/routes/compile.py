@@ -181,9 +181,9 @@ class Compile(TwoModules):
         done = self.activity(module_of(self.b), search.last_call or sample)
         if done.gave_up:
             raise Stuck(f"Dynamo fell back to eager mode, so the agreement proves nothing: {done.gave_up}")
-        compiled = {step.where.position for step in done.steps if step.call == 1}
+        compiled = {step.where.position if step.where.line else step.where.module for step in done.steps}
         lines = [op.where for op in self.operators.ops if op.where.line and op.writes and not op.is_view]
-        eager = [replace(line, module="") for line in lines if line.position not in compiled]
+        eager = [replace(line, module="") for line in lines if compiled.isdisjoint([line.position, line.module])]
         if not compiled or len(eager) > len(lines) / 2:
             raise Stuck(
                 f"Dynamo left {len(eager)} of the {len(lines)} operators to eager mode, so the agreement proves "
