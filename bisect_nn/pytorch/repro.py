@@ -18,7 +18,7 @@ from bisect_nn.core.store import fetch_tensor
 from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.environments.machine import environment
 from bisect_nn.onnx_search.probe.symptom import Symptom
-from bisect_nn.pytorch.host import Given, running
+from bisect_nn.pytorch.host import running
 from bisect_nn.pytorch.routes.base import ModuleRoute
 from bisect_nn.pytorch.script import Ran
 from bisect_nn.pytorch.shrinking import SnippetReducer
@@ -66,7 +66,7 @@ class ReproWriter:
             first = self.route.shows(self.stage, self.a, self.finding.mismatch)
         if first is None:
             return
-        if shrinks and first.kind not in ("timeout", "crash") and not _may_crash_the_caller(self.a):
+        if shrinks and first.kind not in ("timeout", "crash") and not _may_crash(self.a):
             reducer = SnippetReducer(self.a, first, lambda a: self.route.shows(self.stage, a, first, strict=True))
             with suppress(Stopped):
                 reducer.shrink(self.route.most_crops(self.stage))
@@ -153,12 +153,10 @@ class ReproWriter:
         repro.write_issue_files(self.folder, self.route.issue_form(self.culprit), finding.title, draft)
 
 
-def _may_crash_the_caller(a: ModuleSide) -> bool:
-    """PyTorch's private operators trust their lengths and indices, and a module passed in a call has no process."""
+def _may_crash(a: ModuleSide) -> bool:
+    """PyTorch's operators for packed sequences trust their lengths, so a smaller case may write anywhere."""
     assert a.subject.snippet is not None
-    has_integers = any(fetch_tensor(value).dtype == np.int64 for value in a.subject.snippet.values.values())
-    is_private = re.search(r"aten\.(_\w+|\w+\.data)\b", a.subject.snippet.source)
-    return isinstance(a.host.source, Given) and has_integers and bool(is_private)
+    return bool(re.search(r"aten\.(_pa\w+_sequence|\w+\.data)\b", a.subject.snippet.source))
 
 
 def _copied(path: Path, target: Path) -> str:

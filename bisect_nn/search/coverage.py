@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,14 +12,15 @@ from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import mismatch_of
 from bisect_nn.core.store import LazyValue, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, has_numbers, is_float, is_uniform, widened
-from bisect_nn.search.edge_values import at_the_edges
+from bisect_nn.search.edge_values import at_the_edges, padded_on_the_left
 from bisect_nn.search.read_values import ValueBreaker, lines_in_words
 from bisect_nn.search.sizes import Sizer
 from bisect_nn.search.stages import Route
 from bisect_nn.search.thresholds import MOST_BLIND_ELEMENTS, SizeBreaker
-from bisect_nn.search.values import drawn_anew, floats_among, nudged, turned
+from bisect_nn.search.values import changed, drawn_anew, floats_among, nudged, turned
 
 MOST_CALLS = 128
+FAR = (30, -30, 1000, -1000, 0.001)
 
 
 class FurtherSamples:
@@ -47,13 +49,35 @@ class FurtherSamples:
         yield from [self._other] if self._other else []
         for proposals in at_the_edges(self._resizable):
             yield from filter(None, [next(filter(self._takes, proposals), None)])
+        yield from self._left_padding()
+
+    def _left_padding(self) -> Iterator[Sample]:
+        """A padded query may attend to nothing, and then has no right answer. That counts only if it spreads."""
+        if (found := padded_on_the_left(self._base)) is None or not self._takes(found[0]):
+            return
+        (sample, cleared), route = found, self._route
+        a, b = route.a.outputs(sample), route.b.outputs(sample) if not route.is_a_module else None
+        if b is None or isinstance(a, Failure) or isinstance(b, Failure):
+            yield sample
+            return
+        own, theirs = ({name: cleared(value) for name, value in each.items()} for each in (a, b))
+        if mismatch_of(own, theirs, Tolerance()):
+            yield sample
+        elif mismatch_of(a, b, Tolerance(factor=10)):
+            self.notes.append("With padding on the left, the outputs differ at the padded positions, and only there.")
 
     def aimed(self) -> Iterator[Sample]:
         """Yields one that breaks each thing that side b may have assumed, and later calls."""
         yield from self._past_thresholds()
         yield from self._with_other_readings()
         yield from self._with_ignored_inputs_changed()
+        yield from self._far_values() if self._route.lacks_a_threshold(self._base) else ()
         yield from self._later_calls()
+
+    def _far_values(self) -> Iterator[Sample]:
+        floats = floats_among(self._base.feeds, self._base.feeds)
+        others = (changed(self._base, floats, f"times {n}", partial(np.multiply, n)) for n in FAR if floats)
+        return filter(self._takes, others)
 
     def _past_thresholds(self) -> Iterator[Sample]:
         route, breaker = self._route, SizeBreaker(self._route.a, self._resizable, self._dims, self._takes)

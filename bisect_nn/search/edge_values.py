@@ -1,14 +1,15 @@
 """Gives a sample the ordinary values that examples tend to lack: zeros, repeats, padded ids, and larger numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.store import TENSOR, content_of, fetch_tensor
+from bisect_nn.core.store import TENSOR, LazyValue, content_of, fetch_tensor
 from bisect_nn.core.tolerance import HUGE, is_float, widened
-from bisect_nn.search.values import changed, floats_among, has_fractions, is_mask
+from bisect_nn.search.values import changed, floats_among, has_fractions, is_mask, redrawn
 
 LARGER, MOST_SINGLE_INPUTS = 6, 3
 
@@ -31,11 +32,43 @@ def at_the_edges(sample: Sample) -> Iterator[Iterator[Sample]]:
     return map(proposals, _KINDS)
 
 
+def padded_on_the_left(sample: Sample) -> tuple[Sample, Callable[[LazyValue], LazyValue]] | None:
+    """Hides the start of the last row of each mask. The function clears an output there, where nobody reads it."""
+    arrays = {name: fetch_tensor(value) for name, value in sample.feeds.items() if isinstance(value, TENSOR)}
+    masks = {name: each for name, each in arrays.items() if each.ndim == 2 and each.shape[1] > 2 and is_mask(each)}
+    if not masks:
+        return None
+
+    def padded(mask: np.ndarray) -> np.ndarray:
+        mask = mask.copy()
+        mask[-1] = np.where(np.arange(mask.shape[1]) < mask.shape[1] // 3, not mask[0, 0], mask[0, 0])
+        return mask
+
+    def cleared(output: LazyValue) -> LazyValue:
+        array = fetch_tensor(output).copy()
+        for axis, size in enumerate(array.shape):
+            if any(size == mask.shape[1] for mask in masks.values()):
+                np.moveaxis(array, axis, 0)[: size // 3] = 0
+        return array
+
+    other = changed(sample, list(masks), "", padded)
+    return replace(other, source=f"{sample.source}, padded on the left"), cleared
+
+
+def with_new_integers(sample: Sample, takes: Callable[[Sample], bool]) -> Sample:
+    """A grown sample only repeats its few ids or times. This draws them from their whole range, if the model allows."""
+    arrays = {name: fetch_tensor(value) for name, value in sample.feeds.items() if isinstance(value, TENSOR)}
+    integers = {name: each for name, each in arrays.items() if each.dtype.kind in "iu" and each.size}
+    sparse = [name for name, each in integers.items() if np.ptp(each) > 4 * len(np.unique(each))]
+    other = changed(sample, sparse, "drawn anew", partial(redrawn, rng=np.random.default_rng(0))) if sparse else sample
+    return other if takes(other) else sample
+
+
 def _is_data(value: np.ndarray) -> bool:
-    """A mask stays as it is, since a query that may attend to nothing has no right answer."""
+    """Masks have padding of their own."""
     if value.size < 2 or value.dtype.kind in "OUSc" or is_mask(value):
         return False
-    return not is_float(value.dtype) or (has_fractions(value) and len(np.unique(widened(value))) > 2)
+    return not is_float(value.dtype) or len(np.unique(widened(value))) > 2
 
 
 def _with_zeros(value: np.ndarray) -> np.ndarray:
@@ -50,9 +83,9 @@ def _with_zeros(value: np.ndarray) -> np.ndarray:
 
 def _larger_and_padded(value: np.ndarray) -> np.ndarray:
     """Ids end in ones, and lengths are all short of the longest."""
-    if has_fractions(value):
+    if is_float(value.dtype):
         return np.where(np.abs(widened(value)) < HUGE, widened(value) * LARGER, value)
-    if value.ndim == 1 and not is_float(value.dtype):
+    if value.ndim == 1:
         return np.maximum(value, 2) - 1
     _tail(value := value.copy())[...] = 1
     return value

@@ -132,7 +132,7 @@ class RouteSearch:
         found, coverage = self.found, FurtherSamples(self.route, base, self.seed)
         aimed = coverage.aimed()
         for sample in chain(coverage.usual(), aimed):
-            before = found.symptom, found.noise, found.sample
+            before, errors = (found.symptom, found.noise, found.sample), (found.error, found.tried[:])
             is_right = self.agrees(sample)
             if sample.has_ties and all(each.is_a_tie for each in found.culprits):
                 is_right, found.culprits = True, []
@@ -140,6 +140,7 @@ class RouteSearch:
                 self._add_what_else_was_kept(aimed if self._locates and self.route.example else ())
                 return False
             if sample.is_made_up:  # rounding counts only on the user's own values
+                found.error, found.tried = (found.error, found.tried) if found.sample is before[2] else errors
                 found.symptom, found.noise, found.sample = before
         found.notes += coverage.notes
         self.doubts += coverage.doubts

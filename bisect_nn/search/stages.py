@@ -191,6 +191,10 @@ class Route:
         """The sizes up to which side b was made to hold. None if its maker does not say."""
         return None
 
+    def lacks_a_threshold(self, sample: Sample) -> bool:
+        """Whether side a clips or tests values at a number that is nowhere in side b."""
+        return False
+
     def ignored_inputs(self) -> Collection[str]:
         """Those that side b does not read."""
         return ()

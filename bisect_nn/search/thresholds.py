@@ -10,6 +10,7 @@ from bisect_nn.core.results import CodeLine
 from bisect_nn.core.sample import Dim, Sample
 from bisect_nn.core.side import Side
 from bisect_nn.core.watch import Bound, Forced, Reading, WatchedRun
+from bisect_nn.search.edge_values import with_new_integers
 from bisect_nn.search.read_values import makes_no_difference
 from bisect_nn.search.sizes import Sizer, Sizes
 
@@ -91,7 +92,7 @@ class SizeBreaker:
             elif where:
                 self._too_large[where] = dim, size, where
         if grows and (ladder := self._ladder(dim, max(LARGE, 4 * dim.size), MOST_BLIND_ELEMENTS)[0])[1:]:
-            yield ladder[-1]
+            yield with_new_integers(ladder[-1], self._takes)
 
     def _roots(self, dim: Dim) -> Iterator[tuple[Test, Reading, float]]:
         """Yields each test that this dim bears on, with the size at which it should turn."""

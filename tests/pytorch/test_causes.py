@@ -143,6 +143,9 @@ def test_an_error_of_our_own_keeps_the_findings_and_is_not_the_users(search, mon
 PACKED = """packed = nn.utils.rnn.pack_padded_sequence(x, n, batch_first=True)
 y = nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]  # here
 return y.mean(1)"""
+CAUSAL = """q, seen = x[:, None], mask[:, None, None] & torch.ones(5, 5).bool().tril()
+y = F.scaled_dot_product_attention(q, q, q, attn_mask=seen)  # here"""
+BATCH = "dict(dynamic_shapes=({0: 'batch'},))"
 ON_OTHER_VALUES = {
     "a row of zeros": (small("return x / (x.abs().sum(-1, keepdim=True) + 1e-9)  # here", "{}"), "optimiser"),
     "a zero and another size": (
@@ -151,6 +154,13 @@ ON_OTHER_VALUES = {
     ),
     "repeated ids": (
         small('return torch.zeros(6).scatter_reduce(0, i, x, "mean")  # here', "{}", x="R(4)", i="torch.arange(4)"),
+        "translation",
+    ),
+    "left padding": (small(f"{CAUSAL}\nreturn y.mean(2)", "{}", mask="torch.ones(2, 5).bool()"), "translation"),
+    "other times": (
+        small(
+            'return torch.div(x, 3600, rounding_mode="trunc")  # here', BATCH, x="1_700_000_000 + T([5, 9001, 70001])"
+        ),
         "translation",
     ),
     "short rows": (small(PACKED, setup="net.rnn = nn.GRU(4, 4, batch_first=True)", n="T([5, 3])"), "translation"),
@@ -172,3 +182,13 @@ def test_an_old_file_that_is_wrong_at_other_sizes_too_has_frozen_none(search, tm
         f"{tmp_path / 'model.py'}:build", inputs=tmp_path / "large.npz", onnx=file, out=tmp_path / "out"
     )
     assert places(report) == [("model", *marked(source))]
+
+
+def test_a_difference_at_padded_positions_alone_gets_a_note(search):
+    report = search(small(f"{CAUSAL}\nreturn y", "{}", mask="torch.ones(2, 5).bool()"))
+    assert report.verdict == "agree" and "only there" in report.notes[0]
+
+
+def test_a_file_with_another_bound_that_the_example_never_reaches(against):
+    old, new = (small(f"return x.clamp(max={bound}).tanh() + x.clamp(max={bound})  # here") for bound in (100, 1000))
+    assert places(against(old, new)) == [("model", *marked(new))]

@@ -1,5 +1,6 @@
 """How a finished file may differ from the module, though no exporter is at fault."""
 
+import math
 import re
 
 import numpy as np
@@ -18,6 +19,7 @@ HOLDER = "The file holds"
 NEW_WEIGHTS = "Load the checkpoint that the file was exported from, or export the module again."
 MOST_NAMED = 8
 _QUANTISING = re.compile(r"(?i)quantize|integer|qlinear|nbits|^Q[A-Z]")
+_AT_A_THRESHOLD = re.compile(r"(clamp\w*|clip|hardtanh|threshold|\w+shrink|softplus|[lg][te])_?")
 _PLUMBING = ("Constant", "Identity", "Shape", "Unsqueeze", "Squeeze")
 
 
@@ -62,6 +64,23 @@ def partly_other_weights(a: Trace, b: Side) -> Culprit | None:
             proof = "The inputs that were tried read none of those rows."
             return Culprit.at("weights", line, title, mismatch, NEW_WEIGHTS, proof)
     return None
+
+
+def has_other_thresholds(a: Trace, b: Side) -> bool:
+    """Whether the module clips or tests at a number that the file lacks, or only the file clips at all."""
+    if not isinstance(b, GraphSide):
+        return False
+    ops, nodes = [op for op in a.ops if _AT_A_THRESHOLD.fullmatch(op.where.short_op)], b.graph.nodes
+    own = {float(text) for op in ops for text in re.findall(r"(?<![\w.])-?\d[\d.e+-]*", op.statement)}
+    tensors = [
+        *b.graph.initializers.values(),
+        *(each.t for node in nodes for each in node.attribute if each.t.data_type),
+    ]
+    lone = (weights.to_array(each, b.graph.folder) for each in tensors if math.prod(each.dims) == 1)
+    held = [float(each.item()) for each in lone if each.dtype.kind in "fiu"]
+    held += [each.f for node in nodes for each in node.attribute]
+    clips = sum(node.op_type in ("Clip", "Min", "Max") for node in nodes)
+    return clips > len(ops) or not all(np.isclose(held, number).any() for number in own)
 
 
 def _kinds(gap: Gap, search: GapSearch) -> list[str]:

@@ -26,7 +26,14 @@ from bisect_nn.onnx_search.probe.recording import Believed
 from bisect_nn.pytorch.host import NO_LIMIT, exporting
 from bisect_nn.pytorch.messages import Exported
 from bisect_nn.pytorch.routes.capturing import CAPTURE, CapturingRoute, module_of
-from bisect_nn.pytorch.routes.given_file import HOLDER, NEW_WEIGHTS, other_code, partly_other_weights, quantised
+from bisect_nn.pytorch.routes.given_file import (
+    HOLDER,
+    NEW_WEIGHTS,
+    has_other_thresholds,
+    other_code,
+    partly_other_weights,
+    quantised,
+)
 from bisect_nn.pytorch.routes.onnx_file import OnnxFile
 from bisect_nn.pytorch.routes.onnx_runtime import search_the_file, stale_annotations
 from bisect_nn.pytorch.sides import Broken, ModuleSide
@@ -144,6 +151,9 @@ class OnnxExport(CapturingRoute):
 
     def bounds(self) -> Sequence[Bound] | None:
         return None if self.file else super().bounds()
+
+    def lacks_a_threshold(self, sample: Sample) -> bool:
+        return bool(self.file) and has_other_thresholds(self.a.trace(sample, has_values=False), self.b)
 
     def ignored_inputs(self) -> Collection[str]:
         if isinstance(self.export, Failure):
