@@ -30,11 +30,12 @@ from benchmarks.compile_bugs.cases import SETS
 
 PROBES = Path(__file__).with_name("probes.py")
 PEER_SECONDS, OTHER_SECONDS = 90, 1800
+CHECK_BROKE = "its check broke"
 
 
 @dataclass
 class Result:
-    outcome: str = ""  # of the plain run, or bisect-nn's verdict
+    outcome: str = ""  # of the plain run, or bisect-nn's verdict, or CHECK_BROKE
     noticed: bool = False
     stage: str = ""
     lines: list = field(default_factory=list)
@@ -49,7 +50,8 @@ class Result:
         line = "yes" if self.is_exact else "**wrong**" if self.lines else "no"
         passes = ", ".join(map(str, self.passes)).replace("|", "/").replace("\n", " ")
         seconds = f"{self.seconds:.0f}" + " (limit)" * self.timed_out
-        return "yes" if self.noticed else "**no**", line, f"`{passes}`" if passes else "no", self.repro or "no", seconds
+        noticed = "yes" if self.noticed else "**no**" + f" ({CHECK_BROKE})" * (self.outcome == CHECK_BROKE)
+        return noticed, line, f"`{passes}`" if passes else "no", self.repro or "no", seconds
 
 
 class Trial:
@@ -60,7 +62,7 @@ class Trial:
         self.flags, self.seconds, self.timed_out = case.write(folder), 0.0, False
 
     def run(self, *args, **variables):
-        """Runs Python, and returns its exit code and what it printed."""
+        """Runs Python, and returns its exit code."""
         own = {"TORCHINDUCTOR_CACHE_DIR": str(self.folder / "cache"), "TORCH_COMPILE_DEBUG_DIR": str(self.folder)}
         started, log = time.perf_counter(), self.folder / "log"
         with log.open("w") as printed:
@@ -81,11 +83,16 @@ class Trial:
                 os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it started
             process.wait()
         self.seconds += time.perf_counter() - started
-        return process.returncode, log.read_text(errors="replace")
+        return process.returncode
+
+    @property
+    def printed(self):
+        """By the latest process."""
+        return (self.folder / "log").read_text(errors="replace")
 
     def probe(self, name, **variables):
-        _, printed = self.run(PROBES, name, *self.flags, **variables)
-        told = [json.loads(facts) for facts in re.findall(r"^FACTS (.*)$", printed, re.MULTILINE)]
+        self.run(PROBES, name, *self.flags, **variables)
+        told = [json.loads(facts) for facts in re.findall(r"^FACTS (.*)$", self.printed, re.MULTILINE)]
         return {key: value for facts in told for key, value in facts.items()}
 
     def result(self, **facts):
@@ -124,19 +131,25 @@ def reproduces(trial, repro):
     if not repro:
         return False
     cache = tempfile.mkdtemp(dir=trial.folder)
-    code, printed = trial.run(trial.folder / "out" / repro / "repro.py", TORCHINDUCTOR_CACHE_DIR=cache)
-    return code == 1 and bool(re.search(r"(?<!NOT )REPRODUCED", printed))
+    code = trial.run(trial.folder / "out" / repro / "repro.py", TORCHINDUCTOR_CACHE_DIR=cache)
+    return code == 1 and bool(re.search(r"(?<!NOT )REPRODUCED", trial.printed))
 
 
 def with_minifier(trial):
-    """After AOTAutograd, and then after Dynamo if that left no smaller graph. Level 2 is its mode for errors."""
-    level, noticed = "2" if trial.case.raises else "4", []
+    """After AOTAutograd, and then after Dynamo if that left no smaller graph. Level 2 is its mode for errors.
+
+    It runs as shipped. In PyTorch 2.13.0 its accuracy check after Dynamo can pass the compiled graph a list in
+    place of its arguments. It logs the error and accepts the graph, so such a miss says nothing about its method.
+    """
+    level, noticed, outcome = "2" if trial.case.raises else "4", [], ""
     for after in "aot", "dynamo":
         if trial.timed_out:
             break
         debug = trial.folder / after
         variables = {"TORCH_COMPILE_DEBUG_DIR": str(debug)}
         facts = trial.probe("minifier", TORCHDYNAMO_REPRO_AFTER=after, TORCHDYNAMO_REPRO_LEVEL=level, **variables)
+        if "Skipping this graph" in trial.printed:
+            outcome = CHECK_BROKE
         launcher = next(debug.rglob("minifier_launcher.py"), None)
         if not launcher or not (facts.get("noticed") or trial.case.raises):
             continue
@@ -148,7 +161,7 @@ def with_minifier(trial):
         sizes = {int(match[1]) for match in saved if match}
         if len(sizes) > 1:  # the largest is the whole graph
             return trial.result(noticed=True, stage=after, repro=f"{min(sizes)} of {max(sizes)} nodes", located=True)
-    return trial.result(noticed=bool(noticed), stage=", ".join(noticed))
+    return trial.result(noticed=bool(noticed), stage=", ".join(noticed), outcome=outcome)
 
 
 def with_bisector(trial):
