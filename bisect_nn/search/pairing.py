@@ -251,7 +251,7 @@ class GapSearch:
         """A tensor that is nearly another result of side a stands for that one. By symmetry both guesses may hold."""
         values, unlikely, settled = self.values, [], self._settled()
         for right, name, value in guesses:
-            alikes = self._alikes.of(values.get(name), ALIKE)
+            alikes = [each for each in self._alikes.of(values.get(name), ALIKE) if each not in self._blank]
             if right in alikes or (set(alikes).isdisjoint(ours) and not self._is_a_layer_late(name, settled)):
                 yield right, name, value
             else:

@@ -108,9 +108,7 @@ class Culprit:
         return self.finding.pytorch
 
     def is_like(self, other: "Culprit") -> bool:
-        """One that is last has no excerpt to tell two faults of a line apart."""
-        is_vague = (self.is_last or other.is_last) and self.finding.stage == other.finding.stage
-        return self.line.position == other.line.position and (is_vague or self.finding.title == other.finding.title)
+        return (self.finding.title, self.line.position) == (other.finding.title, other.line.position)
 
     def saying(self, **changes: Any) -> "Culprit":
         """A copy with these fields of the finding changed."""

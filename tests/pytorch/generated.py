@@ -5,14 +5,14 @@ A planted fault is only an intention. `truth` says whether the export is wrong, 
 
 import random
 import re
-import runpy
+import sys
 import textwrap
 from dataclasses import dataclass, field
 
 import torch
 
 from tests.pytorch.blocks import BLOCKS, LONGEST
-from tests.pytorch.models import marked
+from tests.pytorch.models import built, marked
 from tests.pytorch.truth import export, why_wrong
 
 MARK = "  # here"
@@ -245,8 +245,8 @@ def _dict(items):
 
 def truth(made, folder):
     """Why the plain export of this case is wrong, or None if it is right."""
-    (folder / "plain.py").write_text(made.source)
-    build = runpy.run_path(str(folder / "plain.py"))["build"]
+    built(made.source, folder / "plain.py")  # as a module that can be imported, which Dynamo's strict export needs
+    build = sys.modules["users_model"].build
     module, args, options = build()
     example = args, options.get("kwargs", {})
     with torch.no_grad():

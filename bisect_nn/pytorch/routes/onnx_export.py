@@ -182,6 +182,8 @@ class OnnxExport(CapturingRoute):
             return other_code(gap, search, mismatch)
         if len({search.a.line(k).position for k in gap.ops_a if not search.a.ops[k].is_view}) > 1:
             return None  # with no excerpt, nothing says which of these lines it is
+        if search.searched > 1:
+            return None  # an earlier result may have been put in a little too late
         plain = self._translated(self.believed, self.a)
         is_optimisers = not mismatch_of(self.a.outputs(search.sample), plain.outputs(search.sample), search.tolerance)
         stage = self.stages[2 if is_optimisers else 1]
