@@ -56,7 +56,10 @@ class Side:
 
     def shaken(self, sample: Sample, seed: int) -> Outputs | Failure:
         """The outputs of a run that is `disturbed`."""
-        raise Unable(f"the rounding of {self.name} cannot be varied")
+        trace, plain = self.disturbed(sample, seed), self.outputs(sample)
+        if trace is None or isinstance(plain, Failure):
+            return Failure("error", "run", "it fails when its rounding is varied")
+        return dict(zip(plain, trace.output_values, strict=True))
 
     def narrowed(self, names: Sequence[str]) -> Side:
         """A side that may leave out all outputs but these."""

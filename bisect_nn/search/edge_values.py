@@ -1,17 +1,18 @@
-"""Gives a sample the ordinary values that examples tend to lack: zeros, repeats, padded ids, and larger numbers."""
+"""Gives a sample the ordinary values that examples tend to lack: zeros, repeats, padded ids, and other scales."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.store import TENSOR, LazyValue, content_of, fetch_tensor
 from bisect_nn.core.tolerance import HUGE, is_float, widened
-from bisect_nn.search.values import changed, floats_among, has_fractions, is_mask, redrawn
+from bisect_nn.search.values import Change, changed, floats_among, has_fractions, is_mask, redrawn
 
-LARGER, MOST_SINGLE_INPUTS = 6, 3
+LARGER, SMALLER, MOST_SINGLE_INPUTS = 6, 0.003, 3
 
 
 def at_the_edges(sample: Sample) -> Iterator[Iterator[Sample]]:
@@ -22,14 +23,20 @@ def at_the_edges(sample: Sample) -> Iterator[Iterator[Sample]]:
     floats, seen = floats_among(sample.feeds, names), {content_of(sample.feeds)}
     groups = [names, floats, [name for name in names if name not in floats], *([n] for n in names[:MOST_SINGLE_INPUTS])]
 
+    kinds: dict[str, list[Change]] = {
+        "with zeros": [_with_zeros],
+        "with larger values and other padding": [_larger_and_padded],
+        "with small values": [partial(_smaller, np.random.default_rng(0), share) for share in (1 / 3, 0)],
+    }
+
     def proposals(how: str) -> Iterator[Sample]:
-        for group in filter(None, groups):
-            other = changed(sample, group, how, _KINDS[how])
+        for group, change in product(filter(None, groups), kinds[how]):
+            other = changed(sample, group, how, change)
             if (content := content_of(other.feeds)) not in seen:
                 seen.add(content)
                 yield replace(other, source=f"{sample.source}, {how}", has_ties=True)
 
-    return map(proposals, _KINDS)
+    return map(proposals, kinds)
 
 
 def padded_on_the_left(sample: Sample) -> tuple[Sample, Callable[[LazyValue], LazyValue]] | None:
@@ -91,9 +98,13 @@ def _larger_and_padded(value: np.ndarray) -> np.ndarray:
     return value
 
 
+def _smaller(rng: np.random.Generator, share: float, value: np.ndarray) -> np.ndarray:
+    """A quiet signal, of which this share is 0."""
+    if not has_fractions(value):
+        return value
+    return np.where(np.abs(widened(value)) < HUGE, widened(value) * SMALLER * (rng.random(value.shape) >= share), value)
+
+
 def _tail(value: np.ndarray) -> np.ndarray:
     """The last third of the last row, as a view."""
     return value[(-1,) * (value.ndim - 1)][-max(1, value.shape[-1] // 3) :]
-
-
-_KINDS = {"with zeros": _with_zeros, "with larger values and other padding": _larger_and_padded}

@@ -64,11 +64,11 @@ class Explainer:
             if found := self._route.explain_gap(gap, self._search, self.mismatch(gap)):
                 return found
             if shown := next((each for each in self._excerpts.in_each_form(core.ops) if self._shows(gap, each)), None):
-                return self._excerpts.culprit(self._smallest(gap, shown), self.mismatch(gap))
+                return self._culprit(gap, self._smallest(gap, shown))
             if found := self._in_the_whole_model(gap):
                 return found
         if (wider := self._widened(gap)) and (not is_amplified or self._excerpts.is_steady(wider)):
-            return self._excerpts.culprit(wider, self.mismatch(gap))
+            return self._culprit(gap, wider)
         if is_amplified and all(self._moves_as_far(name, value) for name, value in gap.fed.items()):
             return rounding  # a tie that the draws did not flip
         if is_amplified and (found := self._in_the_whole_model(gap)):
@@ -85,6 +85,12 @@ class Explainer:
             if difference := compare(name, right, got, tolerance):
                 return Mismatch(difference.kind, difference=difference)
         raise Stuck(self._unexplained(gap))
+
+    def _culprit(self, gap: Gap, excerpt: Excerpt) -> Culprit:
+        outputs = self._route.paired_stage.side_of(excerpt.side).outputs(excerpt.sample)
+        if not self._is_same_error(gap, excerpt, outputs):  # the guess was an inner node of the op
+            gap = replace(gap, got=self._result(gap, excerpt, outputs))
+        return self._excerpts.culprit(excerpt, self.mismatch(gap))
 
     def _random_op(self, gap: Gap) -> Culprit:
         """Nothing behind a draw has a twin, so the other ops just before it could not be tested."""

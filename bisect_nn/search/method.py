@@ -29,6 +29,7 @@ from bisect_nn.search.excerpts import Excerpts
 from bisect_nn.search.explaining import Explainer, Rounding
 from bisect_nn.search.frozen import frozen_path, frozen_readings, kept_state
 from bisect_nn.search.hidden import behind_labels, can_hide_an_error
+from bisect_nn.search.own_rounding import OwnRounding
 from bisect_nn.search.pairing import Gap, GapSearch
 from bisect_nn.search.refusals import Refusals
 from bisect_nn.search.rounding import amplifies, noise_between
@@ -134,7 +135,7 @@ class RouteSearch:
         for sample in chain(coverage.usual(), aimed):
             before, errors = (found.symptom, found.noise, found.sample), (found.error, found.tried[:])
             is_right = self.agrees(sample)
-            if sample.has_ties and all(each.is_a_tie for each in found.culprits):
+            if sample.has_ties and found.culprits and all(each.is_a_tie for each in found.culprits):
                 is_right, found.culprits = True, []
             if not is_right:
                 self._add_what_else_was_kept(aimed if self._locates and self.route.example else ())
@@ -187,6 +188,9 @@ class RouteSearch:
                 found.sample, found.symptom = sample, found.symptom or symptom
                 found.noise = found.noise or rounding.noise(expected, got, (route.a.name, route.noun))
             symptom = in_a_part
+        elif in_a_part and sample.has_ties and self._is_only_rounding(sample, expected, got):
+            found.sample = sample
+            return True
         if not in_a_part:
             if beside := route.beside_agreement(sample, self.tolerance):
                 found.culprits.append(beside)
@@ -198,7 +202,7 @@ class RouteSearch:
                 found.sample, found.symptom = sample, found.symptom or found.culprits[count].finding.mismatch
             return not found.culprits[count:]
         found.sample, found.symptom = sample, symptom or found.symptom
-        if symptom and not self._locates and (rounding or not self._noise_on(sample, route.b)):
+        if symptom and not (self._locates or sample.has_ties) and (rounding or not self._noise_on(sample, route.b)):
             found.is_unlocated = True
             return False
         tolerance = self.tolerance if symptom else self.tolerance.closer
@@ -214,6 +218,12 @@ class RouteSearch:
         found.symptom = found.symptom or (in_a_part if is_faulty else None)
         found.noise = found.noise if found.symptom else None
         return not is_faulty
+
+    def _is_only_rounding(self, sample: Sample, expected: Outputs, got: Outputs | Failure) -> bool:
+        """Values at an edge often amplify it, and this is quicker than a search."""
+        if isinstance(got, Failure) or len(got) != len(expected):
+            return False
+        return not OwnRounding(self.route.a, sample, self.tolerance).unexplained(expected, renamed(got, expected))
 
     def _in_turn(self, sample: Sample) -> Sample:
         """Puts the calls so far before it, unless the module's state does not allow that."""

@@ -1,21 +1,26 @@
 """Judges another side's outputs by side a's own rounding, one by one. It needs no tensor from inside the other side."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
+
+import numpy as np
 
 from bisect_nn.core.results import Failure, Mismatch, Noise
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Outputs, Side, among, mismatch_of
-from bisect_nn.core.store import TENSOR, LazyValue, Values
-from bisect_nn.core.tolerance import Tolerance, compare, error_of
+from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor, tensors_in
+from bisect_nn.core.tolerance import Tolerance, compare, error_of, is_float, widened
 from bisect_nn.search.rounding import MARGIN, MARGIN_IN_A_PART, covers
 from bisect_nn.search.twins import fitted
 
 log = logging.getLogger(__name__)
 
 # Outputs are judged a few at a time, since all gradients together are as large as the model.
-FIRST_BATCH, MOST_IN_A_BATCH = 4, 256
+MOST_ELEMENTS, MOST_NAMED = 1 << 22, 4
+# Where float64 gives less than this share of side a's values, those are a residue. Side b's may be so much larger.
+RESIDUE, LARGER_RESIDUE = 1e-3, 30
 
 
 class OwnRounding:
@@ -33,11 +38,10 @@ class OwnRounding:
 
     def unexplained(self, expected: Values, got: Values) -> list[str]:
         """Some outputs that differ by more than rounding. Empty only if none does."""
-        left, size = self._differing(expected, got), FIRST_BATCH
-        while batch := left[:size]:
-            left, size = left[size:], min(4 * size, MOST_IN_A_BATCH)
+        for batch in _batches(self._differing(expected, got), expected):
             inexact = [name for name in batch if not self._is_exact(name, expected[name], got[name], batch)]
-            if found := [name for name in inexact if not self._is_covered(name, expected[name], got[name], inexact)]:
+            wrong = (name for name in inexact if not self._is_covered(name, expected[name], got[name], inexact))
+            if found := list(islice(wrong, MOST_NAMED)):
                 return found
         return []
 
@@ -60,7 +64,7 @@ class OwnRounding:
         return sorted(names, key=lambda name: not compare(name, expected[name], got[name], self._tolerance))
 
     def _is_exact(self, name: str, expected: LazyValue, got: LazyValue, batch: Sequence[str]) -> bool:
-        """Whether side b gives what float64 does, so that the error is side a's."""
+        """Whether side b gives what float64 does, or both give only what rounding has left of a 0."""
         if not (isinstance(expected, TENSOR) and isinstance(got, TENSOR)) or expected.dtype != got.dtype:
             return False
         if name not in self._exact:
@@ -68,6 +72,9 @@ class OwnRounding:
             self._exact |= dict.fromkeys(batch) | ({} if isinstance(exact, Failure) else exact)
         if not isinstance(own := self._exact[name], TENSOR) or own.shape != got.shape:
             return False
+        exactly, ours, theirs = (np.abs(widened(fetch_tensor(each))).max(initial=0) for each in (own, expected, got))
+        if is_float(got.dtype) and exactly < RESIDUE * ours < np.inf and theirs < LARGER_RESIDUE * ours:
+            return True
         return not compare(name, fitted(own, got), got, Tolerance(by_parts=True))
 
     def _is_covered(self, name: str, expected: LazyValue, got: LazyValue, batch: Sequence[str]) -> bool:
@@ -85,3 +92,13 @@ class OwnRounding:
             for each in due:
                 self._draws[each].append(outputs.get(each))
         return [{name: draw} for draw in self._draws[name][:count]]
+
+
+def _batches(names: Sequence[str], values: Values) -> Iterator[list[str]]:
+    batch, elements = list[str](), 0
+    for name in names:
+        batch.append(name)
+        if (elements := elements + sum(each.size for each in tensors_in(values[name]))) > MOST_ELEMENTS:
+            yield batch
+            batch, elements = [], 0
+    yield batch

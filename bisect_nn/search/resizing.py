@@ -62,6 +62,8 @@ def _grown(value: np.ndarray, axis: int, size: int, may_mix: bool, rng: np.rando
             return np.pad(value, (0, size - old), "edge")
     may_roll = axis < value.ndim - 1 and (may_mix or is_float(value.dtype))
     copies = [value, *(_varied(value, turn, may_roll, rng) for turn in range(1, -(-size // old)))]
+    if may_mix and axis == value.ndim - 1 and not (has_fractions(value) or is_mask(value)):
+        copies[1:] = (value[..., rng.integers(old, size=old)] for _ in copies[1:])  # a period could hide a wrong window
     return np.concatenate(copies, axis).take(np.arange(size), axis)
 
 

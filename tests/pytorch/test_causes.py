@@ -163,6 +163,7 @@ ON_OTHER_VALUES = {
         ),
         "translation",
     ),
+    "quiet": (small("y = torch.log1p(x * x)  # here\nreturn y / y.max()"), "translation"),
     "short rows": (small(PACKED, setup="net.rnn = nn.GRU(4, 4, batch_first=True)", n="T([5, 3])"), "translation"),
 }
 
@@ -192,3 +193,26 @@ def test_a_difference_at_padded_positions_alone_gets_a_note(search):
 def test_a_file_with_another_bound_that_the_example_never_reaches(against):
     old, new = (small(f"return x.clamp(max={bound}).tanh() + x.clamp(max={bound})  # here") for bound in (100, 1000))
     assert places(against(old, new)) == [("model", *marked(new))]
+
+
+def test_check_says_what_the_search_says_on_those_values(tmp_path):
+    wrong, tied = (
+        built(small(line, "{}"), tmp_path / "model.py")
+        for line in ("return x / (x.sum(2, True) + 1e-9)", "return x.sort()")
+    )
+    assert bisect_nn.check(**wrong).mismatch.kind == "nonfinite" and bisect_nn.check(**tied).verdict == "agree"
+
+
+def test_a_file_with_another_window_that_the_examples_length_divides(search, tmp_path):
+    old, new = (
+        small(
+            f"return self.e(x)[:, -{n}:].mean(1)  # here",
+            TRACED_SEQ,
+            "net.e = nn.Embedding(9, 4)",
+            "T([[3, 1, 2, 5, 4]])",
+        )
+        for n in (50, 100)
+    )
+    given = built(old, tmp_path / "old.py")
+    torch.onnx.export(given["model"], given["inputs"], file := tmp_path / "old.onnx", **given["export_options"])
+    assert search(new, onnx=file).exit_code
