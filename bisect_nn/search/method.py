@@ -184,9 +184,9 @@ class RouteSearch:
         log.info("%s: the outputs %s", sample.source, "differ" if in_a_part else "agree")
         rounding = route.rounding_on(sample, self.tolerance)
         if in_a_part and rounding and not isinstance(got, Failure):
-            if (in_a_part := rounding.mismatch(expected, got)) is None and symptom:
-                found.sample, found.symptom = sample, found.symptom or symptom
-                found.noise = found.noise or rounding.noise(expected, got, (route.a.name, route.noun))
+            if (in_a_part := rounding.mismatch(expected, got)) is None and symptom and not found.noise:
+                found.sample, found.symptom = sample, symptom
+                found.noise = rounding.noise(expected, got, (route.a.name, route.noun))
             symptom = in_a_part
         elif in_a_part and sample.has_ties and self._is_only_rounding(sample, expected, got):
             found.sample = sample

@@ -55,6 +55,7 @@ class OwnRounding:
         if exact is not None:
             a, b = (error_of(fitted(exact, outputs[name]), outputs[name]) for outputs in (expected, got))
             said.append(f"Against float64, {names[0]} is off by {a:.2g} and {names[1]} by {b:.2g}.")
+            said += ["In float64 next to nothing is left of it."] if min(a, b) > 0.99 else []
             said += [f"So {names[1]} is the nearer one."] if b < a / 2 else []
         return Noise(None, None, observed, own, " ".join(said))
 
