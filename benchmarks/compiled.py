@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import resource
-import runpy
 import sys
 import tempfile
 from pathlib import Path
@@ -22,7 +21,9 @@ PARTS = ("forward", "grad", "fault")
 def plain_run(function):
     import torch
 
-    module, args, options = runpy.run_path(str(FAULTY))[function]()
+    from benchmarks import compiled_models
+
+    module, args, options = getattr(compiled_models, function)()
     with torch.no_grad():
         for call in module, torch.compile(module):
             call(*args, **options.get("kwargs", {}))

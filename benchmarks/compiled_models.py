@@ -1,12 +1,10 @@
 """Published models with a few lines put in that torch.compile gets wrong in PyTorch 2.13."""
 
-import runpy
-from pathlib import Path
 
 import torch
 from torch import nn
 
-PUBLISHED = runpy.run_path(str(Path(__file__).with_name("pytorch_models.py")))
+from benchmarks import pytorch_models
 
 
 class Argmin(nn.Module):
@@ -45,20 +43,20 @@ class ShiftedMemory(nn.Module):
 
 
 def minilm_faulty():
-    return PUBLISHED["minilm"](Argmin)
+    return pytorch_models.minilm(Argmin)
 
 
 def distilgpt2_faulty():
-    return PUBLISHED["distilgpt2"](SoftmaxOverHeads)
+    return pytorch_models.distilgpt2(SoftmaxOverHeads)
 
 
 def resnet50_faulty():
-    return PUBLISHED["resnet50"](Unfold)
+    return pytorch_models.resnet50(Unfold)
 
 
 def dinov2_faulty():
-    return PUBLISHED["dinov2"](LegacyConstructor)
+    return pytorch_models.dinov2(LegacyConstructor)
 
 
 def whisper_faulty():
-    return PUBLISHED["whisper"](ShiftedMemory)
+    return pytorch_models.whisper(ShiftedMemory)

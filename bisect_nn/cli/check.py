@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_sides(parser)
     add_tolerance(parser)
     add_grad(parser)
+    add("--onnx", type=Path, metavar="FILE", help="an export of the module that you already have")
     add("--out", type=Path, metavar="DIR", help="for check.json (default: nothing is written)")
     add("--git-bisect", action="store_true", help="exit as `git bisect run` expects: 0 good, 1 bad, 125 skip")
 

@@ -34,6 +34,7 @@ def check(
     b: str | None = None,
     inputs: InputsArgument | Any = None,
     *,
+    onnx: PathArgument | None = None,
     export_options: Mapping[str, Any] | None = None,
     grad: bool = False,
     shapes: ShapesArgument = None,
@@ -55,7 +56,7 @@ def check(
     """
     given, request = (
         ModelOrRepro(model, inputs, shapes),
-        Request(model, inputs, shapes, export_options=export_options, has_default_side=b is None),
+        Request(model, inputs, shapes, onnx, export_options=export_options, has_default_side=b is None),
     )
     flags = {"a": a, "b": b, "seed": seed, "rtol": rtol, "atol": atol, "timeout": timeout, "python": python}
     if request.is_pytorch:

@@ -134,7 +134,7 @@ def report_of(route: ModuleRoute, search: RouteSearch, request: Request) -> Repo
             allow_pickle=False,
             **{name: fetch_tensor(each) for name, each in sample.feeds.items()},
         )
-        notes.append(f"The given inputs agree. It shows on other values, which are in {OTHER_INPUTS} by the report.")
+        notes.append(f"The given inputs agree. It shows on others, which are in {OTHER_INPUTS} by the report.")
     if doubt and doubt.slice:
         doubt = replace(doubt, slice=Path(shutil.move(doubt.slice, run.staging)).name)
     counts = run.runner.compiles.copy()

@@ -12,7 +12,7 @@ from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import mismatch_of
 from bisect_nn.core.store import LazyValue, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, has_numbers, is_float, is_uniform, widened
-from bisect_nn.search.edge_values import at_the_edges, padded_on_the_left
+from bisect_nn.search.edge_values import at_the_edges, padded_on_the_left, with_special_ids
 from bisect_nn.search.read_values import ValueBreaker, lines_in_words
 from bisect_nn.search.sizes import Sizer
 from bisect_nn.search.stages import Route
@@ -32,6 +32,7 @@ class FurtherSamples:
         # Rows of zeros or ones stay equal however they are resized.
         is_flat = any(is_uniform(base.feeds[name]) for name in floats_among(base.feeds, base.feeds))
         self._resizable, self._dims = self._other if self._other and is_flat else base, route.open_dims(base)
+        self._resized: list[Sample] = []
         self.notes: list[str] = []  # on what could not be varied
         self.doubts: list[str] = []  # on what side b assumes, and no input has put to the test
 
@@ -41,6 +42,7 @@ class FurtherSamples:
         sizer = Sizer(self._resizable, self._dims, self._takes)
         for other in sizer.samples(self._route.most_sizes()) if self._dims else ():
             unvaried = {label: size for label, size in unvaried.items() if (other.dims or {})[label] == size}
+            self._resized.append(other)
             yield other
         if unvaried:
             self.notes.append(
@@ -72,6 +74,7 @@ class FurtherSamples:
         yield from self._with_other_readings()
         yield from self._with_ignored_inputs_changed()
         yield from self._far_values() if self._route.lacks_a_threshold(self._base) else ()
+        yield from filter(self._takes, with_special_ids(self._base, self._route.special_ids(self._base)))
         yield from self._later_calls()
 
     def _far_values(self) -> Iterator[Sample]:
@@ -91,7 +94,7 @@ class FurtherSamples:
 
     def _with_other_readings(self) -> Iterator[Sample]:
         route, breaker = self._route, ValueBreaker(self._route.a, self._takes, self._rng)
-        yield from breaker.samples(self._base)
+        yield from breaker.samples(self._base, self._resized)
         lines = []
         for sample, reading in breaker.unbroken:
             is_right = route.has_other_arm(sample, reading) if isinstance(reading.outcome, bool) else None

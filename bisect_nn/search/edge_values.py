@@ -1,6 +1,6 @@
 """Gives a sample the ordinary values that examples tend to lack: zeros, repeats, padded ids, and other scales."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -69,6 +69,18 @@ def with_new_integers(sample: Sample, takes: Callable[[Sample], bool]) -> Sample
     sparse = [name for name, each in integers.items() if np.ptp(each) > 4 * len(np.unique(each))]
     other = changed(sample, sparse, "drawn anew", partial(redrawn, rng=np.random.default_rng(0))) if sparse else sample
     return other if takes(other) else sample
+
+
+def with_special_ids(sample: Sample, ids: Sequence[int]) -> Iterator[Sample]:
+    """Lets each input of integers end in each of these."""
+
+    def ending_in(number: int, value: np.ndarray) -> np.ndarray:
+        _tail(value := value.astype(np.int64))[...] = number
+        return value
+
+    arrays = {name: fetch_tensor(value) for name, value in sample.feeds.items() if isinstance(value, TENSOR)}
+    names = [name for name, each in arrays.items() if each.dtype.kind in "iu" and _is_data(each)][:MOST_SINGLE_INPUTS]
+    return (changed(sample, [name], f"ending in {n}", partial(ending_in, n)) for n in ids for name in names)
 
 
 def _is_data(value: np.ndarray) -> bool:

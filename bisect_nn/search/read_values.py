@@ -1,7 +1,7 @@
 """Finds inputs on which Python reads other values from the tensors, or shows that what it reads makes no difference."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -24,8 +24,11 @@ class ValueBreaker:
         self._a, self._takes, self._rng = a, takes, rng
         self.unbroken: list[tuple[Sample, Reading]] = []  # each matters, and no input changed it
 
-    def samples(self, base: Sample) -> Iterator[Sample]:
-        """An arm that a new sample takes may hold further readings, and those get their turn too."""
+    def samples(self, base: Sample, resized: Sequence[Sample] = ()) -> Iterator[Sample]:
+        """An arm that a new sample takes may hold further readings, and those get their turn too.
+
+        A value that no other values change may be a size in disguise. Then the `resized` samples have tested it.
+        """
         found, seen = [base], set[str]()
         for sample in found:
             watch = self._a.watch(sample)
@@ -39,7 +42,7 @@ class ValueBreaker:
                     log.info("%s changes what Python reads at %s", other.source, reading.where)
                     found.append(other)
                     yield other
-                else:
+                elif not any(self._breaks(other, watch, reading) for other in resized):
                     self.unbroken.append((sample, reading))
 
     def _breaking(self, sample: Sample, reading: Reading) -> Sample | None:

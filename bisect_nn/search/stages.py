@@ -193,6 +193,10 @@ class Route:
         """Whether side a clips or tests values at a number that is nowhere in side b."""
         return False
 
+    def special_ids(self, sample: Sample) -> Sequence[int]:
+        """The integers that one side tests for, and the other does not."""
+        return ()
+
     def ignored_inputs(self) -> Collection[str]:
         """Those that side b does not read."""
         return ()

@@ -33,7 +33,7 @@ class SizeBreaker:
     def __init__(self, a: Side, base: Sample, dims: Sequence[Dim], takes: Callable[[Sample], bool]) -> None:
         self._a, self._base, self._dims, self._takes, self._usual = a, base, dims, takes, a.watch(base)
         self._turned, self._missed = set[Test](), set[Test]()
-        self._is_together = False
+        self._is_together, self._followers = False, set[Dim]()
         self._too_large: dict[object, tuple[Dim, int, CodeLine]] = {}
 
     @property
@@ -51,12 +51,25 @@ class SizeBreaker:
 
     def _valid(self, dim: Dim, samples: Iterator[Sample]) -> Iterator[Sample]:
         self._sizer = Sizer(self._base, self._dims, lambda sample: not self._a.watch(sample).fails)
-        tried = list[object]()
-        for sample in () if dim in self._sizer.totals else samples:
+        if dim in self._sizer.totals or (dim in self._followers and not self._is_together):
+            return
+        self._tied, tried = self._tied_to(dim), list[object]()
+        self._followers |= set(self._tied)
+        for sample in samples:
             if sample.dims not in tried and self._takes(sample):
                 tried.append(sample.dims)
                 self._turned |= self._turns(self._a.watch(sample))
                 yield sample
+
+    def _tied_to(self, dim: Dim) -> list[Dim]:
+        """The dims that must be as long as this one, though they have other names, as keys and values may."""
+        equal = [
+            each for each in self._dims if each.size == dim.size and each != dim and each not in self._sizer.totals
+        ]
+        alike = [each for each in equal if {k for _, k in each.axes} == {k for _, k in dim.axes}]
+        groups = [[], alike, equal] if equal and not self._is_together else []
+        sizes = (2 * max(dim.size, 1), dim.size + 1, dim.size - 1)
+        return next((each for n in sizes for each in groups if self._sizer.at(dict.fromkeys([dim, *each], n))), [])
 
     def _turning(self, dim: Dim) -> Iterator[Sample]:
         for test, reading, root in self._roots(dim):
@@ -140,7 +153,7 @@ class SizeBreaker:
 
     def _sizes(self, dim: Dim, size: int) -> Sizes:
         if not self._is_together:
-            return {dim: size}
+            return dict.fromkeys([dim, *self._tied], size)
         lengths = {each: round(each.size * size / max(dim.size, 1)) for each in self._sizer.lengths}
         return dict.fromkeys(self._sizer.batches, 1) | lengths | {dim: size}
 

@@ -33,6 +33,11 @@ FROZEN = {
         "dict(dynamo=False, input_names=['x'], dynamic_axes={'x': {1: 'height', 2: 'width'}})",
         x="R(2, 8, 8)",
     ),
+    "keys and values": small(
+        "if x.shape[1] > 64:  # here\n    x = x * 2\nreturn (x * y).sum(1)",
+        "dict(dynamo=False, input_names=['x', 'y'], dynamic_axes={'x': [1], 'y': [1]})",
+        y="R(2, 5, 4)",
+    ),
     "min": small("n = min(x.shape[1], 300)  # here\nreturn x[:, -n:].mean(1)", TRACED_SEQ),
     "multiple": small(
         "if x.size(1) % 16:  # here\n    x = F.pad(x, (0, 0, 0, 16 - x.size(1) % 16))\nreturn x.mean(1)", TRACED_SEQ
@@ -71,6 +76,12 @@ COND = "return torch.cond(x.sigmoid().max() > 2, lambda x: {}, lambda x: x.cos()
 HARMLESS = {
     "checks": small(CHECKS, TRACED_SEQ, "net.calls, net.gain = 0, nn.Parameter(T(1.5))", ids="T([1, 2])"),
     "first input dropped": small("return torch.zeros_like(x) + ids.sum() * y", ids="T([1, 2])", y="R(2, 5, 4)"),
+    "packed": small(
+        "return self.rnn(nn.utils.rnn.pack_padded_sequence(x * 2, n, True, enforce_sorted=False))[1]",
+        "dict(dynamo=False, input_names=['x', 'n'], dynamic_axes={'x': {0: 'batch'}, 'n': {0: 'batch'}})",
+        "net.rnn = nn.GRU(4, 4, 2, batch_first=True, bidirectional=True)",
+        n="T([3, 5])",
+    ),
     "ties in zeros": small("return x.topk(2, -1)", "{}"),
     "traced index": small("return x[:, :n].sum(1) + torch.arange(n).sum()", n="T(3)"),
     "item in a graph": small("return x * t.item()", "{}", t="T([3])"),

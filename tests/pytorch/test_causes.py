@@ -216,3 +216,8 @@ def test_a_file_with_another_window_that_the_examples_length_divides(search, tmp
     given = built(old, tmp_path / "old.py")
     torch.onnx.export(given["model"], given["inputs"], file := tmp_path / "old.onnx", **given["export_options"])
     assert search(new, onnx=file).exit_code
+
+
+def test_a_file_that_masks_another_id(against):
+    old, new = (small(f"return (x != {n}) * x.float().sqrt()  # here", x="T([[2023, 1037, 2742]])") for n in (103, 102))
+    assert places(against(old, new)) == [("model", *marked(new))]

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from bisect_nn.core.results import Mismatch
 from bisect_nn.core.side import Side
 from bisect_nn.core.store import fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, compare, is_float
-from bisect_nn.core.trace import Trace
+from bisect_nn.core.trace import Op, Trace
 from bisect_nn.graph import weights
+from bisect_nn.graph.index import Graph
 from bisect_nn.onnx_search.graph_side import GraphSide
 from bisect_nn.search.pairing import Gap, GapSearch
 from bisect_nn.search.stages import Culprit
@@ -39,7 +41,12 @@ def other_code(gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit:
     line, kinds = search.first_line(gap), ", ".join(_kinds(gap, search)[:MOST_NAMED])
     advice = "The file was made from other code or settings, or was changed later. Export the module again."
     found = Culprit.at(
-        "model", line, f"The file computes something else than {line.short_op}", mismatch, advice, is_last=True
+        "model",
+        line,
+        f"The file computes something else where the module has {line.op}",
+        mismatch,
+        advice,
+        is_last=True,
     )
     return found.saying(notes=(f"The file has {kinds} here. A new export of this line is right.",))
 
@@ -71,16 +78,31 @@ def has_other_thresholds(a: Trace, b: Side) -> bool:
     if not isinstance(b, GraphSide):
         return False
     ops, nodes = [op for op in a.ops if _AT_A_THRESHOLD.fullmatch(op.where.short_op)], b.graph.nodes
-    own = {float(text) for op in ops for text in re.findall(r"(?<![\w.])-?\d[\d.e+-]*", op.statement)}
-    tensors = [
-        *b.graph.initializers.values(),
-        *(each.t for node in nodes for each in node.attribute if each.t.data_type),
-    ]
-    lone = (weights.to_array(each, b.graph.folder) for each in tensors if math.prod(each.dims) == 1)
-    held = [float(each.item()) for each in lone if each.dtype.kind in "fiu"]
-    held += [each.f for node in nodes for each in node.attribute]
+    held = [*_lone_numbers(b.graph).values(), *(each.f for node in nodes for each in node.attribute)]
     clips = sum(node.op_type in ("Clip", "Min", "Max") for node in nodes)
-    return clips > len(ops) or not all(np.isclose(held, number).any() for number in own)
+    return clips > len(ops) or not all(np.isclose(held, number).any() for number in _numbers_in(ops))
+
+
+def ids_of_one_side(a: Trace, b: Side) -> list[int]:
+    """The numbers that only the module, or only the file, tests for equality."""
+    if not isinstance(b, GraphSide):
+        return []
+    numbers, own = _lone_numbers(b.graph), _numbers_in([op for op in a.ops if op.where.short_op in ("eq", "ne")])
+    held = {
+        numbers[name] for node in b.graph.nodes if node.op_type == "Equal" for name in node.input if name in numbers
+    }
+    return sorted(int(number) for number in own ^ held if number.is_integer() and 1 < number < 2**31)[:MOST_NAMED]
+
+
+def _numbers_in(ops: Sequence[Op]) -> set[float]:
+    return {float(text) for op in ops for text in re.findall(r"(?<![\w.])-?\d[\d.e+-]*", op.statement)}
+
+
+def _lone_numbers(graph: Graph) -> dict[str, float]:
+    constants = {node.output[0]: each.t for node in graph.nodes for each in node.attribute if each.t.data_type}
+    tensors = {**graph.initializers, **constants}
+    lone = {name: weights.to_array(each, graph.folder) for name, each in tensors.items() if math.prod(each.dims) == 1}
+    return {name: float(each.item()) for name, each in lone.items() if each.dtype.kind in "fiu"}
 
 
 def _kinds(gap: Gap, search: GapSearch) -> list[str]:

@@ -30,6 +30,7 @@ from bisect_nn.pytorch.routes.given_file import (
     HOLDER,
     NEW_WEIGHTS,
     has_other_thresholds,
+    ids_of_one_side,
     other_code,
     partly_other_weights,
     quantised,
@@ -154,6 +155,9 @@ class OnnxExport(CapturingRoute):
 
     def lacks_a_threshold(self, sample: Sample) -> bool:
         return bool(self.file) and has_other_thresholds(self.a.trace(sample, has_values=False), self.b)
+
+    def special_ids(self, sample: Sample) -> Sequence[int]:
+        return ids_of_one_side(self.a.trace(sample, has_values=False), self.b) if self.file else ()
 
     def ignored_inputs(self) -> Collection[str]:
         if isinstance(self.export, Failure):
