@@ -1,6 +1,5 @@
 """Published models with a few lines put in that torch.compile gets wrong in PyTorch 2.13."""
 
-
 import torch
 from torch import nn
 
