@@ -17,7 +17,8 @@ StageName = Literal[
 Dims = dict[str, int] | Literal["symbolic"]  # sizes for the open dims, or none chosen when the model is compiled
 
 RESULT_OF = "the result of "  # how a tensor without a name is called
-SEEN = ("the argument ", "the buffer ", "the weight ", "the gradient of ")  # what a caller sees beside outputs
+# What is compared beside a module's outputs.
+SEEN = ("the argument ", "the buffer ", "the weight ", "the gradient of ", "the scores of ", "the choice of ")
 SIDES: tuple[SideName, SideName] = ("a", "b")
 
 
@@ -85,6 +86,11 @@ class CodeLine:
     @property
     def position(self) -> tuple[str, int]:
         return self.file, self.line
+
+    @property
+    def text(self) -> tuple[str, int, str]:
+        """Tells apart the lines of two releases of one file."""
+        return self.file, self.line, self.code
 
     @property
     def short_op(self) -> str:
@@ -189,6 +195,9 @@ class Finding:
     stage: StageName | None = None  # on the way from PyTorch
     pytorch: CodeLine | None = None
     call: int | None = None  # in which it first shows, counted from 1, where the samples are calls on one instance
+    pytorch_b: CodeLine | None = None  # in side b's own code, where it has other code than side a
+    lines: dict[SideName, tuple[CodeLine, ...]] = field(default_factory=dict)  # all that have a part in it, in order
+    loop_pass: int | None = None  # on which it first shows, counted from 1, where one call runs the model many times
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Side:
     name: str  # as the subject of a title
     is_slow = False  # each run of other ops or sizes is a compile
     keeps_shapes = False  # its tensors have the shapes of the user's code, so one of another shape is no twin
+    has_own_code = False  # it was written apart from side a, so its tensors may have their axes in any order
 
     def outputs(self, sample: Sample) -> Outputs | Failure:
         raise NotImplementedError

@@ -49,6 +49,15 @@ class Trace(Topology):
                 known.update(op.writes)
         return known
 
+    @cached_property
+    def views_of_weights(self) -> set[str]:
+        """With the weights themselves."""
+        known = set(self.weights)
+        for op in self.ops:
+            if op.is_view and not op.changes and known.issuperset(op.reads):
+                known.update(op.writes)
+        return known
+
     @property
     def output_values(self) -> list[LazyValue]:
         return [self.values[name] for name in self.outputs]

@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from bisect_nn.backends.spec import Spec
 from bisect_nn.core import store
 from bisect_nn.core.errors import CannotRun, Stuck, UsageError
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.scope import raise_if_stopped
+from bisect_nn.core.scope import Scope, raise_if_stopped
 from bisect_nn.core.store import Values
 from bisect_nn.environments.active import active_python
 from bisect_nn.pytorch.messages import Feeds
@@ -29,7 +30,7 @@ from bisect_nn.workers.child import Call, Child, Died, Failed, call_of
 from bisect_nn.workers.memory import page_out_moved, return_freed_memory
 
 if TYPE_CHECKING:
-    from bisect_nn.pytorch.hosted import compiling, exporting, graph_snippets, running, source_snippets
+    from bisect_nn.pytorch.hosted import compiling, exporting, graph_snippets, running, source_snippets, surveying
     from bisect_nn.pytorch.hosted.loaded import Loaded
 else:
 
@@ -41,9 +42,9 @@ else:
 
     exporting, running = _ByName(module="exporting"), _ByName(module="running")
     compiling, graph_snippets = _ByName(module="compiling"), _ByName(module="graph_snippets")
-    source_snippets = _ByName(module="source_snippets")
+    source_snippets, surveying = _ByName(module="source_snippets"), _ByName(module="surveying")
 
-__all__ = ["compiling", "exporting", "graph_snippets", "running", "source_snippets"]
+__all__ = ["compiling", "exporting", "graph_snippets", "running", "source_snippets", "surveying"]
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
@@ -74,6 +75,7 @@ class Function:
     file: Path
     name: str
     python: str
+    needs_example: bool = True  # a second module is given the first one's
 
     @classmethod
     def parse(cls, text: str, python: str) -> "Function":
@@ -102,6 +104,10 @@ class Host:
         self.source, self.scratch, self.timeout, self._log_file = source, scratch, timeout, log_file
         self.seconds_per_run = 0.0  # on the user's own inputs
         self.is_the_same_module: Callable[[], bool] = lambda: True  # is asked after a new start
+        self.first = self  # that holds the module with the example
+        self.others: dict[Function, Host] = {}  # of the first
+        self.preparations: list[Callable[[], None]] = []  # are made again after a new start
+        self._starting: Future[Child] | None = None
         self._remembered: dict[Hashable, Any] = {}
         self._here: Loaded | None = None
         self._child: Child | None = None
@@ -115,6 +121,9 @@ class Host:
         log.debug("PyTorch is asked for %s", work.function.rpartition(".")[2])
         if isinstance(self.source, Given):
             return self._call_here(self.source, work)
+        if starting := self._starting:
+            self._starting = None
+            starting.result()
         child = self._child or self._start(self.source)
         self._seconds, self._began = seconds, time.monotonic()
         return_freed_memory()
@@ -130,6 +139,17 @@ class Host:
         except BaseException:  # its answer may still come, and would be taken for the next one
             self.close()
             raise
+
+    def beside(self, function: Function, scope: Scope) -> "Host":
+        """The host of a further module, which begins to load at once. It ends with this one."""
+        if function not in self.others:
+            self.others[function] = other = Host(function, self.scratch, self._log_file, self.timeout)
+            other.first, other._starting = self, scope.start(other._start, function)
+        return self.others[function]
+
+    def close_all(self) -> None:
+        for host in self, *self.others.values():
+            host.close()
 
     @property
     def is_running(self) -> bool:
@@ -174,6 +194,8 @@ class Host:
             said = self._log_file.read_text(errors="replace") if isinstance(error, Died) else str(error)
             last = "".join(said.strip().splitlines()[-1:])
             raise CannotRun(f"{function.python} cannot load {function.file}: {last or error}") from None
+        for prepare in self.preparations:
+            prepare()
         if not self.is_the_same_module():  # all that is known so far is about the module of the first process
             self.close()
             raise Stuck(
@@ -194,11 +216,11 @@ def _load(source: Function | Given, scratch: Path) -> "Loaded":
     except ModuleNotFoundError as error:
         raise CannotRun(
             f"{sys.executable} has no {error.name}. Give --python with the interpreter that runs your model. "
-            "It needs PyTorch and onnx, and not bisect-nn."
+            "It needs PyTorch and NumPy, onnx for an export, and not bisect-nn."
         ) from None
     if isinstance(source, Given):
         return loaded.Loaded(example.Example.of(source.module, source.args, source.options), scratch)
-    return loaded.Loaded(example.load(source.file, source.name), scratch)
+    return loaded.Loaded(example.load(source.file, source.name, source.needs_example), scratch)
 
 
 def _open(function: Function, scratch: Path) -> None:

@@ -7,12 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from bisect_nn.core.results import CodeLine, Failure
 from bisect_nn.core.store import LazyValue, Values, identity, tensors_in
 
 # Options beside the exporter's: the rules that its optimiser must leave out, and the operators to decompose.
 OWN_OPTIONS = ("without_rules", "decomposed")
 # The options that bear on single operators.
 FOR_EXCERPTS = ("dynamo", "opset_version", "optimize", "do_constant_folding", *OWN_OPTIONS)
+
+# The names of the outputs that `Picking` adds. Each goes on with the number of the pick, from 1.
+SCORES, CHOICE, MARGIN = "the scores of pick ", "the choice of pick ", "the margin of pick "
+BACKWARD = "the backward of "  # stands before the op of such a `Place`
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,27 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Bits:
+    """The floats that a module computes in, where they are not its own."""
+
+    dtype: str = ""
+    autocast: str = ""
+    script: str = ""  # an apply.py, which casts the module and its inputs
+    draws_in_float32: bool = False  # so that it draws the same random numbers as the module in float32
+
+
+@dataclass(frozen=True)
+class Picking:
+    """Adds to the outputs each pick, such as an argmax, and the scores that it is made from."""
+
+    like: Values = field(default_factory=dict)  # another run's. Its choice is taken over where the scores nearly tie
+    near: float = 0.0  # as a share of the scores' spread
+    only_tokens: bool = False  # a top-k or a sort is no pick
+    # The first pass and the one behind the last. A pass ends with a pick. Only their scores are outputs then.
+    window: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
 class Subject:
     """Which module a call is about, and in which form. The user's own stays as it is."""
 
@@ -74,6 +100,12 @@ class Subject:
     # An export has only outputs. A caller also sees the arguments and buffers afterwards, and may ask for gradients.
     sees: Literal["outputs", "everything", "gradients"] = "outputs"
     wanted: tuple[str, ...] = ()  # of those, if not all
+    bits: Bits = Bits()
+    picking: Picking | None = None
+    # For two modules that are not built alike:
+    as_float32: bool = False  # the floats that are seen
+    outputs: tuple[int, ...] | None = None  # those that the other has too, in its order
+    state: Mapping[str, str] | None = None  # likewise all else that is seen, with the other's name for it
 
 
 @dataclass(frozen=True)
@@ -114,6 +146,69 @@ class Description:
     needs_dynamo: bool = False  # the options hold what only that exporter takes
     fast_module: str | None = None  # the first that has a fast path
     is_compiled: bool = False
+    narrow: str = ""  # the dtype of its weights, if that has 16 bits
+
+
+@dataclass(frozen=True)
+class Returned:
+    """One tensor of what a module returns."""
+
+    path: str  # such as [0] or .logits
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Held:
+    """A weight, a buffer or an argument, as far as is needed to find it in another module."""
+
+    name: str  # such as "the weight head.bias"
+    shape: tuple[int, ...]
+    extremes: tuple[float, float]  # which outlast any new layout
+    is_written: bool  # by a call
+
+
+@dataclass(frozen=True)
+class Survey:
+    returned: tuple[Returned, ...]
+    held: tuple[Held, ...]
+    picks: bool  # it makes some
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How an op loses its result in 16 bits."""
+
+    kind: Literal["overflow", "underflow", "digits", "limit", "error"]
+    values: str  # a clause with the numbers that show it
+
+
+@dataclass(frozen=True)
+class Place:
+    """An op in one module that has to do with 16 bits."""
+
+    line: CodeLine
+    method: str  # of that module, in which it runs
+    feeders: tuple[int, ...]  # the places whose results it reads
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """A run in which only some places compute in 16 bits. All others get float32 values, and give them."""
+
+    narrow: frozenset[CodeLine] = frozenset()
+    limits: tuple[tuple[float, float], ...] = ()  # numbers that come from `torch.finfo`, each with float32's
+    seed: int | None = None  # varies the rounding
+    lists_places: bool = False
+    inspected: CodeLine | None = None
+
+
+@dataclass(frozen=True)
+class Mixed:
+    outputs: Values | Failure
+    places: tuple[Place, ...] = ()  # in the order in which they first run
+    followers: tuple[CodeLine, ...] = ()  # narrow places that were given values too large for them
+    loss: Loss | None = None
 
 
 @dataclass(frozen=True)

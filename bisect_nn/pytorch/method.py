@@ -3,13 +3,14 @@
 import shutil
 import traceback
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 
+from bisect_nn.backends.spec import Spec
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck, UsageError, without_local_paths
 from bisect_nn.core.results import Finding, Report, StageName, Unresolved
 from bisect_nn.core.settings import PYTORCH_SIDE
@@ -20,11 +21,17 @@ from bisect_nn.graph.inputs import input_files
 from bisect_nn.pytorch.host import Function, Given, Host, users_python
 from bisect_nn.pytorch.input_stage import faults_in
 from bisect_nn.pytorch.inputs import given_samples
+from bisect_nn.pytorch.messages import Bits
 from bisect_nn.pytorch.repro import ReproWriter
-from bisect_nn.pytorch.request import Request
+from bisect_nn.pytorch.request import Request, is_pytorch_side
 from bisect_nn.pytorch.routes.base import ModuleRoute
+from bisect_nn.pytorch.routes.combined import Combined
+from bisect_nn.pytorch.routes.compile import Compile
+from bisect_nn.pytorch.routes.fewer_bits import FewerBits, bits_of
 from bisect_nn.pytorch.routes.onnx_runtime import Unfinished
+from bisect_nn.pytorch.routes.port import Port
 from bisect_nn.pytorch.routes.table import parse_side, route_to
+from bisect_nn.pytorch.second_module import begin_to_load, host_of
 from bisect_nn.pytorch.sides import ModuleSide
 from bisect_nn.report.bisect_page import write_page
 from bisect_nn.report.files import write_json
@@ -55,17 +62,23 @@ def opened(run: Run, request: Request) -> Iterator[ModuleRoute]:
         source = Function.parse(str(request.model), users_python(run.settings.python, spec))
     else:
         source = Given(request.model, request.inputs, request.export_options)
-    (kind := route_to(spec)).prepare(spec, run, file)
+    own = parse_side(run.settings.a if is_pytorch_side(run.settings.a) else PYTORCH_SIDE)
+    route_to(spec, own).prepare(spec, run, file)
     run.protect([*input_files([file], request.files), *input_files([], request.b_inputs), *spec.input_files])
     run.progress.update("load")
     try:
-        with closing(Host(source, run.runner.scratch, run.runner.log, run.settings.timeout)) as host:
+        with ExitStack() as stack:
+            stack.callback((host := Host(source, run.runner.scratch, run.runner.log, run.settings.timeout)).close_all)
+            for each in (own, spec) if spec.name == PYTORCH_SIDE else ():
+                begin_to_load(host, each, run.scope)
             a = ModuleSide(host)
             if request.has_default_side and not file and a.description.is_compiled:
-                kind = route_to(spec := parse_side(f"{PYTORCH_SIDE}:compile=own"))
-            a = kind.side_a(a, run.settings.grad)
+                spec = parse_side(f"{PYTORCH_SIDE}:compile=own")
+            kind = route_to(spec, own)
+            a = kind.side_a(replace(a, host=host_of(host, own, run.scope)[0]), run.settings.grad)
             a.require_to_run(a.example)
-            route = kind(a, spec, run, file)
+            route = _route_between(a, own, spec, run) if spec.name == PYTORCH_SIDE else kind(a, spec, run, file)
+            route.spec_a = own.public
             _ = route.builds  # which refuses a side that is not installed
             yield route
     except Stopped:  # before the module was loaded, so there is nothing to report
@@ -75,6 +88,20 @@ def opened(run: Run, request: Request) -> Iterator[ModuleRoute]:
     finally:
         if run.runner.log.exists():
             shutil.copyfile(run.runner.log, run.staging / "backends.log")
+
+
+def _route_between(a: ModuleSide, own: Spec, spec: Spec, run: Run) -> ModuleRoute:
+    """For two sides `pytorch`. `a` holds the code of side a."""
+    differing = {key for key, _ in {*own.items} ^ {*spec.items}}
+    kind = route_to(spec.with_options(dict.fromkeys(differing, "")))
+    if differing <= {option.key for option in kind.options} and differing.isdisjoint(own.options):
+        if kind is Compile:
+            return kind(a.changed(bits=bits_of(own)), spec, run)
+        hosts = a.host, host_of(a.host.first, spec, run.scope)[0]
+        is_in_float32 = bits_of(own) == Bits() and not any(ModuleSide(each).description.narrow for each in hosts)
+        if kind not in (FewerBits, Port) or (is_in_float32 and not Compile.takes(own)):
+            return kind(a, spec, run)
+    return Combined(a, (own, spec), run)
 
 
 def searched(route: ModuleRoute, request: Request, seed: int | None = None, locates: bool = True) -> RouteSearch:
@@ -103,6 +130,7 @@ def searched(route: ModuleRoute, request: Request, seed: int | None = None, loca
         if not is_under_way or (isinstance(error, CannotRun | OSError) and not found.culprits):
             raise
         found.doubt = Unresolved(_own_error(route.run, error))
+    found.notes[:0] = route.notes
     return search
 
 
@@ -167,11 +195,12 @@ def report_of(route: ModuleRoute, search: RouteSearch, request: Request) -> Repo
 
 def _stages(route: ModuleRoute, findings: list[Finding], is_settled: bool) -> dict[str, str]:
     at_fault, others = {finding.stage for finding in findings}, "agrees" if is_settled else "not settled"
-    shown = at_fault | {stage.name for stage in route.stages}
+    shown = at_fault | route.stage_names
     return {stage: "differs" if stage in at_fault else others for stage in get_args(StageName) if stage in shown}
 
 
 def _finished(culprit: Culprit, route: ModuleRoute, folder: Path) -> Finding:
+    route = culprit.via if isinstance(culprit.via, ModuleRoute) else route
     if culprit.finding.fingerprint:
         return replace(
             culprit.finding, repro=Path(shutil.move(culprit.folder, folder)).name if culprit.folder else None
@@ -194,6 +223,7 @@ def _finished(culprit: Culprit, route: ModuleRoute, folder: Path) -> Finding:
 def _fingerprint(culprit: Culprit, route: ModuleRoute) -> str:
     """A tool's bug has the same one in any model. A fault in the user's code goes by its line's text."""
     finding, side = culprit.finding, culprit.excerpt and culprit.excerpt.side
-    tool = route.tool_of(side) if isinstance(side, ModuleSide) else culprit.line.code or finding.title
+    code = (finding.pytorch_b or culprit.line).code
+    tool = route.tool_of(side) if isinstance(side, ModuleSide) else code or finding.title
     parts = ["pytorch", finding.stage, tool, finding.passes or culprit.line.op, bool(finding.mismatch.failure)]
     return fingerprint_from(parts, parts)

@@ -60,9 +60,13 @@ class Request:
         return self.inputs if self.is_function else None
 
     def sides(self, a: str | None, b: str | None) -> tuple[str, str]:
-        """Fills in the default sides. A module is side a itself, so there the first one is never run."""
+        """Fills in the default sides. A module is side a itself, so there an ONNX runtime as side a is never run."""
         if not self.is_pytorch:
             return a or Settings.a, b or Settings.b
-        if a not in (None, PYTORCH_SIDE):
+        if a in (None, PYTORCH_SIDE):
+            return Settings.a, b or DEFAULT_SIDE
+        if not (a and is_pytorch_side(a)):
             raise UsageError("Side a is the PyTorch module itself. Leave out --a, and name the runtime with --b.")
-        return Settings.a, b or DEFAULT_SIDE
+        if not is_pytorch_side(b or PYTORCH_SIDE):
+            raise UsageError(f"--a takes options only beside --b {PYTORCH_SIDE}. For an export, change the function.")
+        return a, b or PYTORCH_SIDE

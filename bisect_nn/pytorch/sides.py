@@ -16,8 +16,8 @@ from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.core.trace import Trace
 from bisect_nn.core.watch import Forced, WatchedRun
 from bisect_nn.pytorch.compiled import Compiled
-from bisect_nn.pytorch.host import NO_LIMIT, Crashed, Host, exporting, running
-from bisect_nn.pytorch.messages import FOR_EXCERPTS, Description, Snippet, Subject
+from bisect_nn.pytorch.host import NO_LIMIT, Crashed, Host, exporting, running, surveying
+from bisect_nn.pytorch.messages import FOR_EXCERPTS, Bits, Description, Mixed, Mixing, Snippet, Subject, Survey
 from bisect_nn.search.values import time_limit
 
 R = TypeVar("R")
@@ -42,7 +42,9 @@ class ModuleSide(Side):
     @property
     def example(self) -> Sample:
         snippet = self.subject.snippet
-        return Sample(snippet.feeds if snippet else dict(self.description.example), "the example")
+        return Sample(
+            snippet.feeds if snippet else dict(ModuleSide(self.host.first).description.example), "the example"
+        )
 
     @property
     def options(self) -> dict[str, Any]:
@@ -88,6 +90,19 @@ class ModuleSide(Side):
 
     def narrowed(self, names: Sequence[str]) -> "ModuleSide":
         return self.changed(wanted=tuple(names))
+
+    def mixed(self, sample: Sample, plan: Mixing) -> Mixed:
+        return self.host.call(self._long_limit, running.mixed, self.subject, self.host.feeds(sample), plan)
+
+    @property
+    def survey(self) -> Survey:
+        """Raises the user's own error if the module does not take the example."""
+        host, subject = self.host, Subject(has_fast_path=True)
+        return host.once("survey", lambda: host.call(NO_LIMIT, surveying.survey, subject, host.feeds(self.example)))
+
+    def inner_tensors(self) -> Outputs:
+        """Those inside the fused ops of an excerpt."""
+        return self.host.call(self._long_limit, surveying.inner_tensors, self.subject, self.host.feeds(self.example))
 
     def seconds(self, sample: Sample) -> float:
         """Times one call."""
@@ -138,13 +153,15 @@ class ModuleSide(Side):
         values = {names[name]: trace.values[name] for name in (*groups["x"], *groups["w"])}
         snippet = Snippet(tuple(statements), values, tuple(names[name] for name in results))
         options = {key: value for key, value in self.options.items() if key in FOR_EXCERPTS}
-        side = self.changed(snippet=snippet, options=options, in_eval=False)
+        side = self.changed(snippet=snippet, options=options, in_eval=False, picking=None, outputs=None)
         return Excerpt(trace, ops, side, {name: names[name] for name in groups["x"]}, results)
 
     @property
     def _limit(self) -> float:
-        compiling = self.host.timeout if isinstance(self.subject.variant, Compiled) else 0
-        return compiling or time_limit(self.host.seconds_per_run)
+        """A processor without 16-bit instructions takes many times as long."""
+        if isinstance(self.subject.variant, Compiled):
+            return self.host.timeout
+        return self._long_limit if self.subject.bits != Bits() else time_limit(self.host.seconds_per_run)
 
     @property
     def _long_limit(self) -> float:
@@ -153,6 +170,11 @@ class ModuleSide(Side):
     def key_of(self, sample: Sample) -> tuple[str, ...]:
         calls = (identity(list(feeds.values())) for feeds in (*sample.earlier, sample.feeds))
         return repr(replace(self.subject, options={})), *calls
+
+
+@dataclass(frozen=True, eq=False)
+class SecondModule(ModuleSide):
+    keeps_shapes, has_own_code = False, True
 
 
 def _behind(trace: Trace, ops: set[int], name: str) -> str:

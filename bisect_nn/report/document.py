@@ -50,6 +50,7 @@ class Table:
     numbers: int = 0  # how many of the last columns hold numbers
     id: str = ""
     note: str = ""  # the page has it under the table
+    wraps: bool = False  # in every column
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
+from pathlib import PurePath
 
-from bisect_nn.core.results import SIDES, Finding, Report
+from bisect_nn.core.results import NO_LINE, SIDES, Finding, Report
 from bisect_nn.report import document, text
 from bisect_nn.report.document import Block, ByMedium, Document, Fact, FileLinks, Phrase, Picture, Section, Table
 
@@ -54,15 +55,33 @@ def _finding(finding: Finding, report: Report) -> Block:
     return [
         Fact("stage", finding.stage),
         *_places(finding),
-        Fact("your code", [Phrase(line, "code") for line in text.user_lines(finding)]),
+        _code(finding),
         Fact("sizes", "" if finding.dims is None else f"It shows {when} {text.dims_label(finding.dims)}."),
         Fact("call", f"It first shows in call {finding.call}." if (finding.call or 1) > 1 else ""),
+        Fact("pass", f"It first shows on pass {finding.loop_pass} of the loop." if finding.loop_pass else ""),
         Fact("what", [*what, *map(text.plain, finding.notes)]),
         Fact("effect", text.plain(finding.effect.summary)),
         None if is_in_export else _blame(finding, backends),
         Fact("avoid it", Phrase(text.plain(finding.workaround or ""), "" if is_in_export else "code")),
         Fact("repro", _repro(finding, report)),
     ]
+
+
+def _code(finding: Finding) -> Block:
+    """Two implementations stand side by side, with a mark at the line where they part."""
+    if finding.pytorch_b is None or finding.pytorch_b == finding.pytorch:
+        more = [f"with {line.file}:{line.line}: {line.code}" for line in finding.lines.get("a", ())[1:]]
+        return Fact("your code", [Phrase(line, "code") for line in (*text.user_lines(finding), *map(text.plain, more))])
+    columns = []
+    for side, own in zip(SIDES, (finding.pytorch or NO_LINE, finding.pytorch_b), strict=True):
+        cells = [Phrase(text.plain(own), "strong")] if own.line else []
+        for line in finding.lines.get(side) or [own] * bool(own.line):
+            place = line.line if line.file == own.file else f"{PurePath(line.file).name}:{line.line}"
+            cells.append(
+                Phrase(text.plain(f"{'>' if line.position == own.position else ' '} {place}: {line.code}"), "code")
+            )
+        columns.append(cells)
+    return Table(("side a", "side b"), list(zip_longest(*columns, fillvalue="")), wraps=True)
 
 
 def _places(finding: Finding) -> list[Fact]:

@@ -103,11 +103,12 @@ def _text(blocks: Block) -> Text:
 
 
 def _table(table: Table) -> rich.table.Table:
-    """Only the first column wraps."""
     drawn = rich.table.Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
     for k, name in enumerate(table.columns):
         is_number = k >= len(table.columns) - table.numbers
-        drawn.add_column(_text(name), justify="right" if is_number else "left", overflow="fold", no_wrap=k > 0)
+        drawn.add_column(
+            _text(name), justify="right" if is_number else "left", overflow="fold", no_wrap=k > 0 and not table.wraps
+        )
     for row in table.rows:
         drawn.add_row(*map(_text, row))
     return drawn

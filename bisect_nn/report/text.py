@@ -115,9 +115,10 @@ def symptom_sentence(report: Report) -> str:
 
 def headline(report: Report) -> str:
     a, b = (plain(backend.spec) for backend in report.backends.values())
+    rounding = "rounding" if "precision" in report.stages else "amplified rounding"
     return {
         "agree": f"{a} and {b} agree",
-        "noise": f"{a} and {b} differ by amplified rounding, not by a bug",
+        "noise": f"{a} and {b} differ by {rounding}, not by a bug",
         "diverges": f"{a} and {b} diverge: {count(len(report.findings), 'finding')}",
         "unresolved": f"{a} and {b} differ, and the cause is unresolved" if report.symptom else "Unresolved",
     }[report.verdict]
@@ -230,6 +231,7 @@ def next_steps(report: Report) -> list[tuple[str, str]]:
     steps = []
     if report.backends["b"].name == PYTORCH_SIDE:
         is_mendable = any(each.stage in ("capture", "translation", "compiler", "precision") for each in report.findings)
+        is_mendable = is_mendable and report.backends["a"].spec == PYTORCH_SIDE and "model" not in report.stages
         return [("bisect-nn fix", "with the same arguments writes a script that avoids it")] if is_mendable else []
     is_direct = "optimiser" not in (report.stages or ["optimiser"])  # from PyTorch to a compiler, without ONNX
     mendable = (each.repro and not each.is_models_fault and each.stage != "capture" for each in report.findings)

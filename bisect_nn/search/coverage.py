@@ -49,7 +49,7 @@ class FurtherSamples:
                 f"No other size of {listing(unvaried)} was found that the module takes. Give --inputs of one."
             )
         yield from [self._other] if self._other else []
-        for proposals in at_the_edges(self._resizable):
+        for proposals in at_the_edges(self._resizable, keeps_scale=self._route.is_bound_to_a_scale):
             yield from filter(None, [next(filter(self._takes, proposals), None)])
         yield from self._left_padding()
 
@@ -58,14 +58,14 @@ class FurtherSamples:
         if (found := padded_on_the_left(self._base)) is None or not self._takes(found[0]):
             return
         (sample, cleared), route = found, self._route
-        a, b = route.a.outputs(sample), route.b.outputs(sample) if not route.is_a_module else None
+        a, b = route.a.outputs(sample), None if route.is_a_module and route.runs_excerpts else route.b.outputs(sample)
         if b is None or isinstance(a, Failure) or isinstance(b, Failure):
             yield sample
             return
         own, theirs = ({name: cleared(value) for name, value in each.items()} for each in (a, b))
-        if mismatch_of(own, theirs, Tolerance()):
+        if route.differs(own, theirs):
             yield sample
-        elif mismatch_of(a, b, Tolerance(factor=10)):
+        elif route.differs(a, b) and mismatch_of(a, b, Tolerance(factor=10)):
             self.notes.append("With padding on the left, the outputs differ at the padded positions, and only there.")
 
     def aimed(self) -> Iterator[Sample]:
@@ -133,7 +133,8 @@ class FurtherSamples:
         got, usual = self._route.a.outputs(sample), self._route.a.outputs(self._base)
         if isinstance(got, Failure) or isinstance(usual, Failure):
             return False
-        return all(_flaw(new) <= _flaw(old) for old, new in zip(usual.values(), got.values(), strict=False))
+        pairs = zip(usual.values(), got.values(), strict=False)
+        return all(_flaw(new) <= _flaw(old) for old, new in pairs) and self._route.is_meant_for(sample)
 
 
 def _flaw(output: LazyValue) -> int:

@@ -15,7 +15,7 @@ from bisect_nn.search.values import Change, changed, floats_among, has_fractions
 LARGER, SMALLER, MOST_SINGLE_INPUTS = 6, 0.003, 3
 
 
-def at_the_edges(sample: Sample) -> Iterator[Iterator[Sample]]:
+def at_the_edges(sample: Sample, keeps_scale: bool = False) -> Iterator[Iterator[Sample]]:
     """For each kind of values, proposes them for all inputs and then for fewer. The model may refuse some."""
     names = [
         name for name, value in sample.feeds.items() if isinstance(value, TENSOR) and _is_data(fetch_tensor(value))
@@ -36,7 +36,7 @@ def at_the_edges(sample: Sample) -> Iterator[Iterator[Sample]]:
                 seen.add(content)
                 yield replace(other, source=f"{sample.source}, {how}", has_ties=True)
 
-    return map(proposals, kinds)
+    return map(proposals, ["with zeros"] if keeps_scale else kinds)
 
 
 def padded_on_the_left(sample: Sample) -> tuple[Sample, Callable[[LazyValue], LazyValue]] | None:

@@ -34,6 +34,10 @@ class Rounding:
     before: CodeLine  # the op that feeds that one
 
 
+class Inherited(Stuck):
+    """A gap's ops are right. They enlarge a difference between tensors that had passed for twins."""
+
+
 class Explainer:
     """`disturbed` gives up to that many traces of side a that each round differently."""
 
@@ -67,10 +71,18 @@ class Explainer:
                 return self._culprit(gap, self._smallest(gap, shown))
             if found := self._in_the_whole_model(gap):
                 return found
-        if (wider := self._widened(gap)) and (not is_amplified or self._excerpts.is_steady(wider)):
+        if (
+            self._route.runs_excerpts
+            and (wider := self._widened(gap))
+            and (not is_amplified or self._excerpts.is_steady(wider))
+        ):
             return self._culprit(gap, wider)
         if is_amplified and all(self._moves_as_far(name, value) for name, value in gap.fed.items()):
             return rounding  # a tie that the draws did not flip
+        if is_amplified and not self._route.runs_excerpts:
+            raise Inherited(
+                f"the sides differ a little before {rounding.line} already, and no one line accounts for it"
+            )
         if is_amplified and (found := self._in_the_whole_model(gap)):
             return found
         if not is_amplified and (found := self._route.explain_last(gap, self._search, self.mismatch(gap))):

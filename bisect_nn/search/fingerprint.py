@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-FINGERPRINT_VERSION = 2
+FINGERPRINT_VERSION = 3
 _LENGTH, _FAMILY_LENGTH = 16, 10
 
 

@@ -202,7 +202,8 @@ class RouteSearch:
                 found.sample, found.symptom = sample, found.symptom or found.culprits[count].finding.mismatch
             return not found.culprits[count:]
         found.sample, found.symptom = sample, symptom or found.symptom
-        if symptom and not (self._locates or sample.has_ties) and (rounding or not self._noise_on(sample, route.b)):
+        may_stop = not (self._locates or sample.has_ties) and bool(rounding or route.runs_excerpts)
+        if symptom and may_stop and (rounding or not self._noise_on(sample, route.b)):
             found.is_unlocated = True
             return False
         tolerance = self.tolerance if symptom else self.tolerance.closer
@@ -240,6 +241,9 @@ class RouteSearch:
 
     def _search(self, sample: Sample, expected: Outputs, got: Outputs | Failure, tolerance: Tolerance) -> None:
         route, last = self.route, self.route.stages[-1]
+        if last.search and not route.stages[1:]:
+            last.search(self, sample, None)
+            return
         halfway = got if route.paired is route.b else route.paired.outputs(sample)
         if early := mismatch_of(expected, halfway, tolerance):
             log.info("%s differs already, so its tensors are paired with those of %s", route.paired.name, route.a.name)
@@ -269,9 +273,9 @@ class RouteSearch:
         if culprit:
             self.found.culprits.append(culprit)
         else:
-            self._close_gaps(self.pair(sample, tolerance, labels), symptom)
+            self.close_gaps(self.pair(sample, tolerance, labels), symptom)
 
-    def _close_gaps(self, search: GapSearch, symptom: Mismatch) -> None:
+    def close_gaps(self, search: GapSearch, symptom: Mismatch) -> None:
         route, sample, explained = self.route, search.sample, Explained()
         if search.mismatch() is None:
             if (whole := route.explain_whole(self, sample, symptom)) is None:
@@ -286,13 +290,16 @@ class RouteSearch:
                     explained.clear()
                     self._go_on_from(first, sample)
                     return
+                if gap is None and (last := route.explain_open_end(search, symptom)):
+                    self.found.culprits.append(last)
+                    break
                 if gap is None:
                     raise Stuck(_lost(route, search))
                 _file_gap(gap, search, explainer, explained)
         finally:
             late = self._settle(search, list(explained.values()))
-        if late and (last := route.stages[-1]).search:
-            last.search(self, sample, late)
+        if late and (stage := route.stages[-1]).search:
+            stage.search(self, sample, late)
 
     def _settle(self, search: GapSearch, explained: Sequence[tuple[Culprit | Rounding, list[Gap]]]) -> CodeLine | None:
         """Keeps the causes. Returns a line that is left to the last stage's own search, if there is one."""
@@ -312,6 +319,7 @@ class RouteSearch:
                     for line in dict.fromkeys(search.a.first_line(gap.ops_a) for gap in gaps[1:])
                     if line != cause.line
                 ]
+                lines = lines if route.runs_excerpts else []  # a repeat is put right unseen, and may have been right
                 also = [f"also {line}" for line in lines[:MOST_PLACES]]
                 also += [f"and {len(lines) - MOST_PLACES} more"] if lines[MOST_PLACES:] else []
                 proof = cause.finding.effect.summary or _proof(route, len(gaps), len(explained), is_mended)
@@ -334,7 +342,7 @@ class RouteSearch:
         unseen, inner = behind_labels(search)
         if inner and (mismatch := inner.mismatch()):
             log.info("the outputs agree, and the floats that they are picked from do not")
-            self._close_gaps(inner, mismatch)
+            self.close_gaps(inner, mismatch)
             self.found.noise = noise  # it has not reached an output
         elif unseen and has_blanks and not inner:
             raise Stuck(
@@ -375,14 +383,22 @@ def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Expl
     key = type(cause) if is_weights or isinstance(cause, Rounding) else key
     cause, gaps = explained.setdefault(key, (cause, []))
     gaps.append(gap)
-    if isinstance(cause, Culprit) and not is_weights and len(gaps) <= 2:  # the first layer may be unlike the rest
-        gaps += search.close_repeats(gap)
+    if _may_repeat(cause, gaps):
+        # Where each layer has several faults, only all of them together can be closed.
+        open_ones = [own for each, own in explained.values() if _may_repeat(each, own)]
+        for own, later in zip(open_ones, search.close_repeats([own[-1] for own in open_ones]), strict=False):
+            own += later
     if isinstance(cause, Culprit) and cause.is_last and search.mismatch():
         raise Stuck(f"the fault at {cause.line} hides what follows. Mend it, and search again")
     if is_weights and len(gaps) == MOST_WEIGHT_GAPS and search.mismatch():
         raise Stuck(f"the search ends at {MOST_WEIGHT_GAPS} operators with other weights, and there may be more")
     if search.searched == MOST_GAPS and search.mismatch():
         raise Stuck(f"the search ends at {MOST_GAPS} results that differ")
+
+
+def _may_repeat(cause: Culprit | Rounding, gaps: Sequence[Gap]) -> bool:
+    """It is tried twice, since the first layer may be unlike the rest."""
+    return isinstance(cause, Culprit) and cause.finding.stage != "weights" and len(gaps) <= 2
 
 
 def _proof(route: Route, places: int, causes: int, is_mended: bool) -> str:

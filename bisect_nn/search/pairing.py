@@ -17,7 +17,7 @@ from bisect_nn.core.side import Result, Results, Side
 from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, compare, is_uniform, worst
 from bisect_nn.core.trace import Trace
-from bisect_nn.search.twins import NEAR, LookAlikes, fitted, is_same_kind
+from bisect_nn.search.twins import NEAR, LookAlikes, arranged, fitted, is_same_kind, resembles
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ ALIKE, MOST_ALIKE = 0.02, 12
 # A guess is tested on this many of the ops behind it.
 TESTED_OPS = 40
 MOST_RESULTS, MOST_SAME_SIZE, MOST_OTHER_SIZE = 40, 8, 4
+MOST_OWN_SAME_SIZE = 12
 MOST_GUESSES, MOST_SLOW_GUESSES = 200, 10
 REPEATED_OPS = 3
 # A result of side a, the tensor of side b that may stand for it, and the value to put there.
@@ -55,18 +56,23 @@ class GapSearch:
         tolerance: Tolerance,
         labels: Sequence[str] = (),
         b: Trace | None = None,
+        closeness: float = 1.0,
     ) -> None:
+        """`closeness` is the share of the tolerance by which twins may differ."""
         self.a, self.b, self.side, self.sample, self.tolerance = a, b or side.trace(sample), side, sample, tolerance
         if len(a.outputs) != len(self.b.outputs):
             raise Stuck(f"{side.name} has {len(self.b.outputs)} outputs, not {len(a.outputs)}")
         self.put: dict[str, LazyValue] = {}
         self.twins: dict[str, list[str]] = {}  # for each tensor of side b
-        self._twin_tolerance = Tolerance(factor=max(1, tolerance.factor), by_parts=tolerance.by_parts)
+        self._twin_tolerance = Tolerance(factor=closeness * max(1, tolerance.factor), by_parts=tolerance.by_parts)
         self._alike = NEAR if tolerance.factor > 1 else ALIKE
-        self._alikes = LookAlikes({name: value for name, value in a.values.items() if name not in a.weights})
+        self.fitted = arranged if side.has_own_code else fitted
+        self._left_out = (a.views_of_weights, self.b.views_of_weights) if side.has_own_code else (a.weights, ())
+        computed = {name: value for name, value in a.values.items() if name not in self._left_out[0]}
+        self._alikes = LookAlikes(computed, in_any_order=side.has_own_code)
         self._ends = dict(zip(zip(a.outputs, self.b.outputs, strict=True), labels or a.outputs, strict=True))
-        self._blank = {name for name in a.producer if is_uniform(a.values.get(name))}
-        self._lines_of_a = {op.where.position for op in a.ops if op.where.line}
+        self.blank = {name for name in a.producer if is_uniform(computed.get(name))}
+        self._lines_of_a = {op.where.text for op in a.ops if op.where.line}
         self._results: Results = {}
         self.searched = 0  # gaps that were found by guessing
         self._take({**self.b.values, **self.b.failures})
@@ -78,44 +84,55 @@ class GapSearch:
     def close_next(self) -> Gap | None:
         """Finds the first gap that is left, and puts side a's result behind it. None when no guess holds."""
         twinned, wrong = self.twinned(), self._wrong_ends()
-        ours = self.a.tensors_before([right for right, _ in wrong], twinned - self._blank)
-        theirs = self.b.tensors_before([name for _, name in wrong], self._settled())
+        ours = self.a.tensors_before([right for right, _ in wrong], twinned - self.blank)
+        theirs = self.b.tensors_before([name for _, name in wrong], self.settled())
         most = MOST_SLOW_GUESSES if self.side.is_slow else MOST_GUESSES
         for right, name, value in islice(self._likelier_first(self._guesses(ours, theirs, twinned, wrong), ours), most):
             after, put = self.b.ops_after([name]), self.put | {name: value}
             tested = after if self.side.is_slow else after[:TESTED_OPS]
             results = self._rerun(tested, put)
             if (right, name) in wrong or self._mends(right, results):
-                gap, self.put, self.searched = self._gap(right, name, twinned), put, self.searched + 1
+                gap = self._gap(right, name, twinned, self.values, self.settled())
+                self.put, self.searched = put, self.searched + 1
                 log.info("%s is right again once it is given the result of %s", self.side.name, self.a.line_of(right))
                 self._replace(after, (results if tested == after else self._rerun(after, put)) | {name: value})
                 return gap
             log.debug("the result of %s mends nothing in the place of %r", self.a.line_of(right), name)
         return None
 
-    def close_repeats(self, gap: Gap) -> list[Gap]:
-        """Closes in one run the later gaps of the same ops, as each layer has them. Their `got` is not known."""
-        rights, names = _repeats(self.a, gap.right), _repeats(self.b, gap.wrong)
-        pairs = list(zip(rights, names, strict=False)) if len(rights) == len(names) > 1 else []
-        before, after = (self.put, dict(self._results), dict(self.twins)), self.b.ops_after(names)
-        if not pairs or not all(is_same_kind(self.a.values[right], self.values.get(name)) for right, name in pairs):
+    def close_repeats(self, known: Sequence[Gap]) -> list[list[Gap]]:
+        """Closes in one run the later gaps of the same ops as each of these, as each layer has them."""
+        repeats = [(_repeats(self.a, gap.right), _repeats(self.b, gap.wrong)) for gap in known]
+        pairs = [
+            [*zip(rights, names, strict=True)] if len(rights) == len(names) > 1 else [] for rights, names in repeats
+        ]
+        values, every = self.values, [pair for own in pairs for pair in own]
+        if not every or not all(is_same_kind(self.a.values[right], values.get(name)) for right, name in every):
             return []
-        put = {name: fitted(self.a.values[right], self.values[name]) for right, name in pairs}
+        put = {name: self.fitted(self.a.values[right], values[name]) for right, name in every}
+        before, after = (self.put, dict(self._results), dict(self.twins)), self.b.ops_after(put)
         self.put = self.put | put
         self._replace(after, self._rerun(after, self.put) | put)
-        twinned = self.twinned()
-        gaps = [self._gap(right, name, twinned) for right, name in pairs]
-        if all(self.lines_of(each) == self.lines_of(gap) for each in gaps):  # so no other fault is covered up
-            log.info("the same ops run %d more times, and are put right each time", len(gaps))
+        twinned, values, settled = self.twinned(), self.values, self.settled()
+        gaps = [[self._gap(right, name, twinned, values, settled) for right, name in own] for own in pairs]
+        is_alike = (
+            self.lines_of(each) == self.lines_of(gap) for gap, own in zip(known, gaps, strict=True) for each in own
+        )
+        if all(is_alike):  # so no other fault is covered up
+            log.info("the same ops run %d more times, and are put right each time", len(every))
             return gaps
         self.put, self._results, self.twins = before
         return []
+
+    def put_before(self, gap: Gap) -> dict[str, LazyValue]:
+        """What has to be put in again to run the ops of this gap, for a side that always runs from the inputs."""
+        return {name: value for name, value in self.put.items() if name != gap.wrong and self.side.has_own_code}
 
     def first_line(self, gap: Gap) -> CodeLine:
         """The line of the gap's first op that computes on the inputs."""
         varying = [k for k in gap.ops_a if not self.a.constant.issuperset(self.a.writes[k])]
         line = self.a.first_line(varying or gap.ops_a)
-        telling = [k for k in varying if not self._blank.issuperset(self.a.writes[k])]
+        telling = [k for k in varying if not self.blank.issuperset(self.a.writes[k])]
         return (
             self.a.first_line(own)
             if (own := [k for k in telling if self.a.line(k).position == line.position])
@@ -150,7 +167,7 @@ class GapSearch:
 
     def first_in_doubt(self) -> int | None:
         """The first op of side a that leads to a wrong output and has no twin."""
-        doubted = self.a.tensors_before([right for right, _ in self._wrong_ends()], self.twinned() - self._blank)
+        doubted = self.a.tensors_before([right for right, _ in self._wrong_ends()], self.twinned() - self.blank)
         return next((self.a.producer[name] for name in doubted if name not in self.a.constant), None)
 
     @property
@@ -171,7 +188,7 @@ class GapSearch:
         self.twins |= {name: self._twins_of(name, value) for name, value in results.items()}
 
     def _twins_of(self, name: str, value: Result) -> list[str]:
-        if not isinstance(value, TENSOR):
+        if not isinstance(value, TENSOR) or name in self._left_out[1]:
             return []
         value = fetch_tensor(value)
         equal = [right for right in self._alikes.of(value, self._alike)[:MOST_ALIKE] if self._is_twin(right, value)]
@@ -179,13 +196,13 @@ class GapSearch:
 
     def _of_the_same_line(self, name: str, equal: list[str]) -> list[str]:
         """Values can be equal by accident: where a halving is left out, the next one gives its result."""
-        own = self.b.line_of(name).position if name in self.b.producer else None
+        own = self.b.line_of(name).text if name in self.b.producer else None
         if not self.side.keeps_shapes or own not in self._lines_of_a:
             return equal
         kept: list[str] = []
         for right in sorted(equal, key=lambda each: self.a.producer.get(each, -1)):
             op = self.a.producer.get(right)
-            if op is None or self.a.line(op).position == own or not set(kept).isdisjoint(self.a.reads[op]):
+            if op is None or self.a.line(op).text == own or not set(kept).isdisjoint(self.a.reads[op]):
                 kept.append(right)
         return kept
 
@@ -193,14 +210,15 @@ class GapSearch:
         own = self.a.values[right]
         if not is_same_kind(own, value):
             return False
-        return compare("", own, value if self.side.keeps_shapes else fitted(value, own), self._twin_tolerance) is None
+        own = fetch_tensor(own)
+        return not compare("", own, value if self.side.keeps_shapes else self.fitted(value, own), self._twin_tolerance)
 
     def twinned(self) -> set[str]:
         return {right for twins in self.twins.values() for right in twins}
 
-    def _settled(self) -> set[str]:
+    def settled(self) -> set[str]:
         """A tensor of one value is the twin of any other of that value, which says nothing."""
-        return {name for name, twins in self.twins.items() if set(twins) - self._blank} | self.put.keys()
+        return {name for name, twins in self.twins.items() if set(twins) - self.blank} | self.put.keys()
 
     def _wrong_ends(self) -> list[tuple[str, str]]:
         return [end for end in self._ends if self._difference_at(end, self._results)]
@@ -230,12 +248,15 @@ class GapSearch:
     ) -> Iterator[Guess]:
         """The earliest results of side a first, but last those that also feed something right, as a mask does."""
         a, values = self.a, self.values
-        leading = set(a.all_ancestors({a.producer[name] for name in twinned - self._blank if name in a.producer}))
+        leading = set(a.all_ancestors({a.producer[name] for name in twinned - self.blank if name in a.producer}))
         last = {right for right, _ in ends}
         open_ones = [name for name in ours if name in last or (name not in a.constant and name not in twinned)]
         rights = sorted(open_ones, key=lambda name: a.producer[name] in leading)[:MOST_RESULTS]
         names = [name for name in theirs if name not in self.put and name not in self.b.constant]
-        has_lines = any(self.b.line_of(name).position in self._lines_of_a for name in names)
+        if self.side.has_own_code:  # it may share some layers with side a, and differ in those before them
+            yield from self._guesses_by_values(rights, names, ends)
+            return
+        has_lines = any(self.b.line_of(name).text in self._lines_of_a for name in names)
         for by_line in (True, False) if has_lines else (False,):
             for right in (right for right in rights if right in a.values):
                 own, value = a.line_of(right), a.values[right]
@@ -247,16 +268,37 @@ class GapSearch:
                 yield from ((right, name, value) for name in islice(others, MOST_OTHER_SIZE))
                 yield from ((right, name, value) for end, name in ends if end == right and not by_line)
 
+    def _guesses_by_values(
+        self, rights: Sequence[str], names: Sequence[str], ends: Sequence[tuple[str, str]]
+    ) -> Iterator[Guess]:
+        values = self.values
+        for right, value in ((right, self.a.values[right]) for right in rights if right in self.a.values):
+            yield from ((right, name, value) for end, name in ends if end == right)
+            for name in [name for name in names if is_same_kind(value, values.get(name))][:MOST_OWN_SAME_SIZE]:
+                yield right, name, arranged(value, values[name])
+            others = (name for name in names if self._may_be_misshapen(name, value) and self._is_same_op(right, name))
+            yield from ((right, name, value) for name in islice(others, 1))
+
+    def _is_same_op(self, right: str, name: str) -> bool:
+        return self.a.line_of(right).op == self.b.line_of(name).op
+
     def _likelier_first(self, guesses: Iterable[Guess], ours: Collection[str]) -> Iterator[Guess]:
         """A tensor that is nearly another result of side a stands for that one. By symmetry both guesses may hold."""
-        values, unlikely, settled = self.values, [], self._settled()
+        values, unlikely, settled = self.values, [], self.settled()
         for right, name, value in guesses:
-            alikes = [each for each in self._alikes.of(values.get(name), ALIKE) if each not in self._blank]
-            if right in alikes or (set(alikes).isdisjoint(ours) and not self._is_a_layer_late(name, settled)):
+            if self._is_likely(right, name, value, values.get(name), ours, settled):
                 yield right, name, value
             else:
                 unlikely.append((right, name, value))
         yield from unlikely
+
+    def _is_likely(
+        self, right: str, name: str, value: LazyValue, got: LazyValue, ours: Collection[str], settled: set[str]
+    ) -> bool:
+        if self.side.has_own_code:  # most of its inner tensors stand for none of side a
+            return self._is_same_op(right, name) or (is_same_kind(value, got) and resembles(value, got))
+        alikes = [each for each in self._alikes.of(got, ALIKE) if each not in self.blank]
+        return right in alikes or (set(alikes).isdisjoint(ours) and not self._is_a_layer_late(name, settled))
 
     def _is_a_layer_late(self, name: str, settled: set[str]) -> bool:
         """Where an op was left out, its result also fits in the next layer, before the same op that came after it."""
@@ -265,7 +307,7 @@ class GapSearch:
         return any(b.line(op).op == first for op in b.consumers.get(name, ()))
 
     def _is_at(self, name: str, line: CodeLine) -> bool:
-        return self.b.line_of(name).position == line.position
+        return self.b.line_of(name).text == line.text
 
     def _may_be_misshapen(self, name: str, right: LazyValue) -> bool:
         """It has no value, or has another size or dtype than it should."""
@@ -279,7 +321,7 @@ class GapSearch:
         return len(got.shape) == len(right.shape) and got.dtype == right.dtype
 
     def _mends(self, right: str, results: Results) -> bool:
-        later = {name for op in self.a.ops_after([right]) for name in self.a.writes[op]} - self._blank
+        later = {name for op in self.a.ops_after([right]) for name in self.a.writes[op]} - self.blank
         for name, value in results.items():
             for twin in set(self._twins_of(name, value)).difference(self.twins.get(name, ())):
                 # Through an op that changes nothing, a guess meets itself.
@@ -287,16 +329,18 @@ class GapSearch:
                     return True
         return False
 
-    def _gap(self, right: str, wrong: str, twinned: set[str]) -> Gap:
-        a, b, values = self.a, self.b, self.values
-        ops_a = sorted({a.producer[name] for name in a.tensors_before([right], twinned - self._blank)})
-        ops_b = sorted({b.producer[name] for name in b.tensors_before([wrong], self._settled())})
+    def _gap(self, right: str, wrong: str, twinned: set[str], values: Values, settled: set[str]) -> Gap:
+        a, b = self.a, self.b
+        ops_a = sorted({a.producer[name] for name in a.tensors_before([right], twinned - self.blank)})
+        ops_b = sorted({b.producer[name] for name in b.tensors_before([wrong], settled)})
         results = [self._results.get(name) for op in ops_b for name in b.writes[op]]
         got = next((each for each in results if isinstance(each, Failure)), values.get(wrong))
+        if self.side.has_own_code and not isinstance(got, Failure) and (right, wrong) not in self._ends:
+            got = arranged(got, a.values[right])
         read = {name for op in ops_a for name in a.reads[op]}
         inputs = dict.fromkeys(name for op in ops_b for name in b.reads[op])
         fed = {
-            twin: fitted(values[name], a.values[twin])
+            twin: self.fitted(values[name], a.values[twin])
             for name in sorted(inputs, key=lambda name: -b.producer.get(name, -1))  # the earliest prevails
             for twin in read.intersection(self.twins.get(name, ()))
         }

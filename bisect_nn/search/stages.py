@@ -5,15 +5,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from bisect_nn.core.bisection import halve, minimise
-from bisect_nn.core.results import CodeLine, Effect, Failure, Finding, Mismatch, StageName
+from bisect_nn.core.results import CodeLine, Effect, Failure, Finding, Mismatch, Noise, StageName
 from bisect_nn.core.sample import Dim, Sample
-from bisect_nn.core.side import Excerpt, Side
+from bisect_nn.core.side import Excerpt, Outputs, Side, mismatch_of
 from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.core.watch import Bound, Reading
-from bisect_nn.search.own_rounding import OwnRounding
 from bisect_nn.search.pairing import Gap, GapSearch
 
 if TYPE_CHECKING:
@@ -74,6 +73,7 @@ class Culprit:
     is_last: bool = False  # no gap behind it can be trusted
     is_a_tie: bool = False
     lines: tuple[tuple[str, str], ...] = ()  # files and code that mend it once they are run side a's way
+    via: "Route | None" = field(default=None, repr=False)  # that found it, where that is one leg of a longer route
     folder: Path | None = None  # of a repro that is finished already
     then: "Route | None" = field(default=None, repr=False)  # on which the search has to begin again
 
@@ -108,7 +108,8 @@ class Culprit:
         return self.finding.pytorch
 
     def is_like(self, other: "Culprit") -> bool:
-        return (self.finding.title, self.line.position) == (other.finding.title, other.line.position)
+        a, b = ((x.finding.title, x.line.position, (x.finding.pytorch_b or x.line).position) for x in (self, other))
+        return a == b
 
     def saying(self, **changes: Any) -> "Culprit":
         """A copy with these fields of the finding changed."""
@@ -116,6 +117,14 @@ class Culprit:
 
     def proven(self, proof: str) -> "Culprit":
         return self.saying(effect=Effect(True, proof))
+
+
+class RoundingJudge(Protocol):
+    def mismatch(self, expected: Outputs, got: Outputs) -> Mismatch | None:
+        """How the outputs differ by more than rounding."""
+
+    def noise(self, expected: Outputs, got: Outputs, names: tuple[str, str]) -> Noise:
+        """Describes outputs that have no such mismatch. `names` are the sides'."""
 
 
 class Route:
@@ -127,6 +136,8 @@ class Route:
     noun = "side b"  # what sentences call the far end
     # Side b is a module too. The samples are then calls in turn on one instance, and both sides draw the same numbers.
     is_a_module = False
+    runs_excerpts = True  # side b can be made of any part of side a
+    is_bound_to_a_scale = False  # side b is not meant for inputs that are much larger or smaller than the user's
 
     def __init__(self, a: Side) -> None:
         self.a = a
@@ -142,7 +153,7 @@ class Route:
 
     @property
     def paired_stage(self) -> Stage:
-        return self.stages[-2 if self.stages[-1].search else -1]
+        return self.stages[-2:][0] if self.stages[-1].search else self.stages[-1]
 
     def first_at_fault(
         self, a: Side, shows: Callable[[Side], bool], is_right: Callable[[Side], bool] = lambda _: False
@@ -157,9 +168,17 @@ class Route:
             log.info("the stage %s does not show the error", stage.name)
         return None
 
-    def rounding_on(self, sample: Sample, tolerance: Tolerance) -> OwnRounding | None:
-        """For a side b that shows no inner tensors, and so is judged by its outputs alone."""
+    def rounding_on(self, sample: Sample, tolerance: Tolerance) -> RoundingJudge | None:
+        """For a side b whose inner tensors cannot be paired with side a's."""
         return None
+
+    def differs(self, expected: Outputs, got: Outputs) -> bool:
+        """Whether outputs are further apart than the two sides are as a rule."""
+        return mismatch_of(expected, got, Tolerance()) is not None
+
+    def is_meant_for(self, sample: Sample) -> bool:
+        """Whether side b is meant for a sample that was made up, and that side a takes."""
+        return True
 
     def look_behind(self, search: "RouteSearch", sample: Sample) -> bool:
         """Compares what lies behind outputs that hide an error. False leaves that to the pairing of tensors."""
@@ -207,6 +226,10 @@ class Route:
 
     def explain_gap(self, gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None:
         """Finds a cause of this gap that comes before all stages."""
+        return None
+
+    def explain_open_end(self, search: GapSearch, symptom: Mismatch) -> Culprit | None:
+        """Finds a cause where outputs are left that differ, and no gap before them can be closed."""
         return None
 
     def explain_last(self, gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit | None:

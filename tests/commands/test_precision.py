@@ -485,9 +485,11 @@ def test_an_output_that_could_show_no_error_is_pointed_out(precision):
 
 
 def test_ctrl_c_keeps_the_best_model_so_far(tmp_path):
+    signals = [signal.SIGINT]
+
     def interrupt(progress):
-        if progress.stage == "drop nodes":
-            os.kill(os.getpid(), signal.SIGINT)
+        if progress.stage == "drop nodes" and signals:  # once, since each compile reports the stage again
+            os.kill(os.getpid(), signals.pop())
 
     with pytest.raises(KeyboardInterrupt):
         model = network("overflow", {1})

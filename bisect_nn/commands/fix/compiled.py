@@ -8,13 +8,13 @@ from importlib.resources import files
 from itertools import product
 from pathlib import Path
 
-from bisect_nn.commands.fix.results import Change, Cost, Fix, Part, Proof
+from bisect_nn.commands.fix.results import Change, Cost, Fix
+from bisect_nn.commands.fix.scripts import fixed_by_script, nothing_to_fix
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.scope import raise_if_stopped
 from bisect_nn.pytorch.compiled import Source
 from bisect_nn.pytorch.method import searched
 from bisect_nn.pytorch.request import Request
-from bisect_nn.pytorch.routes.capturing import module_of
 from bisect_nn.pytorch.routes.compile import Compile
 from bisect_nn.report.files import write_text
 from bisect_nn.report.repro import script_from
@@ -22,16 +22,14 @@ from bisect_nn.search.method import RouteSearch
 from bisect_nn.search.stages import Culprit
 from bisect_nn.search.verdict import exit_code_of
 
-SCRIPT, MOST_ROUNDS = "fixed/apply.py", 4
+MOST_ROUNDS = 4
 
 
 def fix_compiled(route: Compile, first: RouteSearch, request: Request, seconds_before: float | None) -> Fix:
     """Raises Stuck when no script passes all that `agree` covers."""
     culprits, obstacle = list(first.found.culprits), ""
     if not culprits:
-        if exit_code_of(first.found.verdict, first.tolerance):
-            raise Stuck(first.found.doubt.reason if first.found.doubt else "Rounding exceeds your tolerance.")
-        return Fix("not_needed")
+        return nothing_to_fix(first)
     for turn in range(1, MOST_ROUNDS):
         for source, changes in dict(_scripts(route, culprits, len(first.found.culprits))).items():
             write_text(path := Path(tempfile.mkdtemp(dir=route.run.runner.scratch), "apply.py"), source)
@@ -39,9 +37,7 @@ def fix_compiled(route: Compile, first: RouteSearch, request: Request, seconds_b
             proof = searched(fixed, request, first.seed + turn, locates=False)
             raise_if_stopped()
             if not exit_code_of(proof.found.verdict, proof.tolerance):
-                (route.run.staging / SCRIPT).parent.mkdir()
-                write_text(route.run.staging / SCRIPT, source)
-                return _described(fixed, proof, changes, seconds_before)
+                return fixed_by_script(fixed, proof, source, changes, seconds_before)
             obstacle = proof.found.doubt.reason if proof.found.doubt else "the result still differs from eager mode"
         # Other sizes and values may show faults that the first search did not come to.
         kept = tuple(line for each in culprits for line in each.lines)
@@ -99,13 +95,3 @@ def _without(switches: Sequence[str], options: dict[str, object]) -> dict[str, o
     return {key: ast.literal_eval(value) for key, _, value in settings} | (
         {"disabled_passes": disabled} if names else {}
     )
-
-
-def _described(fixed: Compile, proof: RouteSearch, changes: list[Change], seconds_before: float | None) -> Fix:
-    found, example = proof.found, fixed.a.example
-    sizes = tuple(each.dims for each in found.tried if isinstance(each.dims, dict))
-    names = tuple(dict.fromkeys(name for dims in sizes for name in dims))
-    seconds = {"a": fixed.a.seconds(example), "b": module_of(fixed.b).seconds(example)}
-    new = found.compared - found.given
-    shown = Proof("pytorch", found.given, new, names, found.error, seconds, {"b": seconds_before}, sizes)  # type: ignore[arg-type]
-    return Fix("fixed", (Part(SCRIPT, "b", 0),), tuple(changes), proof=shown, notes=tuple(found.notes))

@@ -9,10 +9,12 @@ from typing import Any
 
 from bisect_nn.commands.fix import output
 from bisect_nn.commands.fix.compiled import fix_compiled
+from bisect_nn.commands.fix.fewer_bits import fix_fewer_bits
 from bisect_nn.commands.fix.results import EXIT_CODES, Change, Cost, Fix, FixReport, Part, Proof
 from bisect_nn.core.errors import Stopped, Stuck, UsageError
 from bisect_nn.core.results import Report
 from bisect_nn.core.scope import raise_if_stopped
+from bisect_nn.core.settings import PYTORCH_SIDE
 from bisect_nn.core.side import mismatch_of
 from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.graph import walk, weights
@@ -21,12 +23,15 @@ from bisect_nn.onnx_search.session import Session
 from bisect_nn.pytorch.host import exporting
 from bisect_nn.pytorch.messages import FOR_EXCERPTS
 from bisect_nn.pytorch.method import opened, report_of, searched
-from bisect_nn.pytorch.request import Request
+from bisect_nn.pytorch.request import Request, is_pytorch_side
 from bisect_nn.pytorch.routes.capturing import module_of
+from bisect_nn.pytorch.routes.combined import Combined
 from bisect_nn.pytorch.routes.compile import Compile
+from bisect_nn.pytorch.routes.fewer_bits import FewerBits
 from bisect_nn.pytorch.routes.onnx_export import OnnxExport, unoptimising
 from bisect_nn.pytorch.routes.onnx_file import OnnxFile
 from bisect_nn.pytorch.routes.onnx_runtime import session_on, without_annotations
+from bisect_nn.pytorch.routes.port import Port
 from bisect_nn.pytorch.routes.table import parse_side
 from bisect_nn.pytorch.sides import ModuleSide
 from bisect_nn.report.bisect_page import write_page
@@ -44,11 +49,19 @@ Options = dict[str, Any]
 def fix_module(run: Run, request: Request, fix_file: Callable[[Session], FixReport]) -> FixReport:
     """`fix_file` is for a right file that side b runs wrongly."""
     side = parse_side(run.settings.b)
-    if not (OnnxExport.takes(side) or Compile.takes(side)):
+    if side.name == PYTORCH_SIDE:
+        kinds = [kind for kind in (Compile, FewerBits, Port) if kind.takes(side)]
+        if kinds == [Port]:
+            raise UsageError("fix cannot edit a second module's code. Run the search alone, which names the lines.")
+        if len(kinds) != 1 or is_pytorch_side(run.settings.a):
+            raise UsageError(
+                "fix mends one thing at a time: give --b either compile=, or dtype= or autocast=, and no --a."
+            )
+    elif not OnnxExport.takes(side):
         raise UsageError(f"fix writes an ONNX file, and {side.public} takes none. Leave out frontend=torch.")
     with opened(run, request) as route:
         search, seconds = searched(route, request), None
-        if isinstance(route, Compile) and search.found.culprits:
+        if route.is_a_module and search.found.culprits:
             with suppress(Stopped, Stuck):  # now, while its compile is at hand
                 seconds = module_of(route.b).seconds(route.a.example)
         found = report_of(route, search, request)
@@ -56,9 +69,12 @@ def fix_module(run: Run, request: Request, fix_file: Callable[[Session], FixRepo
         try:
             if isinstance(route, OnnxExport):
                 made = _Repair(request, first := _Attempt(route, search), first, fix_file).carry_out()
-            else:
-                assert isinstance(route, Compile)
+            elif isinstance(route, Compile):
                 made = fix_compiled(route, search, request, seconds)
+            else:  # a module that has 16 bits itself is two legs from side b
+                leg = route.legs[-1][1] if isinstance(route, Combined) else route
+                assert isinstance(leg, FewerBits)
+                made = fix_fewer_bits(leg, search, request, seconds)
         except (Stopped, Stuck) as reason:
             made = Fix("failed", uncured=(str(reason),)) if found.findings else Fix("unresolved")
     report = FixReport(**{each.name: getattr(found, each.name) for each in fields(Report)}, fix=made)

@@ -150,7 +150,8 @@ def headline(report: FixReport) -> str:
     if fix.accept_with:
         return f"Not fixed for every size: the result {claim} at the given sizes only{doubt}"
     if fix.status == "fixed" and report.backends["b"].name == PYTORCH_SIDE:
-        return "Fixed: with apply.py the module gives what it gives in eager mode"
+        like = "in float32, but for rounding" if "precision" in report.stages else "in eager mode"
+        return f"Fixed: with apply.py the module gives what it gives {like}"
     return {
         "not_needed": "No fix is needed",
         "fixed": f"Fixed: one model that {matches if report.stages else claim + doubt}",

@@ -10,6 +10,7 @@ from pathlib import Path
 from bisect_nn.commands.repro_folder import ReproFolder
 from bisect_nn.commands.triage.results import TRIAGE_VERSION, Bug, Hit, ModelRow, Triage
 from bisect_nn.core.errors import UsageError
+from bisect_nn.pytorch.request import is_pytorch
 from bisect_nn.report.files import read_stored
 from bisect_nn.search.fingerprint import FINGERPRINT_VERSION, family_of
 
@@ -41,7 +42,13 @@ def _migrated(stored: Triage) -> Triage:
     """Older fingerprints cannot be computed again, so each model that hit such a bug is matched with it once."""
     if stored.fingerprint_version >= FINGERPRINT_VERSION:
         return stored
-    return replace(stored, bugs=tuple(replace(bug, unmatched=bug.models) for bug in stored.bugs))
+    is_first = stored.fingerprint_version < 2  # version 3 changed only those of faults in a module's own code
+    bugs = (replace(bug, unmatched=bug.models) if is_first or _is_in_the_code(bug) else bug for bug in stored.bugs)
+    return replace(stored, bugs=tuple(bugs))
+
+
+def _is_in_the_code(bug: Bug) -> bool:
+    return not bug.repro and all(map(is_pytorch, bug.models))
 
 
 def copy_repro(source: Path, target: Path) -> None:
@@ -110,6 +117,8 @@ def _successors(old: Bug, names: Collection[str], rows: Sequence[ModelRow], out:
         for hit in (hit for hit in row.findings if hit.final):
             if family_of(hit.fingerprint) in families:
                 found.add(hit.fingerprint)
+            elif _is_in_the_code(old):
+                found |= set() if hit.repro or hits_of(names, [row]) else {hit.fingerprint}
             elif old.kind == "error" and not hits_of(names, [row]):
                 with suppress(UsageError):  # its repro may have been cut so that it is a sibling, in the same words
                     then, now = ReproFolder.open(Path(old.repro)), ReproFolder.open(out / hit.repro)

@@ -114,7 +114,8 @@ class _Night:
             from bisect_nn.pytorch.routes.table import parse_side
 
             b = parse_side(self.settings.b)  # each function has its own interpreter, so there is no one version
-            self.backends = {"a": BackendInfo(b.name, b.name, ""), "b": BackendInfo(b.name, b.public, "")}
+            a = parse_side(self.settings.a if is_pytorch_side(self.settings.a) else b.name)
+            self.backends = {"a": BackendInfo(a.name, a.public, ""), "b": BackendInfo(b.name, b.public, "")}
             return
         specs = {side: parse_spec(getattr(self.settings, side)) for side in SIDES}
         self.backends = {side: BackendInfo(spec.name, spec.public, "unknown") for side, spec in specs.items()}

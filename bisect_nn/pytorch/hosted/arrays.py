@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from torch.utils import _pytree as pytree
 
-_BFLOAT16 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+with suppress(ModuleNotFoundError):  # it teaches NumPy bfloat16, and comes with onnx
+    import ml_dtypes  # noqa: F401
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
@@ -18,11 +19,11 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense().resolve_conj().resolve_neg()
     if tensor.is_complex():
         return torch.view_as_real(tensor).numpy()
-    return tensor.view(torch.int16).numpy().view(_BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    return tensor.view(torch.int16).numpy().view("bfloat16") if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype == _BFLOAT16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

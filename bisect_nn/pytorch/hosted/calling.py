@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from bisect_nn.pytorch.hosted import casting
 from bisect_nn.pytorch.hosted.arrays import tensors_of
-from bisect_nn.pytorch.hosted.eager import as_exporters_see_it
+from bisect_nn.pytorch.hosted.eager import fast_path, with_plain_cond
 from bisect_nn.pytorch.hosted.example import Example
 from bisect_nn.pytorch.hosted.loaded import Loaded
+from bisect_nn.pytorch.hosted.picks import PastTheWindow, Picks
 from bisect_nn.pytorch.hosted.state import everything_in
-from bisect_nn.pytorch.messages import Feeds, Subject
+from bisect_nn.pytorch.messages import Bits, Feeds, Picking, Subject
 from bisect_nn.workers.child import named
 
 
@@ -21,6 +23,8 @@ class LastCall:
     module: torch.nn.Module
     inputs: list[torch.Tensor]
     make: Callable[[], dict[str, torch.Tensor]]
+    is_in_window: Callable[[], bool]  # of passes, if the subject has one
+    results: list[Any]  # as the module has returned them, once the call is made
 
 
 @contextlib.contextmanager
@@ -29,23 +33,34 @@ def ready(loaded: Loaded, subject: Subject, feeds: Feeds, in_float64: bool = Fal
     with contextlib.ExitStack() as stack:
         example = stack.enter_context(loaded.using(subject))
         stack.enter_context(torch.set_grad_enabled(subject.sees == "gradients"))
+        stack.enter_context(fast_path(subject.has_fast_path))
         if subject.sees == "outputs":
-            stack.enter_context(as_exporters_see_it(subject.has_fast_path))
-        if in_float64:
-            example.module.double()
+            stack.enter_context(with_plain_cond())
+        bits = Bits("float64") if in_float64 else Bits() if subject.snippet else subject.bits
         called = stack.enter_context(named(subject.variant.runner)(subject.variant, loaded, subject, example, feeds))
+        called = casting.applied(bits, example, called)
         for k, values in enumerate((*feeds.earlier, feeds.values)):
-            inputs = [x.double() if in_float64 and x.is_floating_point() else x for x in example.tensors_from(values)]
+            inputs = casting.inputs_in(bits, example.tensors_from(values))
             if k < len(feeds.earlier):
                 args, kwargs = example.holding(_differentiable(inputs) if subject.sees == "gradients" else inputs)
                 with torch.random.fork_rng(devices=example.devices):
                     called(*args, **kwargs)
+        picks, results = Picks(subject.picking or Picking(), loaded.names), list[Any]()
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with picks if subject.picking else contextlib.nullcontext():
+                results[:] = [called(*args, **kwargs)]
+            return results[0]
 
         def make() -> dict[str, torch.Tensor]:
-            seen = _seen(subject, example, called, dict(zip(feeds.values, inputs, strict=True)))
-            return {name: each for name, each in seen.items() if not subject.wanted or name in subject.wanted}
+            seen = {}
+            with contextlib.suppress(PastTheWindow):
+                seen = _paired(subject, _seen(subject, example, call, dict(zip(feeds.values, inputs, strict=True))))
+            seen = picks.seen if picks.has_window else seen | picks.seen
+            seen = {name: each for name, each in seen.items() if not subject.wanted or name in subject.wanted}
+            return {name: x.float() if subject.as_float32 and x.is_floating_point() else x for name, x in seen.items()}
 
-        yield LastCall(example.module, inputs, make)
+        yield LastCall(example.module, inputs, make, picks.is_in_window, results)
 
 
 def _seen(subject: Subject, example: Example, called: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -53,6 +68,7 @@ def _seen(subject: Subject, example: Example, called: Any, inputs: dict[str, tor
     args, kwargs = example.holding(given)
     result = called(*args, **kwargs)
     outputs = list(tensors_of(result) if subject.sees == "outputs" else everything_in(result))
+    outputs = outputs if subject.outputs is None else [outputs[k] for k in subject.outputs]
     seen = {f"output {k}": each for k, each in enumerate(outputs)}
     if subject.sees == "outputs":
         return seen
@@ -63,6 +79,13 @@ def _seen(subject: Subject, example: Example, called: Any, inputs: dict[str, tor
     weights = dict(example.module.named_parameters())
     seen |= {f"the weight {name}": each for name, each in weights.items() if id(each) not in example.unwritten_weights}
     return seen | (_gradients(outputs, inputs | weights) if subject.sees == "gradients" else {})
+
+
+def _paired(subject: Subject, seen: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if subject.state is None or subject.snippet:
+        return seen
+    outputs = {name: each for name, each in seen.items() if name.startswith("output ")}
+    return outputs | {shown: seen[own] for own, shown in subject.state.items() if own in seen}
 
 
 def _differentiable(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

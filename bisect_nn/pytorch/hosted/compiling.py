@@ -3,12 +3,11 @@
 import copy
 import logging
 import re
-import runpy
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 from unittest.mock import patch
@@ -24,6 +23,7 @@ from bisect_nn.core.store import tensors_in
 from bisect_nn.pytorch.compiled import Activity, Compiled, Plan, Step
 from bisect_nn.pytorch.hosted.arrays import tensors_of
 from bisect_nn.pytorch.hosted.calling import ready
+from bisect_nn.pytorch.hosted.casting import apply_of
 from bisect_nn.pytorch.hosted.example import Example
 from bisect_nn.pytorch.hosted.inductor import switched_off, without_caches
 from bisect_nn.pytorch.hosted.lines import line_among, line_in_graph
@@ -170,7 +170,10 @@ def running(how: Compiled, loaded: Loaded, subject: Subject, example: Example, f
     """Goes on with the last instance if its calls so far and these begin with the same shapes."""
     is_users = subject.snippet is None
     calls = [str([tensors_in(each)[0].shape for each in values.values()]) for values in (*feeds.earlier, feeds.values)]
-    key, session = repr((replace(how, plan=Plan()), subject.sees, subject.in_eval)), loaded.compiled.pop(is_users, None)
+    key, session = (
+        repr((replace(how, plan=Plan()), subject.sees, subject.in_eval, subject.bits)),
+        loaded.compiled.pop(is_users, None),
+    )
     shared = min(len(calls), len(session.history)) if session else 0
     if not (is_users and session and session.key == key and session.history[:shared] == calls[:shared]):
         if is_users:
@@ -198,14 +201,9 @@ def running(how: Compiled, loaded: Loaded, subject: Subject, example: Example, f
     loaded.compiled[is_users] = session
 
 
-@cache
-def _script(path: str) -> dict[str, Any]:
-    return runpy.run_path(path)
-
-
 def _called(how: Compiled, example: Example) -> Callable[..., Any]:
     if how.script:
-        return _script(how.script)["apply"](example.called)
+        return apply_of(how.script)(example.called)
     if not how.arguments:
         return example.called
     try:

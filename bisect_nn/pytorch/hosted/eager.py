@@ -12,15 +12,19 @@ WITH_A_FAST_PATH = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLaye
 
 
 @contextmanager
-def as_exporters_see_it(has_fast_path: bool) -> Iterator[None]:
-    """No export takes the Transformer's fast path. `torch.cond` would compile its arms, and so hide them."""
+def fast_path(is_allowed: bool) -> Iterator[None]:
+    """The Transformer's fast path is one op for a whole layer, and no export takes it."""
     is_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(is_enabled and has_fast_path)
+    torch.backends.mha.set_fastpath_enabled(is_enabled and is_allowed)
     try:
-        with patch.object(torch, "cond", _plain_cond):
-            yield
+        yield
     finally:
         torch.backends.mha.set_fastpath_enabled(is_enabled)
+
+
+def with_plain_cond() -> AbstractContextManager[object]:
+    """`torch.cond` would compile its arms, and so hide them."""
+    return patch.object(torch, "cond", _plain_cond)
 
 
 def _plain_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:

@@ -33,6 +33,7 @@ from bisect_nn.pytorch.messages import Argument, OpenAxis
 _RETURN = "It must return (module, args), or (module, args, options) with options for torch.onnx.export."
 # These say where files go and what is printed, and change nothing in the model.
 _SIDE_EFFECTS = ("f", "verbose", "report", "verify", "profile", "dump_exported_program", "artifacts_dir")
+_files: dict[Path, ModuleType] = {}
 
 
 class Function(torch.nn.Module):
@@ -73,7 +74,7 @@ class Example:
     called: Any  # what the user calls: the module, a compiled one around it, or a function
 
     @classmethod
-    def of(cls, model: Any, given: Any, options: Any = None) -> "Example":
+    def of(cls, model: Any, given: Any, options: Any = None, needs_tensors: bool = True) -> "Example":
         """Checks what the user gave. `given` is a tuple, one tensor, or a dict of keyword arguments."""
         called = model.module() if isinstance(model, torch.export.ExportedProgram) else model
         if not callable(called) or isinstance(called, type) or not isinstance(options or {}, Mapping):
@@ -95,7 +96,7 @@ class Example:
         ):  # as torch.onnx.export reads it
             args, kwargs = args[:-1], args[-1]
         example = cls(module, args, kwargs, options, (module if callable(model) else model, given), called)
-        if not example.tensors:
+        if needs_tensors and not example.tensors:
             raise UsageError("The example holds no tensor. Give the module's arguments as PyTorch tensors.")
         return example
 
@@ -242,7 +243,7 @@ def _axes(declared: Any) -> Iterator[OpenAxis]:
         yield OpenAxis(position, name, int(least or 0), most if isinstance(most, int) else None)
 
 
-def load(file: Path, function: str) -> Example:
+def load(file: Path, function: str, needs_example: bool = True) -> Example:
     """Imports the file, as a part of its package if it has one. It finds its neighbours and the current folder."""
     for seed in random.seed, np.random.seed, torch.manual_seed:  # so random weights are the same in every process
         seed(0)
@@ -252,8 +253,14 @@ def load(file: Path, function: str) -> Example:
     sys.path += [str(file.absolute().parent), os.getcwd()]
     sys.argv, sys.dont_write_bytecode = [str(file)], True
     with users_errors(f"{file} raised an error"):
-        module = _imported(file.absolute(), ".".join(folder.name for folder in reversed(packages)))
+        _files[file] = _imported(file.absolute(), ".".join(folder.name for folder in reversed(packages)))
     sys.dont_write_bytecode = False
+    return built_by(file, function, needs_example)
+
+
+def built_by(file: Path, function: str, needs_example: bool = True) -> Example:
+    """Calls a function of a file that is loaded."""
+    module = _files[file]
     if not callable(build := getattr(module, function, None)):
         own = [
             key
@@ -263,9 +270,10 @@ def load(file: Path, function: str) -> Example:
         raise UsageError(f"{file} has no function {function!r}. Its functions are {listing(own)}.")
     with users_errors(f"{file}:{function} raised an error"):
         built = build()
+    built = (built, ()) if callable(built) and not needs_example else built
     if not isinstance(built, tuple | list) or len(built) not in (2, 3):
         raise UsageError(f"{file}:{function} returned {type(built).__name__}. {_RETURN}")
-    return Example.of(*built)
+    return Example.of(built[0], built[1], next(iter(built[2:]), None), needs_example)
 
 
 def _imported(file: Path, package: str) -> ModuleType:

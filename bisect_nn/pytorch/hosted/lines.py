@@ -3,6 +3,7 @@
 import linecache
 import os
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Mapping
@@ -20,7 +21,10 @@ from bisect_nn.core.results import CodeLine, Failure
 
 _OURS = os.path.dirname(bisect_nn.__file__) + os.sep
 # These call the module. What lies above them is the program that called bisect-nn.
-_CALLERS = tuple(os.path.join(os.path.dirname(__file__), name) for name in ("calling.py", "running.py", "exporting.py"))
+_CALLERS = tuple(
+    os.path.join(os.path.dirname(__file__), name)
+    for name in ("calling.py", "running.py", "exporting.py", "surveying.py")
+)
 _LIBRARIES = re.compile(r"[/\\](torch|onnxscript|onnx_ir|sympy|numpy)[/\\]|^<")
 _STANDARD = sysconfig.get_path("stdlib")
 # While a graph runs, no frame of the user's does. This is then the line of its node.
@@ -50,12 +54,34 @@ def line_of_stack(frame: FrameType | None, op: str | None, names: Mapping[int, s
     if line := line_in_graph.get():
         return replace(line, op=op)
     stack = []
-    while frame is not None and frame.f_code.co_filename.startswith(_OURS):
-        frame = frame.f_back
     while frame is not None and not frame.f_code.co_filename.endswith(_CALLERS):
         stack.append((frame, frame.f_lineno))
         frame = frame.f_back
     return _line_of_frames(stack, op, names)
+
+
+class Lines:
+    """Gives each op of a run its line. An op of the backward pass gets the forward line that it belongs to."""
+
+    def __init__(self, names: Mapping[int, str]) -> None:
+        self._names, self._forward = names, dict[int, CodeLine]()  # under the numbers of autograd's nodes
+
+    def of(self, op: str) -> CodeLine:
+        if (node := torch._C._current_autograd_node()) and (line := self._forward.get(node._sequence_nr())):
+            return replace(line, op=op)
+        line = line_of_stack(sys._getframe(), op, self._names)
+        self._forward.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
+        return line
+
+    def method(self) -> str:
+        """The name of the innermost method of a module that is running. PyTorch's own wrappers do not count."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            code = frame.f_code
+            if code.co_varnames[:1] == ("self",) and id(owner := frame.f_locals.get("self")) in self._names:
+                return code.co_name if hasattr(owner, code.co_name) and "call_" not in code.co_name else "forward"
+            frame = frame.f_back
+        return "forward"
 
 
 def users_frame(frame: FrameType | None) -> FrameType | None:

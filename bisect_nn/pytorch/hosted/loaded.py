@@ -32,7 +32,7 @@ class Loaded:
         self.compiles = 0
         self.observer: Any = None  # is told of each of its graphs that runs, with the number of its first step
         self.objects: list[Any] = []  # which recorded statements name
-        self.stored_weights: dict[int, tuple[torch.Tensor, store.LazyValue]] = {}  # each is written once
+        self.stored_weights: dict[object, store.LazyValue] = {}
         self._kept: dict[tuple[str, bool], tuple[str, Any]] = {}
 
     def move_weights_to_a_file(self) -> None:

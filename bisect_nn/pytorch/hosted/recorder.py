@@ -2,10 +2,8 @@
 
 import math
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,10 +11,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bisect_nn.core.results import CodeLine
 from bisect_nn.core.trace import Op, Trace
 from bisect_nn.pytorch.hosted.arrays import tensors_of
-from bisect_nn.pytorch.hosted.lines import line_of_stack
+from bisect_nn.pytorch.hosted.lines import Lines
 from bisect_nn.search.rounding import SWAY
 
 # Where a tensor lives is no part of what an operator computes.
@@ -25,7 +22,7 @@ _AS_WRITTEN = {"aten.is_nonzero.default": "if {}: pass"}
 # PyTorch does not say which of several equal values these take.
 _BREAKS_TIES = re.compile(r".*aten\.(topk|kthvalue|median|mode|sort|argsort)\.(?!.*stable=True)")
 # These only move or pick values, and so round nothing.
-_EXACT = re.compile(
+ONLY_MOVES = re.compile(
     r"aten\._?(clone|copy|contiguous|cat|stack|where|relu|clamp|abs|neg|embedding|gather|index|masked_fill|flip|roll|"
     r"repeat|pad|constant_pad|tri[ul]|a?max|a?min|max_pool|topk|sort|full|reshape|flatten|to|type_as)"
     r"(_nd|_copy|_select|_put|_like|imum|\dd|_)*\."
@@ -48,18 +45,20 @@ class Recorder(TorchDispatchMode):
         keep: Callable[[str, torch.Tensor], None] | None,
         objects: list[Any],
         alter: Alter | None = None,
+        is_on: Callable[[], bool] = lambda: True,
     ) -> None:
         """`keep` is given each tensor under its name, before anything can write into it."""
         super().__init__()
         self._keep, self._objects, self._alter = keep, objects, alter
-        self._modules = {id(each): name for name, each in module.named_modules()}
+        self._lines, self._is_on = Lines({id(each): name for name, each in module.named_modules()}), is_on
         self._state = {id(each): name for name, each in (*module.named_parameters(), *module.named_buffers())}
         self._ops: list[Op] = []
         self._weights: dict[str, str] = {}
+        self.other_weights: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = {}  # each makes what is read instead
         self._count = 0
         self._names = WeakIdKeyDictionary()  # a tensor's name, and the last write into its memory at that time
         self._last_write: dict[int, Op] = {}
-        self._forward_lines: dict[int, CodeLine] = {}  # under the numbers of autograd's nodes
+        self._unrecorded = WeakIdKeyDictionary()  # the results of ops that ran before it was on
 
     def record(self, inputs: Sequence[torch.Tensor], run: Callable[[], Any]) -> Trace:
         names = tuple(self._name(tensor, "x") for tensor in inputs)
@@ -74,18 +73,13 @@ class Recorder(TorchDispatchMode):
         with nullcontext() if torch.is_grad_enabled() else torch._C._AutoDispatchBelowAutograd(), self:
             yield
 
-    def _line_of(self, op: str) -> CodeLine:
-        """An op of the backward pass gets the forward line that it belongs to."""
-        if (node := torch._C._current_autograd_node()) and (line := self._forward_lines.get(node._sequence_nr())):
-            return replace(line, op=op)
-        line = line_of_stack(sys._getframe(), op, self._modules)
-        self._forward_lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
-        return line
-
     def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in (torch.ops.aten.lift_fresh.default, torch.ops.aten.detach_.default):
             return function(*args, **kwargs)
+        if not self._is_on():
+            self._unrecorded.update(dict.fromkeys(tensors_of(result := function(*args, **kwargs))))
+            return result
         read = list(tensors_of((args, kwargs)))
         reads = tuple(dict.fromkeys(map(self._read, read)))
         shown = [
@@ -96,6 +90,8 @@ class Recorder(TorchDispatchMode):
         changes = tuple(map(self._read, changed))
         may_draw = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
         state = torch.get_rng_state() if may_draw else None
+        if self.other_weights and not self.other_weights.keys().isdisjoint(reads):
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self._or_other_weight, (args, kwargs))
         result = function(*args, **kwargs)
         made = list(tensors_of(result))
         if not changed and any(result is tensor for tensor in read):
@@ -116,7 +112,7 @@ class Recorder(TorchDispatchMode):
         operation = Op(
             reads,
             writes,
-            self._line_of(op),
+            self._lines.of(op),
             f"{', '.join(targets)}{comma} = {call}" if made else call,
             is_random=state is not None and not torch.equal(state, torch.get_rng_state()),
             breaks_ties=bool(_BREAKS_TIES.match(call)),
@@ -129,6 +125,10 @@ class Recorder(TorchDispatchMode):
             self._names[tensor] = name, self._last_write.get(memory_of(tensor))
         return result
 
+    def _or_other_weight(self, tensor: torch.Tensor) -> torch.Tensor:
+        other = self.other_weights.get(self._read(tensor))
+        return other(tensor) if other else tensor
+
     def _name(self, tensor: torch.Tensor, prefix: str) -> str:
         name, self._count = f"{prefix}{self._count}", self._count + 1
         self._names[tensor] = name, self._last_write.get(memory_of(tensor))
@@ -137,7 +137,9 @@ class Recorder(TorchDispatchMode):
         return name
 
     def _read(self, tensor: torch.Tensor) -> str:
-        if tensor not in self._names:
+        if tensor not in self._names and tensor in self._unrecorded and id(tensor) not in self._state:
+            self._name(tensor, "x")
+        elif tensor not in self._names:
             self._weights[self._name(tensor, "w")] = self._state.get(id(tensor), "")
         name, seen = self._names[tensor]
         write = self._last_write.get(memory_of(tensor))
@@ -183,7 +185,7 @@ def rounding_differently(seed: int) -> Alter:
 
     def alter(_name: str, tensor: torch.Tensor, op: str) -> torch.Tensor:
         size = SWAY.get(str(tensor.dtype).removeprefix("torch."))
-        if not size or tensor.layout != torch.strided or not op or _EXACT.match(op):
+        if not size or tensor.layout != torch.strided or not op or ONLY_MOVES.match(op):
             return tensor
         sway = torch.rand(tensor.shape, generator=generator).sub_(0.5).mul_(2 * size).to(tensor.device)
         # Whole numbers, such as those of masks and counts, come out exact in any order.

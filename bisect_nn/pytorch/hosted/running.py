@@ -4,8 +4,9 @@ import contextlib
 import sys
 import timeit
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -20,15 +21,17 @@ from bisect_nn.core.trace import Trace
 from bisect_nn.core.watch import Forced, WatchedRun
 from bisect_nn.pytorch.hosted.arrays import to_array, to_tensor_like
 from bisect_nn.pytorch.hosted.calling import ready
+from bisect_nn.pytorch.hosted.casting import NARROW
 from bisect_nn.pytorch.hosted.eager import WITH_A_FAST_PATH
 from bisect_nn.pytorch.hosted.example import users_errors
 from bisect_nn.pytorch.hosted.exporting import reusing_translations
 from bisect_nn.pytorch.hosted.lines import failure_of, is_raised_on_purpose
 from bisect_nn.pytorch.hosted.loaded import Loaded
-from bisect_nn.pytorch.hosted.recorder import Alter, Recorder, rounding_differently
+from bisect_nn.pytorch.hosted.recorder import Alter, Recorder, memory_of, rounding_differently
+from bisect_nn.pytorch.hosted.shadows import Shadows
 from bisect_nn.pytorch.hosted.state import Snapshot
 from bisect_nn.pytorch.hosted.watching import Watcher, forcing
-from bisect_nn.pytorch.messages import FOR_EXCERPTS, Description, Feeds, Subject
+from bisect_nn.pytorch.messages import FOR_EXCERPTS, Description, Feeds, Mixed, Mixing, Subject
 from bisect_nn.pytorch.script import Ran, run_here
 
 
@@ -51,6 +54,7 @@ def describe(loaded: Loaded) -> Description:
         example.options.get("dynamic_shapes") is not None,
         next((name for name, each in example.module.named_modules() if isinstance(each, WITH_A_FAST_PATH)), None),
         example.is_compiled,
+        next((str(w.dtype).removeprefix("torch.") for w in example.module.parameters() if w.dtype in NARROW), ""),
     )
 
 
@@ -83,6 +87,18 @@ def shaken(loaded: Loaded, subject: Subject, feeds: Feeds, seed: int) -> Outputs
         return failure_of(error, "run", loaded.names)
 
 
+def mixed(loaded: Loaded, subject: Subject, feeds: Feeds, plan: Mixing) -> Mixed:
+    shadows = Shadows(plan, loaded.names)
+    try:
+        with shadows, ready(loaded, subject, feeds) as call:
+            seen = {name: each.clone() for name, each in call.make().items()}
+        return Mixed(loaded.write(seen.items()), shadows.places, tuple(shadows.followers), shadows.loss)
+    except OSError:
+        raise
+    except Exception as error:
+        return Mixed(failure_of(error, "run", loaded.names), loss=shadows.loss)
+
+
 def timed(loaded: Loaded, subject: Subject, feeds: Feeds) -> float:
     """The seconds of one call, once it is warm."""
     with ready(loaded, subject, feeds) as call:
@@ -109,7 +125,8 @@ def rerun(loaded: Loaded, subject: Subject, feeds: Feeds, put: Values, wanted: l
     def alter(name: str, tensor: torch.Tensor, _op: str) -> torch.Tensor:
         return to_tensor_like(store.fetch_tensor(put[name]), tensor) if name in put else tensor
 
-    found = _recorded(loaded, subject, feeds, alter, set(wanted))
+    weights = {name: partial(alter, name, _op="") for name in put if name.startswith("w")}
+    found = _recorded(loaded, subject, feeds, alter, set(wanted), weights)
     return found if isinstance(found, Failure) else replace(found, ops=())
 
 
@@ -152,25 +169,42 @@ def script(loaded: Loaded, path: Path) -> Ran:
         return run_here(path)
 
 
+class _HasAllThatIsWanted(BaseException):
+    """Ends a run. The user's `except Exception` does not catch it."""
+
+
 def _recorded(
-    loaded: Loaded, subject: Subject, feeds: Feeds, alter: Alter | None = None, wanted: Collection[str] | None = None
+    loaded: Loaded,
+    subject: Subject,
+    feeds: Feeds,
+    alter: Alter | None = None,
+    wanted: Collection[str] | None = None,
+    other_weights: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] | None = None,
 ) -> Trace | Failure:
-    values, path = Outputs(), loaded.new_file()
+    values, path, unwritten = Outputs(), loaded.new_file(), dict[int, str]()
 
     def keep(name: str, tensor: torch.Tensor) -> None:
         if wanted is not None and name not in wanted:
             return
-        if not isinstance(tensor, torch.nn.Parameter) or not name.startswith("w"):
+        if (weight := unwritten.get(memory_of(tensor))) is None:
             values.update(store.on_disk({name: to_array(tensor)}, path))
-            return
-        if id(tensor) not in loaded.stored_weights:
-            loaded.stored_weights[id(tensor)] = tensor, store.on_disk({name: to_array(tensor)}, path)[name]
-        values[name] = loaded.stored_weights[id(tensor)][1]
+        else:  # a weight and its views are written once, however many runs and passes read them
+            key = weight, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+            if key not in loaded.stored_weights:
+                loaded.stored_weights[key] = store.on_disk({name: to_array(tensor)}, path)[name]
+            values[name] = loaded.stored_weights[key]
+        if wanted and len(values) == len(wanted):
+            raise _HasAllThatIsWanted
 
     try:
         with ready(loaded, subject, feeds) as call:
-            recorder = Recorder(call.module, keep, loaded.objects, alter)
+            weights = () if subject.snippet else call.module.named_parameters()
+            unwritten |= {memory_of(w): name for name, w in weights if id(w) in loaded.example.unwritten_weights}
+            recorder = Recorder(call.module, keep, loaded.objects, alter, call.is_in_window)
+            recorder.other_weights = other_weights or {}
             return replace(recorder.record(call.inputs, call.make), values=values)
+    except _HasAllThatIsWanted:
+        return Trace((), (), (), values=values)
     except (UsageError, OSError):
         raise
     except Exception as error:

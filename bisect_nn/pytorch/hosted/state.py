@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -16,17 +16,29 @@ MOST_DEPTH = 3
 _CONTAINERS = (dict, list, set, deque)
 
 
-def everything_in(value: Any, numbers: bool = True, depth: int = 0) -> Iterator[torch.Tensor]:
+def everything_in(value: Any, numbers: bool = True) -> Iterator[torch.Tensor]:
     """Yields the tensors in a nest and in its objects, such as a cache. Plain numbers and arrays become tensors."""
-    for leaf in pytree.tree_leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            yield leaf
-        elif (
-            numbers and isinstance(leaf, int | float | np.ndarray | np.number) and np.asarray(leaf).dtype.kind in "bif"
-        ):
-            yield torch.tensor(np.asarray(leaf, np.float32 if isinstance(leaf, float) else None))
-        elif depth < MOST_DEPTH and _holds_state(leaf) and not isinstance(leaf, torch.nn.Module):
-            yield from everything_in(vars(leaf), numbers and dataclasses.is_dataclass(leaf), depth + 1)
+    return (tensor for _, tensor in paths_in(value, numbers))
+
+
+def paths_in(value: Any, numbers: bool = True, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """As `everything_in`, with the way to each."""
+    if isinstance(value, torch.Tensor):
+        yield "", value
+        return
+    children = pytree.tree_leaves(value, is_leaf=lambda each: each is not value)
+    if not (len(children) == 1 and children[0] is value):
+        has_keys = isinstance(value, Mapping) and len(value) == len(children)
+        keys = list(value) if has_keys else getattr(value, "_fields", ())
+        for k, child in enumerate(children):
+            step = f".{keys[k]}" if keys else f"[{k}]"
+            yield from ((step + path, each) for path, each in paths_in(child, numbers, depth))
+    elif numbers and isinstance(value, int | float | np.ndarray | np.number) and np.asarray(value).dtype.kind in "bif":
+        yield "", torch.tensor(np.asarray(value, np.float32 if isinstance(value, float) else None))
+    elif isinstance(value, Mapping):
+        yield from paths_in(dict(value), numbers, depth)
+    elif depth < MOST_DEPTH and _holds_state(value) and not isinstance(value, torch.nn.Module):
+        yield from paths_in(vars(value), numbers and dataclasses.is_dataclass(value), depth + 1)
 
 
 class Snapshot:

@@ -30,6 +30,8 @@ class ModuleRoute(Route):
     options: ClassVar[tuple[Option, ...]] = ()  # that it adds to the side `pytorch`
     a: ModuleSide
     template = "torch_repro.py.jinja"
+    spec_a = "pytorch"
+    notes: Sequence[str] = ()  # on what is compared
 
     def __init__(self, a: ModuleSide, spec: Spec, run: "Run", file: Path | None = None) -> None:
         """`spec` is side b, and `file` an export that the user has already."""
@@ -88,8 +90,12 @@ class ModuleRoute(Route):
 
     @cached_property
     def builds(self) -> dict[SideName, BackendInfo]:
-        a = BackendInfo("pytorch", "pytorch", self.a.description.version)
+        a = BackendInfo("pytorch", self.spec_a, self.a.description.version)
         return {"a": a, "b": BackendInfo(self.spec.name, self.spec.public, self.version_of_b())}
+
+    @property
+    def stage_names(self) -> set[str]:
+        return {stage.name for stage in self.stages}
 
     def compiles(self) -> int:
         return self.run.runner.compiles[self.spec]

@@ -14,6 +14,7 @@ from bisect_nn.core.errors import Stopped, Stuck, UsageError
 from bisect_nn.core.results import CodeLine, Failure, Mismatch
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Excerpt, Side
+from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.core.trace import Op, Trace
 from bisect_nn.core.watch import Bound
 from bisect_nn.environments.distribution import cache_folder
@@ -27,6 +28,7 @@ from bisect_nn.pytorch.routes.two_modules import TwoModules
 from bisect_nn.pytorch.sides import ModuleSide
 from bisect_nn.search.hidden import can_hide_an_error
 from bisect_nn.search.method import RouteSearch
+from bisect_nn.search.own_rounding import OwnRounding
 from bisect_nn.search.pairing import Gap, GapSearch
 from bisect_nn.search.read_values import lines_in_words
 from bisect_nn.search.stages import Culprit, Stage, Switches
@@ -56,6 +58,8 @@ class Compile(TwoModules):
         """`changes` are to how side b is compiled."""
         super().__init__(a, spec, run, file)
         self._changes, self._has_looked_behind = changes, False
+        self.last_sample = a.example
+        self._rounding: tuple[Sample, OwnRounding] | None = None
         if spec.options.get("compile") == OWN and len(spec.options.keys() & {"mode", "dynamic"}):
             raise UsageError(f"With compile={OWN} the function gives mode and dynamic to torch.compile itself.")
 
@@ -89,6 +93,14 @@ class Compile(TwoModules):
     def arguments(self) -> Mapping[str, Any]:
         """For torch.compile, whoever called it. Only for after side b has run."""
         return self.activity(module_of(self.paired), self.last_sample).arguments
+
+    def rounding_on(self, sample: Sample, tolerance: Tolerance) -> OwnRounding:
+        if self._rounding is None or self._rounding[0] is not sample:
+            self._rounding, self.last_sample = (sample, OwnRounding(self.a, sample, tolerance)), sample
+        return self._rounding[1]
+
+    def mismatch_in(self, a: ModuleSide, b: Side, tolerance: Tolerance) -> Mismatch | None:
+        return OwnRounding(a, a.example, tolerance).mismatch(a.outputs(a.example), b.outputs(a.example))
 
     def activity(self, side: ModuleSide, sample: Sample) -> Activity:
         host = side.host

@@ -34,8 +34,10 @@ def parse_side(text: str) -> Spec:
     return spec
 
 
-def route_to(spec: Spec) -> type[ModuleRoute]:
-    if route := next((route for route in routes() if route.takes(spec)), None):
-        return route
+def route_to(spec: Spec, a: Spec | None = None) -> type[ModuleRoute]:
+    """Where several lead to a side `pytorch`, any one. With `a`, one that leads there counts too."""
+    for each in (spec, *([a] if a else [])) if spec != a else ():
+        if route := next((route for route in routes() if route.takes(each)), None):
+            return route
     options = listing(option.key for option in PyTorch.option_table)
     raise UsageError(f"Side b, {spec.public}, is the same as side a. Name a runtime, or give an option: {options}.")

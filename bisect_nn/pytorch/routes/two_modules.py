@@ -6,17 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bisect_nn.backends.spec import Spec
-from bisect_nn.core.results import BackendInfo, Failure, Mismatch, SideName
+from bisect_nn.core.results import BackendInfo, Failure, SideName
 from bisect_nn.core.sample import Dim, Sample
-from bisect_nn.core.side import Side
 from bisect_nn.core.store import tensors_in
-from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.core.trace import Trace
 from bisect_nn.pytorch.inputs import OpenAxes, dims_among, open_axes
 from bisect_nn.pytorch.messages import OpenAxis, Variant
 from bisect_nn.pytorch.routes.base import ModuleRoute
 from bisect_nn.pytorch.sides import ModuleSide
-from bisect_nn.search.own_rounding import OwnRounding
 from bisect_nn.search.sizes import dims_taken
 
 if TYPE_CHECKING:
@@ -29,17 +26,15 @@ class TwoModules(ModuleRoute):
     def __init__(self, a: ModuleSide, spec: Spec, run: "Run", file: Path | None = None) -> None:
         super().__init__(a, spec, run, file)
         self.plain: Variant = a.subject.variant  # how side a runs an excerpt
-        self.last_sample = a.example
-        self._rounding: tuple[Sample, OwnRounding] | None = None
 
     @classmethod
     def side_a(cls, a: ModuleSide, grad: bool) -> ModuleSide:
-        return a.changed(sees="gradients" if grad else "everything")
+        return a.changed(sees="gradients" if grad else "everything", has_fast_path=True)
 
     @cached_property
     def builds(self) -> dict[SideName, BackendInfo]:
-        version = self.a.description.version.partition(",")[0]  # no exporter has a part in it
-        return {side: replace(each, version=version) for side, each in super().builds.items()}
+        """No exporter has a part in it."""
+        return {side: replace(each, version=each.version.partition(",")[0]) for side, each in super().builds.items()}
 
     @cached_property
     def operators(self) -> Trace:
@@ -50,14 +45,6 @@ class TwoModules(ModuleRoute):
     @property
     def draws_random_numbers(self) -> bool:
         return any(op.is_random for op in self.operators.ops)
-
-    def rounding_on(self, sample: Sample, tolerance: Tolerance) -> OwnRounding:
-        if self._rounding is None or self._rounding[0] is not sample:
-            self._rounding, self.last_sample = (sample, OwnRounding(self.a, sample, tolerance)), sample
-        return self._rounding[1]
-
-    def mismatch_in(self, a: ModuleSide, b: Side, tolerance: Tolerance) -> Mismatch | None:
-        return OwnRounding(a, a.example, tolerance).mismatch(a.outputs(a.example), b.outputs(a.example))
 
     @cached_property
     def axes(self) -> OpenAxes:

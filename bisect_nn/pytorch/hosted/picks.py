@@ -1,0 +1,79 @@
+"""Follows the picks of a run, such as the tokens of a greedy decoding. A flip at a near tie hides all behind it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bisect_nn.core.store import fetch_tensor
+from bisect_nn.core.tolerance import HUGE
+from bisect_nn.pytorch.hosted.arrays import to_tensor
+from bisect_nn.pytorch.hosted.lines import Lines
+from bisect_nn.pytorch.messages import CHOICE, MARGIN, SCORES, Picking
+
+_TOKENS = ("aten.argmax.default",)
+_OTHERS = tuple(f"aten.{op}" for op in ("argmin.default", "max.dim", "min.dim", "topk.default", "sort.default"))
+
+
+class PastTheWindow(BaseException):
+    """Ends a run. The user's `except Exception` does not catch it."""
+
+
+class Picks(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self, plan: Picking, names: Mapping[int, str]) -> None:
+        super().__init__()
+        self._plan, self._lines, self._count = plan, Lines(names), 0
+        self.has_window = plan.window is not None
+        self.seen: dict[str, torch.Tensor] = {}
+
+    def is_in_window(self) -> bool:
+        return self._plan.window is None or self._count >= self._plan.window[0]
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs, op = kwargs or {}, str(function)
+        result = function(*args, **kwargs)
+        is_a_pick = op in _TOKENS or (op in _OTHERS and not self._plan.only_tokens)
+        if not (is_a_pick and args[0].is_floating_point() and args[0].numel() > 1):
+            return result
+        scores, choice = args[0], result[1] if isinstance(result, tuple) else result
+        number, is_seen = self._count + 1, self.is_in_window()
+        self._count = number
+        self.seen |= {f"{SCORES}{number}": scores} if is_seen else {}
+        self.seen |= {} if self.has_window else {f"{CHOICE}{number}": choice}
+        if self._plan.window and number == self._plan.window[1]:
+            raise PastTheWindow
+        if f"{CHOICE}{number}" not in self._plan.like:
+            return result
+        theirs, their_choice = (
+            to_tensor(fetch_tensor(self._plan.like[f"{kind}{number}"])) for kind in (SCORES, CHOICE)
+        )
+        if (theirs.numel(), their_choice.numel()) != (scores.numel(), choice.numel()):
+            return result
+        their_choice = their_choice.to(choice.device).reshape(choice.shape)
+        if torch.equal(their_choice, choice):
+            return result
+        formals = [formal.name for formal in function._schema.arguments]
+        dim = (dict(zip(formals, args, strict=False)) | kwargs).get("dim", None if "arg" in op else -1)
+        theirs = theirs.to(scores.device).reshape(scores.shape).float()
+        margin = (_taken(theirs, dim, their_choice) - _taken(theirs, dim, choice)).abs().nan_to_num(0).max()
+        plain = theirs[theirs.abs() < HUGE**2]
+        if not (plain.numel() and margin <= self._plan.near * (plain - plain.median()).abs().max()):
+            return result
+        self.seen |= {} if self.has_window else {f"{CHOICE}{number}": their_choice}
+        self.seen |= {} if self.has_window else {f"{MARGIN}{number}, at {self._lines.of(op)}": margin}
+        if not isinstance(result, tuple):
+            return their_choice
+        return _taken(scores, dim, their_choice).reshape(choice.shape), their_choice
+
+
+def _taken(scores: torch.Tensor, dim: int | None, choice: torch.Tensor) -> torch.Tensor:
+    if dim is None:
+        return scores.reshape(-1)[choice]
+    return scores.gather(dim, choice if choice.dim() == scores.dim() else choice.unsqueeze(dim))

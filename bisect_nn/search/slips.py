@@ -1,0 +1,206 @@
+"""Narrows a gap between two implementations to the op where they part, on each side.
+
+A gap reaches from the last twins to the first result that can be put right. Each side has tensors in it that the other
+never computes, so the ops that a tensor inside the other side's fused ops vouches for are taken out first.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from bisect_nn.core.results import Failure
+from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
+from bisect_nn.core.tolerance import Tolerance, compare, is_blank, is_float, widened
+from bisect_nn.core.trace import Trace
+from bisect_nn.search.pairing import Gap, GapSearch
+from bisect_nn.search.twins import arranged, is_same_kind
+
+MOST_OPS, MOST_NAMED = 120, 6
+_MOVES = ("clone", "contiguous", "reshape", "flatten", "_unsafe_view", "to", "_to_copy")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One side's ops in doubt."""
+
+    trace: Trace
+    values: Values
+    ops: tuple[int, ...]
+
+    def result(self, op: int) -> LazyValue:
+        return next((self.values.get(name) for name in self.trace.used_writes(op)), None)
+
+    def operands(self, op: int) -> list[LazyValue]:
+        return [self.values.get(name) for name in self.trace.reads[op]]
+
+    def kind(self, op: int) -> str:
+        return self.trace.line(op).short_op.rstrip("_")
+
+    def only_moves(self, op: int) -> bool:
+        """It gives all the values that it reads, and no others."""
+        own, read = self.trace.ops[op], self.operands(op)
+        is_a_move = (own.is_view and not own.changes) or self.kind(op) in _MOVES
+        return is_a_move and (self._is_a_weight(op) or any(is_same_kind(self.result(op), each) for each in read))
+
+    def _is_a_weight(self, op: int) -> bool:
+        return self.trace.views_of_weights.issuperset(self.trace.writes[op])
+
+    @property
+    def computing(self) -> list[int]:
+        return [op for op in self.ops if not self.only_moves(op)] or list(self.ops[-1:])
+
+    @property
+    def fed(self) -> list[str]:
+        """The tensors from outside that vary with the inputs."""
+        inside = {name for op in self.computing for name in self.trace.writes[op]}
+        inside |= {name for op in self.trace.descendants(self.computing, self.ops) for name in self.trace.writes[op]}
+        read = dict.fromkeys(name for op in self.computing for name in self.trace.reads[op])
+        return [name for name in read if name not in inside and name not in self.trace.constant and name in self.values]
+
+    def first(self, among: Sequence[int]) -> int:
+        """Tables and masks can be built in many ways, so an op that computes on the inputs comes before them."""
+        varying = [op for op in among if not self.trace.constant.issuperset(self.trace.writes[op])]
+        return next((op for op in varying if not self.trace.ops[op].is_view), (varying or among)[0])
+
+    def call(self, op: int) -> str:
+        """Such as add(x, 1e-05)."""
+        statement = self.trace.ops[op].statement.partition(" = ")[2]
+        return re.sub(r"\b[twx]\d+\b", "x", re.sub(r"^torch\.ops\.\w+\.(\w+)\.\w+", r"\1", statement))[:120]
+
+    @property
+    def kinds(self) -> str:
+        names = [self.kind(op) for op in self.computing]
+        return ", ".join(names[:MOST_NAMED]) + (" and more" if names[MOST_NAMED:] else "")
+
+
+@dataclass(frozen=True)
+class Slip:
+    a: Part
+    b: Part
+    at: tuple[int, int]  # the op of each side that is named
+    how: str
+    is_sure: bool = True  # of the op. If not, any other of the part may be the slip
+
+
+class SlipFinder:
+    def __init__(self, gap: Gap, search: GapSearch, closeness: float) -> None:
+        self._gap, self._search, self._tolerance = gap, search, Tolerance(factor=closeness)
+        a, b = search.a, search.b
+        self.a = _before(a, a.values, gap.right, search.twinned() - search.blank - a.constant)
+        self.b = _before(b, gap.values, gap.wrong, search.settled() - b.constant)
+
+    def slip(self, inside_a: Values, inside_b: Values) -> Slip:
+        """Takes the tensors that lie inside the ops of `a` and `b`."""
+        a = self._unvouched(self.a, self._gap.right, [*_tensors_of(self.b), *inside_b.values()])
+        b = self._unvouched(self.b, self._gap.wrong, [*_tensors_of(self.a), *inside_a.values()])
+        return (
+            self._other_operand(a, b)
+            or self._other_settings(a, b)
+            or self._other_scale(a, b, inside_a)
+            or Slip(a, b, (a.first(_new(a)), b.first(_new(b))), f"Side a runs {a.kinds}. Side b runs {b.kinds}.", False)
+        )
+
+    def _is_equal(self, a: LazyValue, b: LazyValue) -> bool:
+        return is_same_kind(a, b) and not compare("", a, arranged(b, a), self._tolerance)
+
+    def _unvouched(self, part: Part, last: str, theirs: Sequence[LazyValue]) -> Part:
+        made = {name for op in part.ops for name in part.trace.writes[op]}
+        own = {name: part.values.get(name) for name in made - part.trace.views_of_weights}
+        vouched = {name for name, value in own.items() if any(self._is_equal(value, each) for each in theirs)}
+        outside = {name for op in part.ops for name in part.trace.reads[op]} - made
+        return _before(part.trace, part.values, last, vouched | outside)
+
+    def _other_operand(self, a: Part, b: Part) -> Slip | None:
+        """Side b's ops are right once they read what side a's do."""
+        gap, search = self._gap, self._search
+        ours, theirs = ({name: fetch_tensor(part.values[name]) for name in part.fed} for part in (a, b))
+        spare = [
+            name for name, own in ours.items() if all(compare("", own, x, self._tolerance) for x in theirs.values())
+        ]
+        pairs = {}
+        for name, value in theirs.items():
+            is_odd = all(compare("", own, value, self._tolerance) for own in ours.values())
+            if is_odd and (fitting := [each for each in spare if ours[each].shape == value.shape]):
+                pairs[name] = spare.pop(spare.index(fitting[0]))
+        if not pairs or gap.wrong in pairs:
+            return None
+        put = search.put_before(gap) | {name: ours[own] for name, own in pairs.items()}
+        got = search.side.rerun(search.sample, b.trace, gap.ops_b[-1:], gap.values, put).get(gap.wrong)
+        if isinstance(got, Failure) or not self._is_equal(a.values[gap.right], got):
+            return None
+        name, own = next(iter(pairs.items()))
+        readers = [next(op for op in part.computing if x in part.trace.reads[op]) for part, x in ((a, own), (b, name))]
+        makers = [part.trace.producer.get(x) for part, x in ((a, own), (b, name))]
+        is_reordered = not compare("", np.sort(ours[own], None), np.sort(theirs[name], None), self._tolerance)
+        if makers[1] is not None and (is_reordered or b.trace.ops[makers[1]].is_view):
+            at = readers[0] if makers[0] is None else makers[0], makers[1]
+            what = "the same values in another order" if is_reordered else "other values"
+            how = f"Side b hands {what} to {b.kind(readers[1])} than side a does."
+        else:
+            at = readers[0], readers[1]
+            made = [
+                "an input" if op is None else f"the result of {part.trace.line(op)}"
+                for part, op in zip((a, b), makers, strict=True)
+            ]
+            how = f"Side a reads {made[0]} here, and side b reads {made[1]}."
+        a, b = (
+            Part(part.trace, part.values, tuple(sorted({k, op})))
+            for part, k, op in zip((a, b), at, readers, strict=True)
+        )
+        return Slip(a, b, at, how)
+
+    def _other_settings(self, a: Part, b: Part) -> Slip | None:
+        """The same op gets the same tensors on both sides, and gives another result."""
+        for theirs, ours in product(_new(b), a.computing):
+            operands = a.operands(ours), b.operands(theirs)
+            if a.kind(ours) != b.kind(theirs) or len(operands[0]) != len(operands[1]):
+                continue
+            is_comparable = operands[0] or is_same_kind(a.result(ours), b.result(theirs))
+            if is_comparable and a.call(ours) != b.call(theirs) and all(map(self._is_equal, *operands)):
+                return Slip(a, b, (ours, theirs), f"Side a runs {a.call(ours)}. Side b runs {b.call(theirs)}.")
+        return None
+
+    def _other_scale(self, a: Part, b: Part, inside_a: Values) -> Slip | None:
+        """The first result that is a multiple of one of side a's, or the scaling that follows it."""
+        ours = [(op, a.result(op)) for op in a.computing[::-1]]
+        ours += [(a.first(a.computing), value) for value in [*inside_a.values()][::-1]]
+        for theirs, (op, own) in product(b.computing, ours):
+            if not (factor := self._factor(own, b.result(theirs))):
+                continue
+            for later in sorted({*b.trace.descendants([theirs], b.ops)}.intersection(b.computing)):
+                if b.kind(later) not in ("mul", "div") or not (further := self._factor(own, b.result(later))):
+                    break
+                theirs, factor = later, further
+            return Slip(a, b, (op, theirs), f"Side b's result is {factor:.5g} times side a's.")
+        return None
+
+    def _factor(self, own: LazyValue, theirs: LazyValue) -> float | None:
+        if is_same_kind(own, theirs) and isinstance(own, TENSOR) and is_float(own.dtype) and own.size > 4:
+            x, y = (widened(fetch_tensor(each)) for each in (own, theirs))
+            sizes = [np.abs(each[np.isfinite(each)]).sum() for each in (x, y)]
+            for factor in (sizes[1] / sizes[0], -sizes[1] / sizes[0]) if all(sizes) and not is_blank(own) else ():
+                if self._is_equal(x * factor, y) and not self._is_equal(x, y):
+                    return float(factor)
+        return None
+
+
+def _before(trace: Trace, values: Values, last: str, stops: set[str]) -> Part:
+    ops = sorted({trace.producer[name] for name in trace.tensors_before([last], stops)})
+    return Part(trace, values, tuple(ops[-MOST_OPS:]))
+
+
+def _tensors_of(part: Part) -> list[LazyValue]:
+    names = {name for op in part.ops for name in (*part.trace.reads[op], *part.trace.writes[op])}
+    return [part.values[name] for name in names - part.trace.views_of_weights if name in part.values]
+
+
+def _new(part: Part) -> list[int]:
+    """Where earlier layers ran most of these ops and were right, those that they did not run."""
+    trace, own = part.trace, set(part.ops)
+    earlier = (op for k, op in enumerate(trace.ops[: part.first(part.computing)]) if k not in own)
+    seen = {(op.where.position, op.where.op) for op in earlier}
+    new = [k for k in part.computing if (trace.line(k).position, trace.line(k).op) not in seen]
+    return new or part.computing
