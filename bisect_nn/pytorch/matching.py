@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bisect_nn.core.errors import UsageError
 from bisect_nn.pytorch.messages import Held, Returned, Survey
 
-MOST_LISTED = 6
+MOST_LISTED = 3
 _WEIGHT, _BUFFER = "the weight ", "the buffer "
 
 

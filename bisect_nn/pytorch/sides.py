@@ -150,7 +150,7 @@ class ModuleSide(Side):
         statements += [_NAME.sub(lambda match: names.get(match[0], match[0]), op.statement) for op in listed]
         used = (name for k in ops for name in trace.used_writes(k))
         results = [name for name in used if inside.isdisjoint(trace.consumers.get(name, ()))] or groups["x"]
-        values = {names[name]: trace.values[name] for name in (*groups["x"], *groups["w"])}
+        values = self.host.stored({names[name]: trace.values[name] for name in (*groups["x"], *groups["w"])})
         snippet = Snippet(tuple(statements), values, tuple(names[name] for name in results))
         options = {key: value for key, value in self.options.items() if key in FOR_EXCERPTS}
         side = self.changed(snippet=snippet, options=options, in_eval=False, picking=None, outputs=None)

@@ -133,8 +133,7 @@ class FurtherSamples:
         got, usual = self._route.a.outputs(sample), self._route.a.outputs(self._base)
         if isinstance(got, Failure) or isinstance(usual, Failure):
             return False
-        pairs = zip(usual.values(), got.values(), strict=False)
-        return all(_flaw(new) <= _flaw(old) for old, new in pairs) and self._route.is_meant_for(sample)
+        return all(_flaw(new) <= _flaw(old) for old, new in zip(usual.values(), got.values(), strict=False))
 
 
 def _flaw(output: LazyValue) -> int:

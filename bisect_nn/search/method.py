@@ -132,7 +132,7 @@ class RouteSearch:
     def _agrees_beyond(self, base: Sample) -> bool:
         found, coverage = self.found, FurtherSamples(self.route, base, self.seed)
         aimed = coverage.aimed()
-        for sample in chain(coverage.usual(), aimed):
+        for sample in filter(self.route.is_meant_for, chain(coverage.usual(), aimed)):
             before, errors = (found.symptom, found.noise, found.sample), (found.error, found.tried[:])
             is_right = self.agrees(sample)
             if sample.has_ties and found.culprits and all(each.is_a_tie for each in found.culprits):
@@ -175,7 +175,7 @@ class RouteSearch:
         """Whether the outputs agree, rounding aside. It searches where they do not."""
         self.progress.update("compare")
         route, found, count = self.route, self.found, len(self.found.culprits)
-        sample = self._in_turn(sample) if route.is_a_module else sample
+        sample = self._in_turn(sample) if route.is_a_module and route.remembers_calls else sample
         expected, got = route.a.outputs(sample), route.b.outputs(sample)
         if isinstance(expected, Failure) or not expected:
             raise Stuck(f"{route.a.name} gives no tensor on {sample.source}")
@@ -374,6 +374,7 @@ class RouteSearch:
 def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Explained) -> None:
     """A line that runs in every layer is explained once."""
     key: object = search.lines_of(gap)
+    key = next((k for k, (other, _) in explained.items() if _follows_from(other, gap, search)), key)
     known = explained[key][0] if key in explained else None
     cause = known if isinstance(known, Culprit) else explainer.explain(gap)
     if isinstance(cause, Culprit):  # other ops may lead to the same line
@@ -394,6 +395,13 @@ def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Expl
         raise Stuck(f"the search ends at {MOST_WEIGHT_GAPS} operators with other weights, and there may be more")
     if search.searched == MOST_GAPS and search.mismatch():
         raise Stuck(f"the search ends at {MOST_GAPS} results that differ")
+
+
+def _follows_from(cause: Culprit | Rounding, gap: Gap, search: GapSearch) -> bool:
+    """A slip may spread into several tensors, such as queries and cached keys, which are then put right one by one."""
+    if not (isinstance(cause, Culprit) and (own := cause.finding.pytorch_b)) or cause.finding.stage == "weights":
+        return False
+    return any((line.position, line.op) == (own.position, own.op) for line in map(search.b.line, gap.ops_b))
 
 
 def _may_repeat(cause: Culprit | Rounding, gaps: Sequence[Gap]) -> bool:

@@ -84,6 +84,8 @@ class GapSearch:
     def close_next(self) -> Gap | None:
         """Finds the first gap that is left, and puts side a's result behind it. None when no guess holds."""
         twinned, wrong = self.twinned(), self._wrong_ends()
+        if self.side.has_own_code:  # each pass of a loop has the same weights, so a result would fit in any
+            wrong = sorted(wrong, key=lambda end: self.a.producer.get(end[0], len(self.a.ops)))[:1]
         ours = self.a.tensors_before([right for right, _ in wrong], twinned - self.blank)
         theirs = self.b.tensors_before([name for _, name in wrong], self.settled())
         most = MOST_SLOW_GUESSES if self.side.is_slow else MOST_GUESSES
@@ -115,14 +117,19 @@ class GapSearch:
         self._replace(after, self._rerun(after, self.put) | put)
         twinned, values, settled = self.twinned(), self.values, self.settled()
         gaps = [[self._gap(right, name, twinned, values, settled) for right, name in own] for own in pairs]
-        is_alike = (
-            self.lines_of(each) == self.lines_of(gap) for gap, own in zip(known, gaps, strict=True) for each in own
-        )
+        is_alike = (self._is_a_repeat(each, gap, known) for gap, own in zip(known, gaps, strict=True) for each in own)
         if all(is_alike):  # so no other fault is covered up
             log.info("the same ops run %d more times, and are put right each time", len(every))
             return gaps
         self.put, self._results, self.twins = before
         return []
+
+    def _is_a_repeat(self, later: Gap, gap: Gap, known: Sequence[Gap]) -> bool:
+        if not self.side.has_own_code:
+            return self.lines_of(later) == self.lines_of(gap)
+        # In a later pass the same fault also comes through a cache.
+        lines = {self.b.line(k).position for each in known for k in each.ops_b}
+        return all(self.b.line(k).position in lines or self.b.line(k).short_op == "cat" for k in later.ops_b)
 
     def put_before(self, gap: Gap) -> dict[str, LazyValue]:
         """What has to be put in again to run the ops of this gap, for a side that always runs from the inputs."""
@@ -254,7 +261,7 @@ class GapSearch:
         rights = sorted(open_ones, key=lambda name: a.producer[name] in leading)[:MOST_RESULTS]
         names = [name for name in theirs if name not in self.put and name not in self.b.constant]
         if self.side.has_own_code:  # it may share some layers with side a, and differ in those before them
-            yield from self._guesses_by_values(rights, names, ends)
+            yield from self._guesses_by_values(open_ones[: 2 * MOST_RESULTS], names, ends)
             return
         has_lines = any(self.b.line_of(name).text in self._lines_of_a for name in names)
         for by_line in (True, False) if has_lines else (False,):

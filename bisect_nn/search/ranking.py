@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 STANDS_OUT = 4
 # An error of this size leaves nothing of the answer, so a larger one is no worse.
 RUINED = 0.25
-MOST_SITES, MOST_STEPS_APART, SEEDS = 10, 3, (1, 2)
+# Each site on the way of a NaN is needed. Many sites with a finite error are rounding that is spread.
+MOST_SITES, MOST_FINITE_SITES = 12, 6
+MOST_STEPS_APART, SEEDS = 3, (1, 2)
 # From the places that err, and a seed that varies how they do: the error of the outputs.
 Error = Callable[[frozenset[int], int | None], float]
 
@@ -54,12 +56,13 @@ class Ranking:
     def rank(self) -> Ranked:
         """Raises Stuck when the answer is lost, and neither a few places nor all together are shown to do that."""
         whole, found = self._without(()), dict[int, frozenset[int]]()
-        while (left := self._without(found)) > self._usual and len(found) < MOST_SITES:
-            if (origin := self._first_that_matters(found, left)) is None:
+        while (left := self._without(found)) > self._usual:
+            is_enough = len(found) >= (MOST_SITES if left > 2 * RUINED else MOST_FINITE_SITES)
+            if is_enough or (origin := self._first_that_matters(found, left)) is None:
                 break
             found[origin[0]] = origin[1]
         if left > min(whole, 1) / STANDS_OUT:
-            if whole == math.inf or (whole > RUINED and found):
+            if whole == math.inf or (left > 2 * RUINED and found):
                 raise Stuck("the answer is lost in 16 bits, and no few places in float32 bring it back")
             return Ranked(whole)
         for spare in list(found)[::-1] if len(found) > 1 else ():

@@ -16,9 +16,9 @@ from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, compare, is_blank, is_float, widened
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.pairing import Gap, GapSearch
-from bisect_nn.search.twins import arranged, is_same_kind
+from bisect_nn.search.twins import arranged, distance, is_same_kind, resembles
 
-MOST_OPS, MOST_NAMED = 120, 6
+MOST_OPS, MOST_NAMED, MOST_IN_A_TABLE = 120, 6, 1 << 20
 _MOVES = ("clone", "contiguous", "reshape", "flatten", "_unsafe_view", "to", "_to_copy")
 
 
@@ -99,6 +99,7 @@ class SlipFinder:
         return (
             self._other_operand(a, b)
             or self._other_settings(a, b)
+            or self._other_table(a, b)
             or self._other_scale(a, b, inside_a)
             or Slip(a, b, (a.first(_new(a)), b.first(_new(b))), f"Side a runs {a.kinds}. Side b runs {b.kinds}.", False)
         )
@@ -163,6 +164,31 @@ class SlipFinder:
                 return Slip(a, b, (ours, theirs), f"Side a runs {a.call(ours)}. Side b runs {b.call(theirs)}.")
         return None
 
+    def _other_table(self, a: Part, b: Part) -> Slip | None:
+        """Side b computes with a table, such as of sines, whose values side a has nowhere."""
+        trace, ours = b.trace, [(op, x) for op in a.ops for x in (*a.operands(op), a.result(op)) if _is_a_table(x)]
+        read = (
+            name for op in b.computing if not trace.constant.issuperset(trace.writes[op]) for name in trace.reads[op]
+        )
+        tables = [name for name in read if name in trace.constant and trace.producer.get(name) in b.computing]
+        everything = [*(x for _, x in ours), *filter(_is_a_table, _tensors_of(self.a))]
+        odd = [
+            x
+            for x in tables
+            if _is_a_table(b.values[x]) and not any(_has_values_of(own, b.values[x]) for own in everything)
+        ]
+        made = {trace.producer[name] for name in trace.tensors_before(odd)}
+        for op, own in ours if odd else ():
+            alike = [
+                k for k in b.computing if k in made and is_same_kind(own, b.result(k)) and resembles(own, b.result(k))
+            ]
+            if alike and not any(_has_values_of(own, each) for each in filter(_is_a_table, _tensors_of(self.b))):
+                theirs = min(alike, key=lambda k: distance(own, b.result(k)))
+                x, y = (fetch_tensor(each).reshape(-1) for each in (own, b.result(theirs)))
+                k = int(np.abs(x - y).argmax())
+                return Slip(a, b, (op, theirs), f"A table has {x[k]:.6g} on side a, and {y[k]:.6g} on side b.", False)
+        return None
+
     def _other_scale(self, a: Part, b: Part, inside_a: Values) -> Slip | None:
         """The first result that is a multiple of one of side a's, or the scaling that follows it."""
         ours = [(op, a.result(op)) for op in a.computing[::-1]]
@@ -185,6 +211,20 @@ class SlipFinder:
                 if self._is_equal(x * factor, y) and not self._is_equal(x, y):
                     return float(factor)
         return None
+
+
+def _is_a_table(value: LazyValue) -> bool:
+    is_small = isinstance(value, TENSOR) and is_float(value.dtype) and value.size <= MOST_IN_A_TABLE
+    return is_small and len(np.unique(fetch_tensor(value))) > 2
+
+
+def _has_values_of(a: LazyValue, b: LazyValue) -> bool:
+    """Whether each value of `b` is in `a`, in any place."""
+    ours, theirs = (np.unique(widened(fetch_tensor(each))) for each in (a, b))
+    above = np.searchsorted(ours, theirs).clip(1, len(ours) - 1)
+    with np.errstate(invalid="ignore"):
+        gaps = np.minimum(np.abs(ours[above] - theirs), np.abs(ours[above - 1] - theirs))
+    return not (gaps > 1e-5 * np.abs(theirs).max()).any()
 
 
 def _before(trace: Trace, values: Values, last: str, stops: set[str]) -> Part:

@@ -172,6 +172,11 @@ class Route:
         """For a side b whose inner tensors cannot be paired with side a's."""
         return None
 
+    @property
+    def remembers_calls(self) -> bool:
+        """For a module as side b: whether a call may change what a later one gives."""
+        return True
+
     def differs(self, expected: Outputs, got: Outputs) -> bool:
         """Whether outputs are further apart than the two sides are as a rule."""
         return mismatch_of(expected, got, Tolerance()) is not None

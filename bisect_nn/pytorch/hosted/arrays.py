@@ -40,8 +40,14 @@ def to_tensor_like(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
 
 def tensors_of(value: Any) -> Iterator[torch.Tensor]:
     """Yields the tensors in a nest, in the order in which exporters flatten them."""
-    for leaf in pytree.tree_leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            yield leaf
-        elif dataclasses.is_dataclass(leaf):
-            yield from tensors_of([getattr(leaf, each.name) for each in dataclasses.fields(leaf)])
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif type(value) in (tuple, list, dict):  # each recorded op has these, and pytree is slow
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from tensors_of(each)
+    elif not isinstance(value, int | float | str | None):
+        for leaf in pytree.tree_leaves(value):
+            if isinstance(leaf, torch.Tensor):
+                yield leaf
+            elif dataclasses.is_dataclass(leaf):
+                yield from tensors_of([getattr(leaf, each.name) for each in dataclasses.fields(leaf)])

@@ -19,18 +19,17 @@ def of_error(error: Exception) -> Loss:
 
 def gravest(
     known: Loss | None,
-    op: str,
     given: Sequence[tuple[torch.Tensor, torch.Tensor]],
     results: Sequence[tuple[Any, Any]],
     limits: Sequence[tuple[float, float]],
 ) -> Loss | None:
     """`given` are the weights and inputs that it reads. They and the results come in float32, and in 16 bits."""
     found = [
-        Loss("limit", f"it takes {own:.4g} from torch.finfo, where float32 has {wide:.4g}") for own, wide in limits
+        Loss("limit", f"It takes {own:.4g} from torch.finfo, where float32 has {wide:.4g}") for own, wide in limits
     ]
-    found += [loss for pair in given for loss in _losses(f"{op} reads", *pair) if loss.kind != "digits"]
-    found += [loss for pair in results if isinstance(pair[1], torch.Tensor) for loss in _losses(f"{op} gives", *pair)]
-    found += [loss for pair in given for loss in _losses(f"{op} reads", *pair)]
+    found += [loss for pair in given for loss in _losses("It reads", *pair) if loss.kind != "digits"]
+    found += [loss for pair in results if isinstance(pair[1], torch.Tensor) for loss in _losses("It gives", *pair)]
+    found += [loss for pair in given for loss in _losses("It reads", *pair)]
     return min(filter(None, [known, *found]), key=lambda loss: _BY_GRAVITY.index(loss.kind), default=None)
 
 

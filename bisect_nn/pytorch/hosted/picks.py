@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from bisect_nn.core.store import fetch_tensor
 from bisect_nn.core.tolerance import HUGE
@@ -49,28 +49,32 @@ class Picks(TorchDispatchMode):
         self.seen |= {} if self.has_window else {f"{CHOICE}{number}": choice}
         if self._plan.window and number == self._plan.window[1]:
             raise PastTheWindow
-        if f"{CHOICE}{number}" not in self._plan.like:
-            return result
-        theirs, their_choice = (
-            to_tensor(fetch_tensor(self._plan.like[f"{kind}{number}"])) for kind in (SCORES, CHOICE)
-        )
-        if (theirs.numel(), their_choice.numel()) != (scores.numel(), choice.numel()):
-            return result
-        their_choice = their_choice.to(choice.device).reshape(choice.shape)
-        if torch.equal(their_choice, choice):
-            return result
-        formals = [formal.name for formal in function._schema.arguments]
-        dim = (dict(zip(formals, args, strict=False)) | kwargs).get("dim", None if "arg" in op else -1)
-        theirs = theirs.to(scores.device).reshape(scores.shape).float()
-        margin = (_taken(theirs, dim, their_choice) - _taken(theirs, dim, choice)).abs().nan_to_num(0).max()
+        if f"{CHOICE}{number}" in self._plan.like:
+            formals = [formal.name for formal in function._schema.arguments]
+            dim = (dict(zip(formals, args, strict=False)) | kwargs).get("dim", None if "arg" in op else -1)
+            with _disable_current_modes():  # these ops are none of the module's
+                if (margin := self._take_over(number, scores, dim, choice)) is not None:
+                    self.seen |= {} if self.has_window else {f"{MARGIN}{number}, at {self._lines.of(op)}": margin}
+                    if isinstance(result, tuple):
+                        result[0].copy_(_taken(scores, dim, choice).reshape(choice.shape))
+        return result
+
+    def _take_over(
+        self, number: int, scores: torch.Tensor, dim: int | None, choice: torch.Tensor
+    ) -> torch.Tensor | None:
+        """Writes the other run's choice into this one, if they differ at a near tie. Returns the margin then."""
+        theirs, wanted = (to_tensor(fetch_tensor(self._plan.like[f"{kind}{number}"])) for kind in (SCORES, CHOICE))
+        if (theirs.numel(), wanted.numel()) != (scores.numel(), choice.numel()):
+            return None
+        theirs, wanted = theirs.to(scores.device).reshape(scores.shape).float(), wanted.to(choice).reshape(choice.shape)
+        if torch.equal(wanted, choice):
+            return None
+        margin = (_taken(theirs, dim, wanted) - _taken(theirs, dim, choice)).abs().nan_to_num(0).max()
         plain = theirs[theirs.abs() < HUGE**2]
         if not (plain.numel() and margin <= self._plan.near * (plain - plain.median()).abs().max()):
-            return result
-        self.seen |= {} if self.has_window else {f"{CHOICE}{number}": their_choice}
-        self.seen |= {} if self.has_window else {f"{MARGIN}{number}, at {self._lines.of(op)}": margin}
-        if not isinstance(result, tuple):
-            return their_choice
-        return _taken(scores, dim, their_choice).reshape(choice.shape), their_choice
+            return None
+        choice.copy_(wanted)
+        return margin
 
 
 def _taken(scores: torch.Tensor, dim: int | None, choice: torch.Tensor) -> torch.Tensor:

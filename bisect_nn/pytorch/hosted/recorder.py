@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from bisect_nn.core.results import NO_LINE
 from bisect_nn.core.trace import Op, Trace
 from bisect_nn.pytorch.hosted.arrays import tensors_of
 from bisect_nn.pytorch.hosted.lines import Lines
@@ -55,6 +56,7 @@ class Recorder(TorchDispatchMode):
         self._ops: list[Op] = []
         self._weights: dict[str, str] = {}
         self.other_weights: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = {}  # each makes what is read instead
+        self.describes = keep is not None  # each op with its line and its statement, which takes most of the time
         self._count = 0
         self._names = WeakIdKeyDictionary()  # a tensor's name, and the last write into its memory at that time
         self._last_write: dict[int, Op] = {}
@@ -82,10 +84,7 @@ class Recorder(TorchDispatchMode):
             return result
         read = list(tensors_of((args, kwargs)))
         reads = tuple(dict.fromkeys(map(self._read, read)))
-        shown = [
-            *map(self._literal, args),
-            *(f"{k}={self._literal(v)}" for k, v in kwargs.items() if k not in _PLACEMENT),
-        ]
+        shown = self._shown(args, kwargs) if self.describes else ""
         changed = written_into(function, args, kwargs)
         changes = tuple(map(self._read, changed))
         may_draw = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
@@ -108,11 +107,11 @@ class Recorder(TorchDispatchMode):
         names = iter(writes)
         targets = [next(names) if isinstance(each, torch.Tensor) else "_" for each in _listed(result)]
         comma = "," if len(targets) == 1 and isinstance(result, list | tuple) else ""
-        call = _AS_WRITTEN.get(op, f"torch.ops.{op}({{}})").format(", ".join(shown))
+        call = _AS_WRITTEN.get(op, f"torch.ops.{op}({{}})").format(shown)
         operation = Op(
             reads,
             writes,
-            self._lines.of(op),
+            self._lines.of(op) if self.describes else NO_LINE,
             f"{', '.join(targets)}{comma} = {call}" if made else call,
             is_random=state is not None and not torch.equal(state, torch.get_rng_state()),
             breaks_ties=bool(_BREAKS_TIES.match(call)),
@@ -149,6 +148,10 @@ class Recorder(TorchDispatchMode):
         new = self._name(tensor, "t")
         self._ops.append(Op((name, *write.writes), (new,), write.where, f"{new} = {name}", is_view=True))
         return new
+
+    def _shown(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        named = (f"{key}={self._literal(value)}" for key, value in kwargs.items() if key not in _PLACEMENT)
+        return ", ".join([*map(self._literal, args), *named])
 
     def _literal(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):

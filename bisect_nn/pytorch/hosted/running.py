@@ -201,7 +201,7 @@ def _recorded(
             weights = () if subject.snippet else call.module.named_parameters()
             unwritten |= {memory_of(w): name for name, w in weights if id(w) in loaded.example.unwritten_weights}
             recorder = Recorder(call.module, keep, loaded.objects, alter, call.is_in_window)
-            recorder.other_weights = other_weights or {}
+            recorder.other_weights, recorder.describes = other_weights or {}, other_weights is None
             return replace(recorder.record(call.inputs, call.make), values=values)
     except _HasAllThatIsWanted:
         return Trace((), (), (), values=values)

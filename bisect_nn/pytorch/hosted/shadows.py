@@ -86,7 +86,7 @@ class Shadows(TorchDispatchMode):
             given = [(self._wide(x, True), x) for x in leaves if (held := self._shadow_of(x)) and held.is_given]
             limits = [(x, self._limits[x]) for x in leaves if isinstance(x, float) and x in self._limits]
             results = zip(pytree.tree_leaves(exact), pytree.tree_leaves(result), strict=True)
-            self.loss = losses.gravest(self.loss, line.short_op, given, list(results), limits)
+            self.loss = losses.gravest(self.loss, given, list(results), limits)
         return result
 
     def _in_16_bits(

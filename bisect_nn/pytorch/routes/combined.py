@@ -1,6 +1,7 @@
 """Between two sides that differ in more than one way, such as a port that is compiled. Each way is a leg of its own."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from bisect_nn.backends.spec import Spec
@@ -64,6 +65,10 @@ class Combined(TwoModules):
             self.legs.append((name, compiling := Compile(side, spec, run)))
             side = module_of(compiling.b)
         return side.changed(as_float32=True)
+
+    @cached_property
+    def remembers_calls(self) -> bool:
+        return any(leg.remembers_calls for _, leg in self.legs)
 
     @property
     def stage_names(self) -> set[str]:

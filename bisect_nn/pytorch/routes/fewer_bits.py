@@ -26,7 +26,7 @@ from bisect_nn.pytorch.routes.two_modules import TwoModules
 from bisect_nn.pytorch.sides import ModuleSide
 from bisect_nn.search.hidden import can_hide_an_error
 from bisect_nn.search.method import RouteSearch
-from bisect_nn.search.ranking import STANDS_OUT, Cause, Ranked, Ranking
+from bisect_nn.search.ranking import RUINED, STANDS_OUT, Cause, Ranked, Ranking
 from bisect_nn.search.stages import Culprit, Stage
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ class Judge:
     def ranked(self) -> Ranked:
         route, error = self._route, self.plain_error
         usual = route.usual / 10 if self.tolerance.is_users else route.usual
-        if error <= max(usual, (STANDS_OUT - 1) * route.known_noise):
+        if error <= max(usual, min(STANDS_OUT * route.known_noise, 2 * RUINED)):
             return Ranked(error)
         route.run.progress.update("find the line")
         if (rest := self.error(self._in_float32.outputs)) > min(error, 1) / STANDS_OUT:
@@ -173,7 +173,7 @@ class Judge:
         ranked = Ranking(sites, [place.feeders for place in self.places], mixed_error, usual).rank()
         if not ranked.causes and min(error, 1) > STANDS_OUT * ranked.error:
             raise Stuck(f"{route.noun} is off by {error:.2g}, but not when its operators are run one by one")
-        route.known_noise = max(route.known_noise, 0 if ranked.causes else min(error, route.usual * STANDS_OUT))
+        route.known_noise = max(route.known_noise, 0 if ranked.causes else error)
         return replace(ranked, error=error)
 
     def places_for_float32(self) -> list[Place]:
@@ -226,7 +226,7 @@ class Judge:
             advice = "Scale the loss, as torch.amp.GradScaler does, or use bfloat16. " + advice
         lines = tuple({each.position: each for each in (self.places[k].line for k in cause.origins)}.values())
         found = Culprit.at("precision", shown, title, self._symptom, advice, proof.strip())
-        notes = (f"{loss.values[0].upper()}{loss.values[1:]}.",) if loss.values else ()
+        notes = (f"{loss.values}.",) if loss.values else ()
         return found.saying(notes=notes, lines={"a": lines} if lines[1:] else {})
 
 

@@ -13,6 +13,7 @@ from bisect_nn.core.trace import Trace
 from bisect_nn.pytorch.inputs import OpenAxes, dims_among, open_axes
 from bisect_nn.pytorch.messages import OpenAxis, Variant
 from bisect_nn.pytorch.routes.base import ModuleRoute
+from bisect_nn.pytorch.routes.capturing import module_of
 from bisect_nn.pytorch.sides import ModuleSide
 from bisect_nn.search.sizes import dims_taken
 
@@ -45,6 +46,12 @@ class TwoModules(ModuleRoute):
     @property
     def draws_random_numbers(self) -> bool:
         return any(op.is_random for op in self.operators.ops)
+
+    @cached_property
+    def remembers_calls(self) -> bool:
+        """A compiler always does."""
+        sides = (module_of(side).changed(variant=self.plain, bits=self.a.subject.bits) for side in (self.a, self.b))
+        return self.runs_excerpts or any(side.watch(self.a.example).changes_state for side in sides)
 
     @cached_property
     def axes(self) -> OpenAxes:
