@@ -43,6 +43,10 @@ class Side:
         """Computes what these ops of its trace write. They read `values`, and `put` replaces tensors."""
         raise Unable(f"{self.name} cannot go on from other values")
 
+    def try_out(self, sample: Sample, trace: Trace, ops: Sequence[int], values: Values, put: Values) -> Results:
+        """As `rerun`, for a guess. It may be quicker and less true."""
+        return self.rerun(sample, trace, ops, values, put)
+
     def weights(self, trace: Trace, ops: Sequence[int]) -> dict[str, np.ndarray]:
         """The weights that these ops of its trace read."""
         names = (name for op in ops for name in trace.reads[op] if name in trace.weights and name in trace.values)

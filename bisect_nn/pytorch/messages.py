@@ -172,7 +172,7 @@ class Held:
 class Survey:
     returned: tuple[Returned, ...]
     held: tuple[Held, ...]
-    picks: bool  # it makes some
+    picks: int  # such as an argmax
 
 
 @dataclass(frozen=True)

@@ -176,6 +176,15 @@ class ModuleSide(Side):
 class SecondModule(ModuleSide):
     keeps_shapes, has_own_code = False, True
 
+    def try_out(self, sample: Sample, trace: Trace, ops: Sequence[int], values: Values, put: Values) -> Results:
+        """Runs the recorded ops alone, and not all that leads to them."""
+        listed = [trace.ops[k] for k in sorted(trace.with_views(ops))]
+        read = {name: put.get(name, values.get(name)) for op in listed for name in (*op.reads, *op.writes)}
+        given = self.host.stored({name: each for name, each in read.items() if each is not None})
+        return self.host.call(
+            self._long_limit, surveying.run_ops, listed, given, [name for name in read if name in put]
+        )
+
 
 def _behind(trace: Trace, ops: set[int], name: str) -> str:
     while (k := trace.producer.get(name)) is not None and k in ops and trace.ops[k].is_view:

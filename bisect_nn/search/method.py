@@ -131,7 +131,7 @@ class RouteSearch:
 
     def _agrees_beyond(self, base: Sample) -> bool:
         found, coverage = self.found, FurtherSamples(self.route, base, self.seed)
-        aimed = coverage.aimed()
+        aimed = iter(()) if self.route.is_too_long_to_watch else coverage.aimed()
         for sample in filter(self.route.is_meant_for, chain(coverage.usual(), aimed)):
             before, errors = (found.symptom, found.noise, found.sample), (found.error, found.tried[:])
             is_right = self.agrees(sample)
@@ -144,6 +144,8 @@ class RouteSearch:
                 found.error, found.tried = (found.error, found.tried) if found.sample is before[2] else errors
                 found.symptom, found.noise, found.sample = before
         found.notes += coverage.notes
+        if self.route.is_too_long_to_watch:
+            found.notes.append("One call runs the model many times, so no inputs were sought that turn its branches.")
         self.doubts += coverage.doubts
         return True
 
@@ -175,7 +177,7 @@ class RouteSearch:
         """Whether the outputs agree, rounding aside. It searches where they do not."""
         self.progress.update("compare")
         route, found, count = self.route, self.found, len(self.found.culprits)
-        sample = self._in_turn(sample) if route.is_a_module and route.remembers_calls else sample
+        sample = self._in_turn(sample) if route.is_a_module else sample
         expected, got = route.a.outputs(sample), route.b.outputs(sample)
         if isinstance(expected, Failure) or not expected:
             raise Stuck(f"{route.a.name} gives no tensor on {sample.source}")
@@ -228,7 +230,7 @@ class RouteSearch:
 
     def _in_turn(self, sample: Sample) -> Sample:
         """Puts the calls so far before it, unless the module's state does not allow that."""
-        last = self.last_call
+        last = self.last_call if self.last_call and self.route.remembers_calls else None
         later = replace(sample, earlier=(*last.earlier, last.feeds, *sample.earlier)) if last else sample
         self.last_call = sample if isinstance(self.route.a.outputs(later), Failure) else later
         return self.last_call
@@ -374,7 +376,7 @@ class RouteSearch:
 def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Explained) -> None:
     """A line that runs in every layer is explained once."""
     key: object = search.lines_of(gap)
-    key = next((k for k, (other, _) in explained.items() if _follows_from(other, gap, search)), key)
+    key = next((k for k, (other, own) in explained.items() if _follows_from(other, own[0], gap, search)), key)
     known = explained[key][0] if key in explained else None
     cause = known if isinstance(known, Culprit) else explainer.explain(gap)
     if isinstance(cause, Culprit):  # other ops may lead to the same line
@@ -386,8 +388,8 @@ def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Expl
     gaps.append(gap)
     if _may_repeat(cause, gaps):
         # Where each layer has several faults, only all of them together can be closed.
-        open_ones = [own for each, own in explained.values() if _may_repeat(each, own)]
-        for own, later in zip(open_ones, search.close_repeats([own[-1] for own in open_ones]), strict=False):
+        open_ones = [(own, each) for other, own in explained.values() if _may_repeat(other, own) for each in own]
+        for (own, _), later in zip(open_ones, search.close_repeats([each for _, each in open_ones]), strict=False):
             own += later
     if isinstance(cause, Culprit) and cause.is_last and search.mismatch():
         raise Stuck(f"the fault at {cause.line} hides what follows. Mend it, and search again")
@@ -397,16 +399,18 @@ def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Expl
         raise Stuck(f"the search ends at {MOST_GAPS} results that differ")
 
 
-def _follows_from(cause: Culprit | Rounding, gap: Gap, search: GapSearch) -> bool:
+def _follows_from(cause: Culprit | Rounding, first: Gap, gap: Gap, search: GapSearch) -> bool:
     """A slip may spread into several tensors, such as queries and cached keys, which are then put right one by one."""
     if not (isinstance(cause, Culprit) and (own := cause.finding.pytorch_b)) or cause.finding.stage == "weights":
         return False
-    return any((line.position, line.op) == (own.position, own.op) for line in map(search.b.line, gap.ops_b))
+    known, lines = ({(search.b.line(k).position, search.b.line(k).op) for k in each.ops_b} for each in (first, gap))
+    return (own.position, own.op) in lines or lines == known
 
 
 def _may_repeat(cause: Culprit | Rounding, gaps: Sequence[Gap]) -> bool:
-    """It is tried twice, since the first layer may be unlike the rest."""
-    return isinstance(cause, Culprit) and cause.finding.stage != "weights" and len(gaps) <= 2
+    """It is tried in two layers, since the first may be unlike the rest. A slip may have two gaps in each."""
+    is_code = isinstance(cause, Culprit) and cause.finding.stage != "weights"
+    return is_code and len(gaps) <= (4 if isinstance(cause, Culprit) and cause.finding.pytorch_b else 2)
 
 
 def _proof(route: Route, places: int, causes: int, is_mended: bool) -> str:

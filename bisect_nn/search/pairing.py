@@ -8,7 +8,7 @@ and what lies between them and the twins before them is a gap: the side is right
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby, islice
 
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import CodeLine, Difference, Failure, Mismatch
@@ -92,22 +92,27 @@ class GapSearch:
         for right, name, value in islice(self._likelier_first(self._guesses(ours, theirs, twinned, wrong), ours), most):
             after, put = self.b.ops_after([name]), self.put | {name: value}
             tested = after if self.side.is_slow else after[:TESTED_OPS]
-            results = self._rerun(tested, put)
+            results = self.side.try_out(self.sample, self.b, tested, self.values, put) if tested else {}
             if (right, name) in wrong or self._mends(right, results):
                 gap = self._gap(right, name, twinned, self.values, self.settled())
                 self.put, self.searched = put, self.searched + 1
                 log.info("%s is right again once it is given the result of %s", self.side.name, self.a.line_of(right))
-                self._replace(after, (results if tested == after else self._rerun(after, put)) | {name: value})
+                is_whole = tested == after and not self.side.has_own_code
+                self._replace(after, (results if is_whole else self._rerun(after, put)) | {name: value})
                 return gap
             log.debug("the result of %s mends nothing in the place of %r", self.a.line_of(right), name)
         return None
 
     def close_repeats(self, known: Sequence[Gap]) -> list[list[Gap]]:
         """Closes in one run the later gaps of the same ops as each of these, as each layer has them."""
-        repeats = [(_repeats(self.a, gap.right), _repeats(self.b, gap.wrong)) for gap in known]
-        pairs = [
-            [*zip(rights, names, strict=True)] if len(rights) == len(names) > 1 else [] for rights, names in repeats
-        ]
+        pairs, taken = list[list[tuple[str, str]]](), set(self.put)
+        for gap in known:
+            rights, names = (
+                _repeats(*each, self.side.has_own_code) for each in ((self.a, gap.right), (self.b, gap.wrong))
+            )
+            both = zip(rights, names, strict=True) if len(rights) == len(names) > 1 else ()
+            pairs.append([(right, name) for right, name in both if name not in taken])
+            taken.update(name for _, name in pairs[-1])
         values, every = self.values, [pair for own in pairs for pair in own]
         if not every or not all(is_same_kind(self.a.values[right], values.get(name)) for right, name in every):
             return []
@@ -130,10 +135,6 @@ class GapSearch:
         # In a later pass the same fault also comes through a cache.
         lines = {self.b.line(k).position for each in known for k in each.ops_b}
         return all(self.b.line(k).position in lines or self.b.line(k).short_op == "cat" for k in later.ops_b)
-
-    def put_before(self, gap: Gap) -> dict[str, LazyValue]:
-        """What has to be put in again to run the ops of this gap, for a side that always runs from the inputs."""
-        return {name: value for name, value in self.put.items() if name != gap.wrong and self.side.has_own_code}
 
     def first_line(self, gap: Gap) -> CodeLine:
         """The line of the gap's first op that computes on the inputs."""
@@ -358,8 +359,11 @@ def _values_in(results: Results) -> dict[str, LazyValue]:
     return {name: value for name, value in results.items() if not isinstance(value, Failure)}
 
 
-def _repeats(trace: Trace, name: str) -> list[str]:
-    """The later tensors that are made as this one is: by the same last few ops, at the same lines."""
+def _repeats(trace: Trace, name: str, by_turn: bool) -> list[str]:
+    """The later tensors that are made as this one is: by the same last few ops, at the same lines.
+
+    A module may run those twice, as for queries and then keys. With `by_turn`, only the same turn counts.
+    """
 
     def making(op: int) -> list[CodeLine]:
         """Only the latest parent counts, since another may lie outside the layer."""
@@ -369,5 +373,10 @@ def _repeats(trace: Trace, name: str) -> list[str]:
         return [replace(trace.line(k), module="") for k in chain]
 
     own = trace.producer[name]
-    place, made = trace.writes[own].index(name), making(own)
-    return [trace.writes[op][place] for op in trace.ops_after([name]) if making(op) == made]
+    place, made, later = trace.writes[own].index(name), making(own), trace.ops_after([name])
+    alike = [k for k, op in enumerate(trace.ops) if op.where.position == made[0].position and making(k) == made]
+    calls = [list(ops) for _, ops in groupby(alike, lambda op: trace.line(op).module)]
+    if by_turn and calls[1:]:
+        turn = next(ops.index(own) for ops in calls if own in ops)
+        return [trace.writes[ops[turn]][place] for ops in calls if ops[turn:] and ops[turn] > own]
+    return [trace.writes[op][place] for op in sorted({*alike}.intersection(later))]

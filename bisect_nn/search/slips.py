@@ -6,20 +6,21 @@ never computes, so the ops that a tensor inside the other side's fused ops vouch
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
 from bisect_nn.core.results import Failure
 from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
-from bisect_nn.core.tolerance import Tolerance, compare, is_blank, is_float, widened
+from bisect_nn.core.tolerance import HUGE, Tolerance, compare, is_blank, is_float, widened
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.pairing import Gap, GapSearch
 from bisect_nn.search.twins import arranged, distance, is_same_kind, resembles
 
 MOST_OPS, MOST_NAMED, MOST_IN_A_TABLE = 120, 6, 1 << 20
 _MOVES = ("clone", "contiguous", "reshape", "flatten", "_unsafe_view", "to", "_to_copy")
+_COPIES = ("repeat", "repeat_interleave", "expand", "index", "index_select", "cat", *_MOVES)
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,9 @@ class SlipFinder:
         made = {name for op in part.ops for name in part.trace.writes[op]}
         own = {name: part.values.get(name) for name in made - part.trace.views_of_weights}
         vouched = {name for name, value in own.items() if any(self._is_equal(value, each) for each in theirs)}
+        # Attention in steps scales its keys before it repeats them.
+        copies = (name for name in own if part.kind(part.trace.producer[name]) in _COPIES)
+        vouched |= {name for name in copies if any(self._factor(each, own[name]) for each in theirs)}
         outside = {name for op in part.ops for name in part.trace.reads[op]} - made
         return _before(part.trace, part.values, last, vouched | outside)
 
@@ -128,8 +132,9 @@ class SlipFinder:
                 pairs[name] = spare.pop(spare.index(fitting[0]))
         if not pairs or gap.wrong in pairs:
             return None
-        put = search.put_before(gap) | {name: ours[own] for name, own in pairs.items()}
-        got = search.side.rerun(search.sample, b.trace, gap.ops_b[-1:], gap.values, put).get(gap.wrong)
+        put = {name: ours[own] for name, own in pairs.items()}
+        after = sorted({*b.trace.ops_after(pairs)}.intersection(gap.ops_b))
+        got = search.side.try_out(search.sample, b.trace, after, gap.values, put).get(gap.wrong)
         if isinstance(got, Failure) or not self._is_equal(a.values[gap.right], got):
             return None
         name, own = next(iter(pairs.items()))
@@ -184,9 +189,7 @@ class SlipFinder:
             ]
             if alike and not any(_has_values_of(own, each) for each in filter(_is_a_table, _tensors_of(self.b))):
                 theirs = min(alike, key=lambda k: distance(own, b.result(k)))
-                x, y = (fetch_tensor(each).reshape(-1) for each in (own, b.result(theirs)))
-                k = int(np.abs(x - y).argmax())
-                return Slip(a, b, (op, theirs), f"A table has {x[k]:.6g} on side a, and {y[k]:.6g} on side b.", False)
+                return _at_the_table(a, b, op, theirs, (own, b.result(theirs)))
         return None
 
     def _other_scale(self, a: Part, b: Part, inside_a: Values) -> Slip | None:
@@ -213,6 +216,21 @@ class SlipFinder:
         return None
 
 
+def _at_the_table(a: Part, b: Part, op: int, theirs: int, values: tuple[LazyValue, LazyValue]) -> Slip:
+    """Its operands may differ already. A position is also the twin of the pass before's, and so was not in doubt."""
+    for name in (name for name in b.trace.reads[theirs] if name in b.trace.producer):
+        y = fetch_tensor(b.values[name]).reshape(-1)
+        alike = [x for each in a.operands(op) if (x := fetch_tensor(each).reshape(-1)).size == y.size]
+        if alike and not any(np.allclose(x, y) for x in alike):
+            makers = _before(b.trace, b.values, name, set())
+            theirs, values = makers.computing[-1], (alike[0], y)
+            b = replace(b, ops=tuple(sorted({theirs, *b.ops})))
+            break
+    x, y = (widened(fetch_tensor(each)).reshape(-1) for each in values)
+    k = int(np.abs(x - y).argmax())
+    return Slip(a, b, (op, theirs), f"A table has {x[k]:.6g} on side a, and {y[k]:.6g} on side b.", False)
+
+
 def _is_a_table(value: LazyValue) -> bool:
     is_small = isinstance(value, TENSOR) and is_float(value.dtype) and value.size <= MOST_IN_A_TABLE
     return is_small and len(np.unique(fetch_tensor(value))) > 2
@@ -220,11 +238,10 @@ def _is_a_table(value: LazyValue) -> bool:
 
 def _has_values_of(a: LazyValue, b: LazyValue) -> bool:
     """Whether each value of `b` is in `a`, in any place."""
-    ours, theirs = (np.unique(widened(fetch_tensor(each))) for each in (a, b))
+    ours, theirs = (np.unique(np.clip(np.nan_to_num(widened(fetch_tensor(x))), -HUGE, HUGE)) for x in (a, b))
     above = np.searchsorted(ours, theirs).clip(1, len(ours) - 1)
-    with np.errstate(invalid="ignore"):
-        gaps = np.minimum(np.abs(ours[above] - theirs), np.abs(ours[above - 1] - theirs))
-    return not (gaps > 1e-5 * np.abs(theirs).max()).any()
+    gaps = np.minimum(np.abs(ours[above] - theirs), np.abs(ours[above - 1] - theirs))
+    return bool((gaps <= 1e-5 * np.maximum(np.abs(theirs), 1)).all())
 
 
 def _before(trace: Trace, values: Values, last: str, stops: set[str]) -> Part:

@@ -177,6 +177,11 @@ class Route:
         """For a module as side b: whether a call may change what a later one gives."""
         return True
 
+    @property
+    def is_too_long_to_watch(self) -> bool:
+        """Only for a side b that assumes nothing of its inputs."""
+        return False
+
     def differs(self, expected: Outputs, got: Outputs) -> bool:
         """Whether outputs are further apart than the two sides are as a rule."""
         return mismatch_of(expected, got, Tolerance()) is not None

@@ -49,7 +49,7 @@ def mending_weights(gap: Gap, search: GapSearch, folded: Callable[[], list[np.nd
     puts = (_in_place_of(held, form) for form in _forms(own, folded))
     blocks = (_as_blocks(held, own, k, is_turned) for is_turned in (False, True) for k in range(MOST_BLOCKS))
     for put in filter(None, chain(puts, blocks if search.side.has_own_code else ())) if own else ():
-        got = search.side.rerun(search.sample, search.b, gap.ops_b, gap.values, search.put_before(gap) | put)
+        got = search.side.try_out(search.sample, search.b, gap.ops_b, gap.values, put)
         result = got.get(gap.wrong)
         if not isinstance(result, Failure) and not compare("", right, search.fitted(result, right), Tolerance()):
             return put

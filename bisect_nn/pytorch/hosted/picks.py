@@ -12,8 +12,9 @@ from bisect_nn.pytorch.hosted.arrays import to_tensor
 from bisect_nn.pytorch.hosted.lines import Lines
 from bisect_nn.pytorch.messages import CHOICE, MARGIN, SCORES, Picking
 
-_TOKENS = ("aten.argmax.default",)
-_OTHERS = tuple(f"aten.{op}" for op in ("argmin.default", "max.dim", "min.dim", "topk.default", "sort.default"))
+_ATEN = torch.ops.aten
+_TOKENS = {_ATEN.argmax.default}
+_OTHERS = {_ATEN.argmin.default, _ATEN.max.dim, _ATEN.min.dim, _ATEN.topk.default, _ATEN.sort.default}
 
 
 class PastTheWindow(BaseException):
@@ -30,6 +31,7 @@ class Picks(TorchDispatchMode):
     def __init__(self, plan: Picking, names: Mapping[int, str]) -> None:
         super().__init__()
         self._plan, self._lines, self._count = plan, Lines(names), 0
+        self._picks = _TOKENS if plan.only_tokens else _TOKENS | _OTHERS
         self.has_window = plan.window is not None
         self.seen: dict[str, torch.Tensor] = {}
 
@@ -37,11 +39,11 @@ class Picks(TorchDispatchMode):
         return self._plan.window is None or self._count >= self._plan.window[0]
 
     def __torch_dispatch__(self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs, op = kwargs or {}, str(function)
+        kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        is_a_pick = op in _TOKENS or (op in _OTHERS and not self._plan.only_tokens)
-        if not (is_a_pick and args[0].is_floating_point() and args[0].numel() > 1):
+        if not (function in self._picks and args[0].is_floating_point() and args[0].numel() > 1):
             return result
+        op = str(function)
         scores, choice = args[0], result[1] if isinstance(result, tuple) else result
         number, is_seen = self._count + 1, self.is_in_window()
         self._count = number

@@ -55,12 +55,11 @@ class Recorder(TorchDispatchMode):
         self._state = {id(each): name for name, each in (*module.named_parameters(), *module.named_buffers())}
         self._ops: list[Op] = []
         self._weights: dict[str, str] = {}
-        self.other_weights: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = {}  # each makes what is read instead
         self.describes = keep is not None  # each op with its line and its statement, which takes most of the time
         self._count = 0
         self._names = WeakIdKeyDictionary()  # a tensor's name, and the last write into its memory at that time
         self._last_write: dict[int, Op] = {}
-        self._unrecorded = WeakIdKeyDictionary()  # the results of ops that ran before it was on
+        self._has_skipped = False
 
     def record(self, inputs: Sequence[torch.Tensor], run: Callable[[], Any]) -> Trace:
         names = tuple(self._name(tensor, "x") for tensor in inputs)
@@ -80,8 +79,8 @@ class Recorder(TorchDispatchMode):
         if function in (torch.ops.aten.lift_fresh.default, torch.ops.aten.detach_.default):
             return function(*args, **kwargs)
         if not self._is_on():
-            self._unrecorded.update(dict.fromkeys(tensors_of(result := function(*args, **kwargs))))
-            return result
+            self._has_skipped = True
+            return function(*args, **kwargs)
         read = list(tensors_of((args, kwargs)))
         reads = tuple(dict.fromkeys(map(self._read, read)))
         shown = self._shown(args, kwargs) if self.describes else ""
@@ -89,8 +88,6 @@ class Recorder(TorchDispatchMode):
         changes = tuple(map(self._read, changed))
         may_draw = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
         state = torch.get_rng_state() if may_draw else None
-        if self.other_weights and not self.other_weights.keys().isdisjoint(reads):
-            args, kwargs = pytree.tree_map_only(torch.Tensor, self._or_other_weight, (args, kwargs))
         result = function(*args, **kwargs)
         made = list(tensors_of(result))
         if not changed and any(result is tensor for tensor in read):
@@ -124,10 +121,6 @@ class Recorder(TorchDispatchMode):
             self._names[tensor] = name, self._last_write.get(memory_of(tensor))
         return result
 
-    def _or_other_weight(self, tensor: torch.Tensor) -> torch.Tensor:
-        other = self.other_weights.get(self._read(tensor))
-        return other(tensor) if other else tensor
-
     def _name(self, tensor: torch.Tensor, prefix: str) -> str:
         name, self._count = f"{prefix}{self._count}", self._count + 1
         self._names[tensor] = name, self._last_write.get(memory_of(tensor))
@@ -136,8 +129,8 @@ class Recorder(TorchDispatchMode):
         return name
 
     def _read(self, tensor: torch.Tensor) -> str:
-        if tensor not in self._names and tensor in self._unrecorded and id(tensor) not in self._state:
-            self._name(tensor, "x")
+        if tensor not in self._names and self._has_skipped and id(tensor) not in self._state:
+            self._name(tensor, "x")  # the result of an op that ran before it was on
         elif tensor not in self._names:
             self._weights[self._name(tensor, "w")] = self._state.get(id(tensor), "")
         name, seen = self._names[tensor]

@@ -4,9 +4,8 @@ import contextlib
 import sys
 import timeit
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -125,8 +124,7 @@ def rerun(loaded: Loaded, subject: Subject, feeds: Feeds, put: Values, wanted: l
     def alter(name: str, tensor: torch.Tensor, _op: str) -> torch.Tensor:
         return to_tensor_like(store.fetch_tensor(put[name]), tensor) if name in put else tensor
 
-    weights = {name: partial(alter, name, _op="") for name in put if name.startswith("w")}
-    found = _recorded(loaded, subject, feeds, alter, set(wanted), weights)
+    found = _recorded(loaded, subject, feeds, alter, set(wanted))
     return found if isinstance(found, Failure) else replace(found, ops=())
 
 
@@ -179,7 +177,6 @@ def _recorded(
     feeds: Feeds,
     alter: Alter | None = None,
     wanted: Collection[str] | None = None,
-    other_weights: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] | None = None,
 ) -> Trace | Failure:
     values, path, unwritten = Outputs(), loaded.new_file(), dict[int, str]()
 
@@ -201,7 +198,7 @@ def _recorded(
             weights = () if subject.snippet else call.module.named_parameters()
             unwritten |= {memory_of(w): name for name, w in weights if id(w) in loaded.example.unwritten_weights}
             recorder = Recorder(call.module, keep, loaded.objects, alter, call.is_in_window)
-            recorder.other_weights, recorder.describes = other_weights or {}, other_weights is None
+            recorder.describes = not wanted
             return replace(recorder.record(call.inputs, call.make), values=values)
     except _HasAllThatIsWanted:
         return Trace((), (), (), values=values)

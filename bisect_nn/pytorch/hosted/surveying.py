@@ -3,7 +3,7 @@
 import ast
 import inspect
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -16,8 +16,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bisect_nn.core.errors import UsageError
-from bisect_nn.core.side import Outputs
+from bisect_nn.core.side import Outputs, Results
 from bisect_nn.core.store import Values, fetch_tensor
+from bisect_nn.core.trace import Op
 from bisect_nn.pytorch.hosted.arrays import tensors_of, to_tensor
 from bisect_nn.pytorch.hosted.calling import ready
 from bisect_nn.pytorch.hosted.example import Example, built_by, users_errors
@@ -68,7 +69,7 @@ def survey(loaded: Loaded, subject: Subject, feeds: Feeds) -> Survey:
         held = [replace(each, is_written=each.name in written) for each in held]
         held += [Held(name, tuple(x.shape), (0, 0), True) for name, x in seen.items() if name.startswith("tensor ")]
         returned = (Returned(path, tuple(x.shape), str(x.dtype)[6:]) for path, x in paths_in(call.results[-1]))
-        return Survey(tuple(returned), tuple(held), any(name.startswith(CHOICE) for name in seen))
+        return Survey(tuple(returned), tuple(held), sum(name.startswith(CHOICE) for name in seen))
 
 
 def _has_changed(before: torch.Tensor | None, after: torch.Tensor) -> bool:
@@ -139,3 +140,26 @@ class _InSteps(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         self.results += [] if function.is_view else [each.clone() for each in tensors_of(result)]
         return result
+
+
+def run_ops(loaded: Loaded, ops: Sequence[Op], values: Values, kept: Sequence[str]) -> Results:
+    """Runs recorded statements on these values. The tensors in `kept` stay as they are given."""
+    scope: dict[str, Any] = {"torch": torch, "objects": loaded.objects}
+    made = {name for op in ops for name in op.writes}.difference(kept)
+
+    def computed() -> Iterator[tuple[str, Any]]:
+        for op in ops:
+            missing = [name for name in op.reads if name not in scope]
+            if not op.writes or not made.isdisjoint(missing) or not values.keys() >= {*missing}:
+                continue
+            scope.update((name, to_tensor(fetch_tensor(values[name]))) for name in missing)
+            try:
+                exec(op.statement, scope)
+            except Exception as error:
+                yield op.writes[0], error
+                continue
+            scope.update((name, to_tensor(fetch_tensor(values[name]))) for name in op.writes if name in kept)
+            yield from ((name, scope[name]) for name in op.writes)
+
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        return loaded.results(computed(), "run")

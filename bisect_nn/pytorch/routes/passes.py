@@ -25,9 +25,10 @@ class Passes:
     ties: list[str]  # sentences, if nothing else differs
     picking: Picking  # side b's
 
-    def window(self, ops: int) -> tuple[int, int]:
+    def window(self, a: ModuleSide, sample: Sample) -> tuple[int, int]:
         """With the pass before the wrong one, which has filled the cache."""
-        first, fitting = self.first_wrong or 0, max(1, MOST_RECORDED_OPS * self.count // max(1, ops))
+        one = a.changed(picking=Picking(only_tokens=True, window=(0, 1))).trace(sample, has_values=False)
+        first, fitting = self.first_wrong or 0, max(1, MOST_RECORDED_OPS // len(one.ops))
         return (0, min(self.count, fitting)) if first < fitting else (first - 1, first + 1)
 
 

@@ -15,7 +15,7 @@ from bisect_nn.core.side import Outputs, mismatch_of
 from bisect_nn.core.store import tensors_in
 from bisect_nn.core.tolerance import Tolerance, compare
 from bisect_nn.pytorch.matching import matched, share_a_weight
-from bisect_nn.pytorch.messages import Picking
+from bisect_nn.pytorch.messages import SCORES, Picking
 from bisect_nn.pytorch.routes.passes import Passes, pass_of, passes_of, rank_alike
 from bisect_nn.pytorch.routes.port_findings import culprit_of, written_argument
 from bisect_nn.pytorch.routes.two_modules import TwoModules
@@ -152,7 +152,7 @@ class Port(TwoModules):
         return not (search.twinned() - search.blank).isdisjoint((results | later) - search.a.constant)
 
     def _search_the_ops(self, search: RouteSearch, sample: Sample, tolerance: Tolerance, passes: Passes | None) -> None:
-        route, window = copy(self), passes.window(self.a.watch(sample).ops) if passes else None
+        route, window = copy(self), passes.window(self.a, sample) if passes else None
         pickings = (
             (Picking(only_tokens=True, window=window), replace(passes.picking, window=window))
             if passes
@@ -165,13 +165,13 @@ class Port(TwoModules):
         route.stages = [Stage("model", lambda _: route.b)]
         route.paired, route._skipped = route.b, window[0] if window else 0
         search.progress.update("find the line")
-        a, b, labels = route.a.trace(sample), route.b.trace(sample), route.a.outputs(sample)
+        a, b = route.a.trace(sample), route.b.trace(sample)
+        own = self.a.outputs(sample)
+        labels = [f"{SCORES}{k + 1}" for k in range(*window)] if window else [] if isinstance(own, Failure) else [*own]
         best: RouteSearch | None = None
         for route._closeness in CLOSENESS:
             attempt = RouteSearch(route, search.tolerance, progress=search.progress)
-            gaps = GapSearch(
-                a, route.b, sample, tolerance, [] if isinstance(labels, Failure) else [*labels], b, route._closeness
-            )
+            gaps = GapSearch(a, route.b, sample, tolerance, labels, b, route._closeness)
             is_coarse = False
             try:
                 attempt.close_gaps(gaps, gaps.mismatch() or Mismatch("values"))

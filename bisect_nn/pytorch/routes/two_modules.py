@@ -20,6 +20,8 @@ from bisect_nn.search.sizes import dims_taken
 if TYPE_CHECKING:
     from bisect_nn.run import Run
 
+MOST_WATCHED_WEIGHTS = 1 << 29  # over all passes of a loop
+
 
 class TwoModules(ModuleRoute):
     is_a_module = True
@@ -51,7 +53,14 @@ class TwoModules(ModuleRoute):
     def remembers_calls(self) -> bool:
         """A compiler always does."""
         sides = (module_of(side).changed(variant=self.plain, bits=self.a.subject.bits) for side in (self.a, self.b))
-        return self.runs_excerpts or any(side.watch(self.a.example).changes_state for side in sides)
+        if self.runs_excerpts or self.is_too_long_to_watch:
+            return self.runs_excerpts
+        return any(side.watch(self.a.example).changes_state for side in sides)
+
+    @property
+    def is_too_long_to_watch(self) -> bool:
+        passes = 0 if self.runs_excerpts else self.a.survey.picks
+        return passes > 1 and passes * self.a.description.elements > MOST_WATCHED_WEIGHTS
 
     @cached_property
     def axes(self) -> OpenAxes:
