@@ -12,7 +12,7 @@ from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import mismatch_of
 from bisect_nn.core.store import LazyValue, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, has_numbers, is_float, is_uniform, widened
-from bisect_nn.search.edge_values import at_the_edges, padded_on_the_left, with_special_ids
+from bisect_nn.search.edge_values import Padded, at_the_edges, padded_on_the_left, with_an_empty_row, with_special_ids
 from bisect_nn.search.read_values import ValueBreaker, lines_in_words
 from bisect_nn.search.sizes import Sizer
 from bisect_nn.search.stages import Route
@@ -51,11 +51,12 @@ class FurtherSamples:
         yield from [self._other] if self._other else []
         for proposals in at_the_edges(self._resizable, keeps_scale=self._route.is_bound_to_a_scale):
             yield from filter(None, [next(filter(self._takes, proposals), None)])
-        yield from self._left_padding()
+        yield from self._padded(padded_on_the_left(self._base), "With padding on the left", "at the padded positions")
+        yield from self._padded(with_an_empty_row(self._base), "With a row that its mask hides whole", "in that row")
 
-    def _left_padding(self) -> Iterator[Sample]:
+    def _padded(self, found: Padded | None, when: str, where: str) -> Iterator[Sample]:
         """A padded query may attend to nothing, and then has no right answer. That counts only if it spreads."""
-        if (found := padded_on_the_left(self._base)) is None or not self._takes(found[0]):
+        if found is None or not self._takes(found[0]):
             return
         (sample, cleared), route = found, self._route
         a, b = route.a.outputs(sample), None if route.is_a_module and route.runs_excerpts else route.b.outputs(sample)
@@ -66,7 +67,7 @@ class FurtherSamples:
         if route.differs(own, theirs):
             yield sample
         elif route.differs(a, b) and mismatch_of(a, b, Tolerance(factor=10)):
-            self.notes.append("With padding on the left, the outputs differ at the padded positions, and only there.")
+            self.notes.append(f"{when}, the outputs differ {where}, and only there.")
 
     def aimed(self) -> Iterator[Sample]:
         """Yields one that breaks each thing that side b may have assumed, and later calls."""
@@ -86,6 +87,7 @@ class FurtherSamples:
         route, breaker = self._route, SizeBreaker(self._route.a, self._resizable, self._dims, self._takes)
         bounds = route.bounds() if self._dims else ()
         yield from breaker.samples(bounds or (), grows=bounds is None or route.most_sizes() > 3)
+        yield from breaker.smallest() if route.most_sizes() > 3 else ()
         for dim, size, line in breaker.too_large[:1]:
             (self.notes if route.is_a_module else self.doubts).append(
                 f"{line} may do something else once {dim.label} reaches about {size}, which is too large to run here. "

@@ -13,6 +13,8 @@ from bisect_nn.core.tolerance import HUGE, is_float, widened
 from bisect_nn.search.values import Change, changed, floats_among, has_fractions, is_mask, redrawn
 
 LARGER, SMALLER, MOST_SINGLE_INPUTS = 6, 0.003, 3
+# A sample, and a function that clears an output where nobody reads it.
+Padded = tuple[Sample, Callable[[LazyValue], LazyValue]]
 
 
 def at_the_edges(sample: Sample, keeps_scale: bool = False) -> Iterator[Iterator[Sample]]:
@@ -39,11 +41,9 @@ def at_the_edges(sample: Sample, keeps_scale: bool = False) -> Iterator[Iterator
     return map(proposals, ["with zeros"] if keeps_scale else kinds)
 
 
-def padded_on_the_left(sample: Sample) -> tuple[Sample, Callable[[LazyValue], LazyValue]] | None:
-    """Hides the start of the last row of each mask. The function clears an output there, where nobody reads it."""
-    arrays = {name: fetch_tensor(value) for name, value in sample.feeds.items() if isinstance(value, TENSOR)}
-    masks = {name: each for name, each in arrays.items() if each.ndim == 2 and each.shape[1] > 2 and is_mask(each)}
-    if not masks:
+def padded_on_the_left(sample: Sample) -> Padded | None:
+    """Hides the start of the last row of each mask."""
+    if not (masks := _masks(sample)):
         return None
 
     def padded(mask: np.ndarray) -> np.ndarray:
@@ -60,6 +60,31 @@ def padded_on_the_left(sample: Sample) -> tuple[Sample, Callable[[LazyValue], La
 
     other = changed(sample, list(masks), "", padded)
     return replace(other, source=f"{sample.source}, padded on the left"), cleared
+
+
+def with_an_empty_row(sample: Sample) -> Padded | None:
+    """Hides all of the last row of each mask, as a batch that was filled up has it."""
+    if not (masks := {name: each for name, each in _masks(sample).items() if len(each) > 1}):
+        return None
+
+    def emptied(mask: np.ndarray) -> np.ndarray:
+        return np.concatenate([mask[:-1], np.full_like(mask[-1:], not mask[0, 0])])
+
+    def cleared(output: LazyValue) -> LazyValue:
+        array = fetch_tensor(output).copy()
+        rows = (axis for axis, size in enumerate(array.shape) if any(size == len(mask) for mask in masks.values()))
+        if (axis := next(rows, None)) is None:  # such as a loss, which takes that row in
+            return np.zeros_like(array)
+        np.moveaxis(array, axis, 0)[-1] = 0
+        return array
+
+    other = changed(sample, list(masks), "", emptied)
+    return replace(other, source=f"{sample.source}, with a row that is all padding"), cleared
+
+
+def _masks(sample: Sample) -> dict[str, np.ndarray]:
+    arrays = {name: fetch_tensor(value) for name, value in sample.feeds.items() if isinstance(value, TENSOR)}
+    return {name: each for name, each in arrays.items() if each.ndim == 2 and each.shape[1] > 2 and is_mask(each)}
 
 
 def with_new_integers(sample: Sample, takes: Callable[[Sample], bool]) -> Sample:

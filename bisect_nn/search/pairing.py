@@ -8,14 +8,14 @@ and what lies between them and the twins before them is a gap: the side is right
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import CodeLine, Difference, Failure, Mismatch
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Result, Results, Side
 from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
-from bisect_nn.core.tolerance import Tolerance, compare, is_uniform, worst
+from bisect_nn.core.tolerance import Tolerance, compare, is_float, is_uniform, worst
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.twins import NEAR, LookAlikes, arranged, fitted, is_same_kind, resembles
 
@@ -89,7 +89,9 @@ class GapSearch:
         ours = self.a.tensors_before([right for right, _ in wrong], twinned - self.blank)
         theirs = self.b.tensors_before([name for _, name in wrong], self.settled())
         most = MOST_SLOW_GUESSES if self.side.is_slow else MOST_GUESSES
-        for right, name, value in islice(self._likelier_first(self._guesses(ours, theirs, twinned, wrong), ours), most):
+        guesses = islice(self._likelier_first(self._guesses(ours, theirs, twinned, wrong), ours), most)
+        last = [(right, name, self.a.values[right]) for right, name in wrong if right in ours and name in theirs]
+        for right, name, value in chain(guesses, last if self.side.has_own_code else ()):
             after, put = self.b.ops_after([name]), self.put | {name: value}
             tested = after if self.side.is_slow else after[:TESTED_OPS]
             results = self.side.try_out(self.sample, self.b, tested, self.values, put) if tested else {}
@@ -226,7 +228,15 @@ class GapSearch:
 
     def settled(self) -> set[str]:
         """A tensor of one value is the twin of any other of that value, which says nothing."""
-        return {name for name, twins in self.twins.items() if set(twins) - self.blank} | self.put.keys()
+        settled = {name for name, twins in self.twins.items() if set(twins) - self.blank}
+        return {name for name in settled if not self._is_left_as_it_was(name)} | self.put.keys()
+
+    def _is_left_as_it_was(self, name: str) -> bool:
+        """By an op with weights, as a norm that was never loaded does."""
+        if not self.side.has_own_code or (op := self.b.producer.get(name)) is None or self.b.ops[op].is_view:
+            return False
+        reads = self.b.reads[op]
+        return any(map(self.b.weights.get, reads)) and any(self.twins.get(each) == self.twins[name] for each in reads)
 
     def _wrong_ends(self) -> list[tuple[str, str]]:
         return [end for end in self._ends if self._difference_at(end, self._results)]
@@ -279,13 +289,15 @@ class GapSearch:
     def _guesses_by_values(
         self, rights: Sequence[str], names: Sequence[str], ends: Sequence[tuple[str, str]]
     ) -> Iterator[Guess]:
+        """A tensor of another size is no fault by itself, since one side may keep a cache."""
         values = self.values
+        has_other_shapes = any(self._may_be_misshapen(name, self.a.values[right]) for right, name in ends)
         for right, value in ((right, self.a.values[right]) for right in rights if right in self.a.values):
             yield from ((right, name, value) for end, name in ends if end == right)
             for name in [name for name in names if is_same_kind(value, values.get(name))][:MOST_OWN_SAME_SIZE]:
                 yield right, name, arranged(value, values[name])
             others = (name for name in names if self._may_be_misshapen(name, value) and self._is_same_op(right, name))
-            yield from ((right, name, value) for name in islice(others, 1))
+            yield from ((right, name, value) for name in islice(others, int(has_other_shapes)))
 
     def _is_same_op(self, right: str, name: str) -> bool:
         return self.a.line_of(right).op == self.b.line_of(name).op
@@ -330,6 +342,8 @@ class GapSearch:
 
     def _mends(self, right: str, results: Results) -> bool:
         later = {name for op in self.a.ops_after([right]) for name in self.a.writes[op]} - self.blank
+        if self.side.has_own_code:  # a few labels are often right by chance
+            later = {name for name in later if not _is_a_label(self.a.values.get(name))}
         for name, value in results.items():
             for twin in set(self._twins_of(name, value)).difference(self.twins.get(name, ())):
                 # Through an op that changes nothing, a guess meets itself.
@@ -355,6 +369,10 @@ class GapSearch:
         return Gap(right, wrong, tuple(ops_a), tuple(ops_b), got, values, fed, len(values) < len(self._results))
 
 
+def _is_a_label(value: LazyValue) -> bool:
+    return isinstance(value, TENSOR) and not is_float(value.dtype)
+
+
 def _values_in(results: Results) -> dict[str, LazyValue]:
     return {name: value for name, value in results.items() if not isinstance(value, Failure)}
 
@@ -367,10 +385,10 @@ def _repeats(trace: Trace, name: str, by_turn: bool) -> list[str]:
 
     def making(op: int) -> list[CodeLine]:
         """Only the latest parent counts, since another may lie outside the layer."""
-        chain = [op]
-        while len(chain) < REPEATED_OPS and (parents := trace.parents(chain[-1])):
-            chain.append(max(parents))
-        return [replace(trace.line(k), module="") for k in chain]
+        ops = [op]
+        while len(ops) < REPEATED_OPS and (parents := trace.parents(ops[-1])):
+            ops.append(max(parents))
+        return [replace(trace.line(k), module="") for k in ops]
 
     own = trace.producer[name]
     place, made, later = trace.writes[own].index(name), making(own), trace.ops_after([name])

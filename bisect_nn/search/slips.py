@@ -7,7 +7,7 @@ never computes, so the ops that a tensor inside the other side's fused ops vouch
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import combinations, product
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from bisect_nn.core.results import Failure
 from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
 from bisect_nn.core.tolerance import HUGE, Tolerance, compare, is_blank, is_float, widened
 from bisect_nn.core.trace import Trace
-from bisect_nn.search.pairing import Gap, GapSearch
-from bisect_nn.search.twins import arranged, distance, is_same_kind, resembles
+from bisect_nn.search.pairing import ALIKE, MOST_ALIKE, Gap, GapSearch
+from bisect_nn.search.twins import LookAlikes, arranged, distance, is_same_kind, resembles
 
 MOST_OPS, MOST_NAMED, MOST_IN_A_TABLE = 120, 6, 1 << 20
 _MOVES = ("clone", "contiguous", "reshape", "flatten", "_unsafe_view", "to", "_to_copy")
@@ -61,6 +61,10 @@ class Part:
         read = dict.fromkeys(name for op in self.computing for name in self.trace.reads[op])
         return [name for name in read if name not in inside and name not in self.trace.constant and name in self.values]
 
+    @property
+    def first_ops(self) -> "Part":
+        return replace(self, ops=self.ops[:MOST_OPS])
+
     def first(self, among: Sequence[int]) -> int:
         """Tables and masks can be built in many ways, so an op that computes on the inputs comes before them."""
         varying = [op for op in among if not self.trace.constant.issuperset(self.trace.writes[op])]
@@ -84,21 +88,25 @@ class Slip:
     at: tuple[int, int]  # the op of each side that is named
     how: str
     is_sure: bool = True  # of the op. If not, any other of the part may be the slip
+    has_weights: bool = False  # that may be the cause
 
 
 class SlipFinder:
     def __init__(self, gap: Gap, search: GapSearch, closeness: float) -> None:
         self._gap, self._search, self._tolerance = gap, search, Tolerance(factor=closeness)
         a, b = search.a, search.b
-        self.a = _before(a, a.values, gap.right, search.twinned() - search.blank - a.constant)
-        self.b = _before(b, gap.values, gap.wrong, search.settled() - b.constant)
+        self._whole_a = _before(a, a.values, gap.right, search.twinned() - search.blank - a.constant)
+        self._whole_b = _before(b, gap.values, gap.wrong, search.settled() - b.constant)
+        self.a = self._unvouched(self._whole_a, gap.right, _tensors_of(self._whole_b))
+        self.b = self._unvouched(self._whole_b, gap.wrong, _tensors_of(self._whole_a))
 
     def slip(self, inside_a: Values, inside_b: Values) -> Slip:
         """Takes the tensors that lie inside the ops of `a` and `b`."""
-        a = self._unvouched(self.a, self._gap.right, [*_tensors_of(self.b), *inside_b.values()])
-        b = self._unvouched(self.b, self._gap.wrong, [*_tensors_of(self.a), *inside_a.values()])
+        a = self._unvouched(self.a, self._gap.right, [*inside_b.values()]).first_ops
+        b = self._unvouched(self.b, self._gap.wrong, [*inside_a.values()]).first_ops
         return (
             self._other_operand(a, b)
+            or self._swapped_operands(a, b)
             or self._other_settings(a, b)
             or self._other_table(a, b)
             or self._other_scale(a, b, inside_a)
@@ -111,16 +119,22 @@ class SlipFinder:
     def _unvouched(self, part: Part, last: str, theirs: Sequence[LazyValue]) -> Part:
         made = {name for op in part.ops for name in part.trace.writes[op]}
         own = {name: part.values.get(name) for name in made - part.trace.views_of_weights}
-        vouched = {name for name, value in own.items() if any(self._is_equal(value, each) for each in theirs)}
+        pool = {str(k): x for k, x in enumerate(x for each in theirs for x in _with_last_rows(each))}
+        alikes = LookAlikes(pool, in_any_order=True)
+
+        def is_vouched(value: LazyValue) -> bool:
+            forms = _with_last_rows(value) if part.trace is self._search.a else [value]
+            return any(self._is_equal(x, pool[k]) for x in forms for k in alikes.of(x, ALIKE)[:MOST_ALIKE])
+
+        vouched = {name for name, value in own.items() if is_vouched(value)}
         # Attention in steps scales its keys before it repeats them.
-        copies = (name for name in own if part.kind(part.trace.producer[name]) in _COPIES)
+        copies = (name for name in own if part.kind(part.trace.producer[name]) in _COPIES and len(theirs) < MOST_OPS)
         vouched |= {name for name in copies if any(self._factor(each, own[name]) for each in theirs)}
         outside = {name for op in part.ops for name in part.trace.reads[op]} - made
         return _before(part.trace, part.values, last, vouched | outside)
 
     def _other_operand(self, a: Part, b: Part) -> Slip | None:
         """Side b's ops are right once they read what side a's do."""
-        gap, search = self._gap, self._search
         ours, theirs = ({name: fetch_tensor(part.values[name]) for name in part.fed} for part in (a, b))
         spare = [
             name for name, own in ours.items() if all(compare("", own, x, self._tolerance) for x in theirs.values())
@@ -130,12 +144,7 @@ class SlipFinder:
             is_odd = all(compare("", own, value, self._tolerance) for own in ours.values())
             if is_odd and (fitting := [each for each in spare if ours[each].shape == value.shape]):
                 pairs[name] = spare.pop(spare.index(fitting[0]))
-        if not pairs or gap.wrong in pairs:
-            return None
-        put = {name: ours[own] for name, own in pairs.items()}
-        after = sorted({*b.trace.ops_after(pairs)}.intersection(gap.ops_b))
-        got = search.side.try_out(search.sample, b.trace, after, gap.values, put).get(gap.wrong)
-        if isinstance(got, Failure) or not self._is_equal(a.values[gap.right], got):
+        if not pairs or not self._mends({name: ours[own] for name, own in pairs.items()}):
             return None
         name, own = next(iter(pairs.items()))
         readers = [next(op for op in part.computing if x in part.trace.reads[op]) for part, x in ((a, own), (b, name))]
@@ -158,6 +167,33 @@ class SlipFinder:
         )
         return Slip(a, b, at, how)
 
+    def _swapped_operands(self, a: Part, b: Part) -> Slip | None:
+        """Each is the twin of a tensor of side a, and of the wrong one."""
+        for x, y in combinations(b.fed[:MOST_NAMED], 2):
+            values = fetch_tensor(b.values[x]), fetch_tensor(b.values[y])
+            if values[0].shape != values[1].shape or not self._mends({x: values[1], y: values[0]}):
+                continue
+            sources = [_source(b.trace, name) for name in (x, y)]
+            if sources[0] is None or sources[1] is None:
+                break
+            weights = [[b.trace.weights.get(name) for name in b.trace.reads[op or 0]] for op in sources]
+            names = [next(filter(None, own), "") for own in weights]
+            is_apart = all(names) and names[0] != names[1]
+            op = sources[0] if is_apart else b.trace.producer[x]
+            ours = next((k for name in a.fed if (k := _source(a.trace, name)) is not None), a.first(a.computing))
+            how = "Side b is right once two of its tensors change places"
+            how += (
+                f": the results of {names[0]} and {names[1]}. Those are loaded or used crosswise." if is_apart else "."
+            )
+            return Slip(replace(a, ops=(ours,)), replace(b, ops=(op,)), (ours, op), how, has_weights=is_apart)
+        return None
+
+    def _mends(self, put: Values) -> bool:
+        gap, search = self._gap, self._search
+        after = sorted({*search.b.ops_after(put)}.intersection(gap.ops_b))
+        got = search.side.try_out(search.sample, search.b, after, gap.values, put).get(gap.wrong)
+        return not isinstance(got, Failure) and self._is_equal(search.a.values[gap.right], got)
+
     def _other_settings(self, a: Part, b: Part) -> Slip | None:
         """The same op gets the same tensors on both sides, and gives another result."""
         for theirs, ours in product(_new(b), a.computing):
@@ -176,7 +212,7 @@ class SlipFinder:
             name for op in b.computing if not trace.constant.issuperset(trace.writes[op]) for name in trace.reads[op]
         )
         tables = [name for name in read if name in trace.constant and trace.producer.get(name) in b.computing]
-        everything = [*(x for _, x in ours), *filter(_is_a_table, _tensors_of(self.a))]
+        everything = [*(x for _, x in ours), *filter(_is_a_table, _tensors_of(self._whole_a.first_ops))]
         odd = [
             x
             for x in tables
@@ -187,32 +223,37 @@ class SlipFinder:
             alike = [
                 k for k in b.computing if k in made and is_same_kind(own, b.result(k)) and resembles(own, b.result(k))
             ]
-            if alike and not any(_has_values_of(own, each) for each in filter(_is_a_table, _tensors_of(self.b))):
+            if alike and not any(
+                _has_values_of(own, each) for each in filter(_is_a_table, _tensors_of(self._whole_b.first_ops))
+            ):
                 theirs = min(alike, key=lambda k: distance(own, b.result(k)))
                 return _at_the_table(a, b, op, theirs, (own, b.result(theirs)))
         return None
 
     def _other_scale(self, a: Part, b: Part, inside_a: Values) -> Slip | None:
         """The first result that is a multiple of one of side a's, or the scaling that follows it."""
-        ours = [(op, a.result(op)) for op in a.computing[::-1]]
-        ours += [(a.first(a.computing), value) for value in [*inside_a.values()][::-1]]
-        for theirs, (op, own) in product(b.computing, ours):
+        ours = [(op, a.result(op), a.kind(op)) for op in a.computing[::-1]]
+        first = a.first(a.computing)
+        ours += [(first, value, f"a step inside {a.kind(first)}") for value in [*inside_a.values()][::-1]]
+        for theirs, (op, own, name) in product(b.computing, ours):
             if not (factor := self._factor(own, b.result(theirs))):
                 continue
             for later in sorted({*b.trace.descendants([theirs], b.ops)}.intersection(b.computing)):
                 if b.kind(later) not in ("mul", "div") or not (further := self._factor(own, b.result(later))):
                     break
                 theirs, factor = later, further
-            return Slip(a, b, (op, theirs), f"Side b's result is {factor:.5g} times side a's.")
+            return Slip(
+                a, b, (op, theirs), f"Side b's {b.kind(theirs)} gives {factor:.5g} times what {name} gives on side a."
+            )
         return None
 
     def _factor(self, own: LazyValue, theirs: LazyValue) -> float | None:
         if is_same_kind(own, theirs) and isinstance(own, TENSOR) and is_float(own.dtype) and own.size > 4:
             x, y = (widened(fetch_tensor(each)) for each in (own, theirs))
             sizes = [np.abs(each[np.isfinite(each)]).sum() for each in (x, y)]
-            for factor in (sizes[1] / sizes[0], -sizes[1] / sizes[0]) if all(sizes) and not is_blank(own) else ():
-                if self._is_equal(x * factor, y) and not self._is_equal(x, y):
-                    return float(factor)
+            factor = float(sizes[1] / sizes[0]) if all(sizes) and not is_blank(own) else None
+            if factor and self._is_equal(x * factor, y) and not self._is_equal(x, y):
+                return factor
         return None
 
 
@@ -231,6 +272,22 @@ def _at_the_table(a: Part, b: Part, op: int, theirs: int, values: tuple[LazyValu
     return Slip(a, b, (op, theirs), f"A table has {x[k]:.6g} on side a, and {y[k]:.6g} on side b.", False)
 
 
+def _source(trace: Trace, name: str) -> int | None:
+    """The op that computes a tensor's values, behind all views."""
+    while (op := trace.producer.get(name)) is not None and trace.ops[op].is_view:
+        name = trace.reads[op][0]
+    return op
+
+
+def _with_last_rows(value: LazyValue) -> list[LazyValue]:
+    """Where side a computes all positions again, side b may compute only the last, and take the others from a cache."""
+    if not isinstance(value, TENSOR) or not 0 < value.size <= MOST_IN_A_TABLE:
+        return [value]
+    array = fetch_tensor(value)
+    axes = range(1, array.ndim - 1) if array.ndim > 2 else range(array.ndim)[:1]
+    return [value, *(array.take([-1], axis) for axis in axes if array.shape[axis] > 1)]
+
+
 def _is_a_table(value: LazyValue) -> bool:
     is_small = isinstance(value, TENSOR) and is_float(value.dtype) and value.size <= MOST_IN_A_TABLE
     return is_small and len(np.unique(fetch_tensor(value))) > 2
@@ -246,7 +303,7 @@ def _has_values_of(a: LazyValue, b: LazyValue) -> bool:
 
 def _before(trace: Trace, values: Values, last: str, stops: set[str]) -> Part:
     ops = sorted({trace.producer[name] for name in trace.tensors_before([last], stops)})
-    return Part(trace, values, tuple(ops[-MOST_OPS:]))
+    return Part(trace, values, tuple(ops))
 
 
 def _tensors_of(part: Part) -> list[LazyValue]:
@@ -255,9 +312,11 @@ def _tensors_of(part: Part) -> list[LazyValue]:
 
 
 def _new(part: Part) -> list[int]:
-    """Where earlier layers ran most of these ops and were right, those that they did not run."""
-    trace, own = part.trace, set(part.ops)
-    earlier = (op for k, op in enumerate(trace.ops[: part.first(part.computing)]) if k not in own)
-    seen = {(op.where.position, op.where.op) for op in earlier}
-    new = [k for k in part.computing if (trace.line(k).position, trace.line(k).op) not in seen]
+    """Where earlier layers ran most of these ops and were right, those that they did not run. A cache is no news."""
+    trace, own, first = part.trace, set(part.ops), part.first(part.computing)
+    earlier = (op for k, op in enumerate(trace.ops[:first]) if k not in own)
+    seen = {(op.where.position, op.where.op) for op in earlier if op.where.module != trace.line(first).module}
+    new = [
+        k for k in part.computing if (trace.line(k).position, trace.line(k).op) not in seen and part.kind(k) != "cat"
+    ]
     return new or part.computing

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # The elements of all results of one run: for a size that something points to, and for one that is only large.
 MOST_ELEMENTS, MOST_BLIND_ELEMENTS = 1 << 30, 1 << 24
-LARGE = 4096
+LARGE, SMALL = 4096, (2, 3)
 # No model runs at this length. Such bounds come from the width of integers.
 BEYOND_USE = 1 << 24
 
@@ -48,6 +48,11 @@ class SizeBreaker:
         self._is_together = True  # a test of an area may turn only so, and a batch of one may still fit
         for dim in self._sizer.lengths if self._missed and self._dims[1:] else ():
             yield from self._valid(dim, self._turning(dim)) if self._missed - self._turned else ()
+
+    def smallest(self) -> Iterator[Sample]:
+        """A shift, a window or a padding may go wrong only where it is longer than the dim."""
+        for dim in self._dims:
+            yield from self._valid(dim, filter(None, (self._at(dim, size) for size in SMALL if size < dim.size)))
 
     def _valid(self, dim: Dim, samples: Iterator[Sample]) -> Iterator[Sample]:
         self._sizer = Sizer(self._base, self._dims, lambda sample: not self._a.watch(sample).fails)

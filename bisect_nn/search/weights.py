@@ -48,12 +48,21 @@ def mending_weights(gap: Gap, search: GapSearch, folded: Callable[[], list[np.nd
     held = {name: array for name, array in search.side.weights(search.b, gap.ops_b).items() if is_float(array.dtype)}
     puts = (_in_place_of(held, form) for form in _forms(own, folded))
     blocks = (_as_blocks(held, own, k, is_turned) for is_turned in (False, True) for k in range(MOST_BLOCKS))
-    for put in filter(None, chain(puts, blocks if search.side.has_own_code else ())) if own else ():
+    for put in (
+        filter(None, chain([_in_order(held, own)], puts, blocks) if search.side.has_own_code else puts) if own else ()
+    ):
         got = search.side.try_out(search.sample, search.b, gap.ops_b, gap.values, put)
         result = got.get(gap.wrong)
         if not isinstance(result, Failure) and not compare("", right, search.fitted(result, right), Tolerance()):
             return put
     return {}
+
+
+def _in_order(held: Weights, own: Sequence[np.ndarray]) -> Weights:
+    """For the same ops on both sides. A fresh norm's statistics equal its weights, so values cannot pair them."""
+    if [array.shape for array in held.values()] != [array.shape for array in own]:
+        return {}
+    return {name: ours for (name, theirs), ours in zip(held.items(), own, strict=True) if not is_among(ours, [theirs])}
 
 
 def _in_place_of(held: Weights, own: Sequence[np.ndarray]) -> Weights:

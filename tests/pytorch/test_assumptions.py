@@ -115,3 +115,14 @@ def test_what_no_input_reaches_is_unresolved_with_its_line(search, source):
 def test_only_declared_sizes_are_tried_and_the_range_is_shown(search):
     report = search(small("return x + 1", "dict(dynamic_shapes=({1: Dim('n', min=3, max=40)},))"))
     assert ranges_sentence(report) == "n: 3 to 40, tried 3 to 40"
+
+
+def test_a_shift_that_is_longer_than_a_small_dim(search):
+    report = search(source := small("return torch.roll(x, 3, 1)  # here", TRACED_SEQ, x="R(1, 8, 4)"))
+    assert places(report) == [("translation", *marked(source))] and report.findings[0].dims == {"seq": 2}
+
+
+def test_a_difference_in_a_row_that_is_all_padding_is_named(search):
+    lines = "return F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None], mask[:, None, None])"
+    report = search(small(lines, "{}", mask="torch.ones(2, 5, dtype=torch.bool)"))
+    assert report.verdict == "agree" and "its mask hides whole" in report.notes[0]

@@ -61,10 +61,11 @@ def test_a_healthy_module_is_noise_with_its_error(search, side):
         (EPSILON, HALF, "Underflow", "1e-09, which becomes 0"),
         (POSITIONS, BRAIN, "Too few digits", "both become 90"),
         (BUFFER, BRAIN, "Too few digits", "bfloat16"),
+        ("x = x.relu().clamp(min=1e-10)  # here\nreturn x.log() / 10", HALF, "Underflow", "1e-10"),
         (MASK, HALF, "fails in float16", "overflow"),
         (LIMIT, HALF, "limit", "torch.finfo"),
     ],
-    ids=["square", "epsilon", "positions", "buffer", "mask", "limit"],
+    ids=["square", "epsilon", "positions", "buffer", "clamp", "mask", "limit"],
 )
 def test_the_line_is_where_the_answer_is_lost(search, lines, side, title, values):
     report = search(source := blocks(lines), b=side)
@@ -109,9 +110,10 @@ def test_the_module_is_left_as_it_was(tmp_path):
         (SQUARE, HALF),
         (BUFFER, BRAIN),
         (POSITIONS, AUTO),
+        (MASK, HALF),
         ("return self.down(self.up(x * 300) * 900).div(1e5).tanh()", HALF),
     ],
-    ids=["square", "buffer", "autocast", "between layers"],
+    ids=["square", "buffer", "autocast", "error", "between layers"],
 )
 def test_fix_keeps_few_parts_in_float32(tmp_path, lines, side):
     given = built(blocks(lines), tmp_path / "model.py")

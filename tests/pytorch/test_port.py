@@ -197,3 +197,63 @@ def test_another_interpreter_gets_the_random_weights(tmp_path):
     (tmp_path / "model.py").write_text(source.replace("import math", "import os"))
     report = bisect_nn.bisect(f"{tmp_path / 'model.py'}:build", b=f"pytorch:python={python}", out=tmp_path / "out")
     assert places(report) == [("model", line_of("F.gelu(3"))] and "random weights were copied" in report.notes[0]
+
+
+CACHED = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Again(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.places, self.norm = nn.Embedding(40, 8), nn.Embedding(9000, 8), nn.BatchNorm1d(8)
+        self.q, self.k, self.v, self.head = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 40)
+        self.norm.running_mean.normal_()
+
+    def forward(self, ids):
+        for _ in range(4):
+            x = self.words(ids) + self.places(torch.arange(ids.shape[1]))
+            y = x + F.scaled_dot_product_attention(self.q(x), self.k(x), self.v(x), is_causal=True)
+            ids = torch.cat([ids, self.head(self.norm(y[:, -1])).argmax(-1, keepdim=True)], 1)
+        return ids
+
+
+class Cached(Again):
+    def forward(self, ids):
+        keys, values, new = [], [], ids
+        for _ in range(4):
+            x = self.words(new) + self.places(torch.arange(ids.shape[1] - new.shape[1], ids.shape[1]))
+            keys, values = [*keys, self.k(x)], [*values, self.v(x)]
+            shares = (self.q(x[:, -1:]) @ torch.cat(keys, 1).mT / 8**0.5).softmax(-1)
+            y = x[:, -1] + (shares @ torch.cat(values, 1))[:, 0]
+            new = self.head(self.norm(y)).argmax(-1, keepdim=True)
+            ids = torch.cat([ids, new], 1)
+        return ids
+
+
+def build():
+    return Again().eval(), (torch.randint(40, (2, 3)),)
+
+
+def port():
+    net = Cached().eval()
+    return net
+"""
+
+
+def test_a_cache_is_set_against_a_loop_that_computes_all_again(against):
+    old = "torch.arange(ids.shape[1] - new.shape[1], ids.shape[1])"
+    report = against((old, "torch.arange(new.shape[1])"), source=CACHED)
+    assert places(report) == [("model", line_of(old, CACHED))] and report.findings[0].loop_pass == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [("net.norm.reset_running_stats()", "norm.running_mean"), ("net.k, net.v = net.v, net.k", "k.weight")],
+)
+def test_statistics_and_swapped_layers_are_weights(against, change, named):
+    report = against(("    return net\n", f"    {change}\n    return net\n"), source=CACHED)
+    assert [each.stage for each in report.findings] == ["weights"] and named in report.findings[0].notes[0]

@@ -14,7 +14,8 @@ from bisect_nn.core.scope import raise_if_stopped
 from bisect_nn.pytorch.messages import Place
 from bisect_nn.pytorch.method import searched
 from bisect_nn.pytorch.request import Request
-from bisect_nn.pytorch.routes.fewer_bits import FewerBits, Judge
+from bisect_nn.pytorch.routes.bits_judge import Judge
+from bisect_nn.pytorch.routes.fewer_bits import FewerBits
 from bisect_nn.report.files import write_text
 from bisect_nn.report.repro import script_from
 from bisect_nn.report.text import names_label
@@ -43,7 +44,9 @@ def fix_fewer_bits(route: FewerBits, first: RouteSearch, request: Request, secon
             fixed = _under(route, plan)
             proof = searched(fixed, request, first.seed + turn)
             raise_if_stopped()
-            if proof.found.verdict in ("agree", "noise") and fixed.known_noise <= _bound(route, judge):
+            if proof.found.verdict in ("agree", "noise") and fixed.known_noise <= 2 * max(
+                route.usual, _bound(route, judge)
+            ):
                 changes = [_change(plan, first)]
                 made = fixed_by_script(fixed, proof, _source(route, plan), changes, seconds_before)
                 return replace(made, notes=(_size(route, plan), _edit(route, plan, places), *made.notes))
@@ -55,7 +58,8 @@ def fix_fewer_bits(route: FewerBits, first: RouteSearch, request: Request, secon
 
 
 def _bound(route: FewerBits, judge: Judge) -> float:
-    return max(route.usual, 3 * judge.ranked.mended)
+    """Whole methods in float32 round in other places than single ops do."""
+    return min(max(2 * route.usual, 3 * judge.ranked.mended), judge.ranked.error / 3)
 
 
 def _plans_that_mend(route: FewerBits, judge: Judge, places: Sequence[Place]) -> Iterator[_Plan]:
@@ -68,8 +72,6 @@ def _plans_that_mend(route: FewerBits, judge: Judge, places: Sequence[Place]) ->
         plans += [_Plan(parts, is_open) for is_open in ((False,) if _is_autocast(route) else (False, True))]
         parts = tuple(dict.fromkeys((_caller(name, method), "forward") for name, method in parts))
     for plan in filter(mends, dict.fromkeys(plans)):
-        if _is_autocast(route) and ("", "forward") in plan.parts:
-            continue  # that is float32 throughout
         yield from dict.fromkeys([_with_fewer_weights(route, plan, mends), plan])
 
 
@@ -141,6 +143,6 @@ def _edit(route: FewerBits, plan: _Plan, places: Sequence[Place]) -> str:
     steps += ["put that under torch.autocast(..., enabled=False)"] if _is_autocast(route) else []
     steps += ["keep the weights that it reads in float32"] if _elements(route, plan.parts) and not steps[1:] else []
     if not _is_autocast(route):
-        where = "only where a layer with 16-bit weights reads it" if plan.is_open else "at the end of that method"
-        steps.append(f"cast the result back {where}")
+        end = "" if plan.is_open else ", or else at the end of that method"
+        steps.append(f"cast back where a layer with 16-bit weights reads the result{end}")
     return f"To do the same in your own code, {', '.join(steps[:-1])}, and {steps[-1]}."

@@ -12,7 +12,7 @@ from bisect_nn.commands.fix.compiled import fix_compiled
 from bisect_nn.commands.fix.fewer_bits import fix_fewer_bits
 from bisect_nn.commands.fix.results import EXIT_CODES, Change, Cost, Fix, FixReport, Part, Proof
 from bisect_nn.core.errors import Stopped, Stuck, UsageError
-from bisect_nn.core.results import Report
+from bisect_nn.core.results import Failure, Report
 from bisect_nn.core.scope import raise_if_stopped
 from bisect_nn.core.settings import PYTORCH_SIDE
 from bisect_nn.core.side import mismatch_of
@@ -61,7 +61,7 @@ def fix_module(run: Run, request: Request, fix_file: Callable[[Session], FixRepo
         raise UsageError(f"fix writes an ONNX file, and {side.public} takes none. Leave out frontend=torch.")
     with opened(run, request) as route:
         search, seconds = searched(route, request), None
-        if route.is_a_module and search.found.culprits:
+        if route.is_a_module and search.found.culprits and not isinstance(route.b.outputs(route.a.example), Failure):
             with suppress(Stopped, Stuck):  # now, while its compile is at hand
                 seconds = module_of(route.b).seconds(route.a.example)
         found = report_of(route, search, request)

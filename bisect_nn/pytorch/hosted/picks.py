@@ -12,6 +12,7 @@ from bisect_nn.pytorch.hosted.arrays import to_tensor
 from bisect_nn.pytorch.hosted.lines import Lines
 from bisect_nn.pytorch.messages import CHOICE, MARGIN, SCORES, Picking
 
+LEAST_FOR_A_SPREAD = 16  # scores
 _ATEN = torch.ops.aten
 _TOKENS = {_ATEN.argmax.default}
 _OTHERS = {_ATEN.argmin.default, _ATEN.max.dim, _ATEN.min.dim, _ATEN.topk.default, _ATEN.sort.default}
@@ -73,7 +74,8 @@ class Picks(TorchDispatchMode):
             return None
         margin = (_taken(theirs, dim, wanted) - _taken(theirs, dim, choice)).abs().nan_to_num(0).max()
         plain = theirs[theirs.abs() < HUGE**2]
-        if not (plain.numel() and margin <= self._plan.near * (plain - plain.median()).abs().max()):
+        spread = plain - plain.median() if plain.numel() >= LEAST_FOR_A_SPREAD else plain
+        if not (plain.numel() and margin <= self._plan.near * spread.abs().max()):
             return None
         choice.copy_(wanted)
         return margin

@@ -106,7 +106,9 @@ class Shadows(TorchDispatchMode):
                 self.followers[line] = None
                 if overflows:
                     return result
-            if ONLY_MOVES.match(str(function)):
+            if ONLY_MOVES.match(str(function)) and not any(
+                isinstance(x, float) and x for x in pytree.tree_leaves(call)
+            ):
                 return result
         for tensor in changed:
             self._shadows.pop(tensor.untyped_storage(), None)

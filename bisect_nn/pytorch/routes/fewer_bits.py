@@ -1,33 +1,25 @@
 """From a module to the same module in 16 bits: cast, or under autocast."""
 
-import math
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from bisect_nn.backends.protocol import Option
 from bisect_nn.backends.spec import Spec
-from bisect_nn.core.errors import Stuck
-from bisect_nn.core.results import CodeLine, Failure, Mismatch, Noise
+from bisect_nn.core.results import CodeLine
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.side import Outputs, among, mismatch_of
-from bisect_nn.core.store import LazyValue, Values, fetch_tensor
-from bisect_nn.core.tolerance import DEFAULT_LIMITS, Tolerance, compare, error_of, is_float, magnitude
+from bisect_nn.core.side import Outputs
+from bisect_nn.core.tolerance import DEFAULT_LIMITS, Tolerance
 from bisect_nn.pytorch.matching import matched
-from bisect_nn.pytorch.messages import BACKWARD, CHOICE, SCORES, Bits, Loss, Mixed, Mixing, Picking, Place
-from bisect_nn.pytorch.routes.capturing import module_of
-from bisect_nn.pytorch.routes.passes import near_ties
+from bisect_nn.pytorch.messages import Bits
+from bisect_nn.pytorch.routes.bits_judge import Judge, error_in_16_bits
 from bisect_nn.pytorch.routes.two_modules import TwoModules
 from bisect_nn.pytorch.sides import ModuleSide
-from bisect_nn.search.hidden import can_hide_an_error
 from bisect_nn.search.method import RouteSearch
-from bisect_nn.search.ranking import RUINED, STANDS_OUT, Cause, Ranked, Ranking
-from bisect_nn.search.stages import Culprit, Stage
+from bisect_nn.search.ranking import STANDS_OUT
+from bisect_nn.search.stages import Stage
 
 if TYPE_CHECKING:
     from bisect_nn.run import Run
@@ -35,20 +27,11 @@ if TYPE_CHECKING:
 NARROW = ("float16", "bfloat16")
 # A model may be off by this many times the tolerance of one op before a cause is sought.
 USUAL = 2.5
-# A result that float32's own rounding moves by this share is what is left of a 0.
-RESIDUE = 0.01
 # The largest number, the gap behind 1 and the smallest normal number, as torch.finfo gives them.
 _FINFO = {
     "float16": (65504.0, 2.0**-10, 2.0**-14),
     "bfloat16": ((2 - 2.0**-7) * 2.0**127, 2.0**-7, 2.0**-126),
     "float32": ((2 - 2.0**-23) * 2.0**127, 2.0**-23, 2.0**-126),
-}
-_TITLES = {
-    "overflow": "Overflow: {op} passes the largest {dtype}",
-    "underflow": "Underflow: {op} has values that are too small for {dtype}",
-    "digits": "Too few digits: {dtype} cannot hold the result of {op}",
-    "limit": "{op} takes a limit that is another in {dtype}",
-    "error": "{op} fails in {dtype}",
 }
 
 
@@ -76,13 +59,15 @@ class FewerBits(TwoModules):
         b = self.a.changed(bits=Bits(script=script, draws_in_float32=bits.draws_in_float32) if script else bits)
         self.stages = [Stage("precision", lambda _: b, search=self._search)]
 
-    def rounding_on(self, sample: Sample, tolerance: Tolerance) -> "Judge":
+    def rounding_on(self, sample: Sample, tolerance: Tolerance) -> Judge:
         if self._judge is None or self._judge.sample is not sample:
             self._judge = Judge(self, sample, tolerance)
         return self._judge
 
     def differs(self, expected: Outputs, got: Outputs) -> bool:
-        return max(map(_error, expected.values(), got.values())) > max(self.usual, STANDS_OUT * self.known_noise)
+        return max(map(error_in_16_bits, expected.values(), got.values())) > max(
+            self.usual, STANDS_OUT * self.known_noise
+        )
 
     def look_behind(self, search: RouteSearch, sample: Sample) -> bool:
         judge = self.rounding_on(sample, search.tolerance)
@@ -101,145 +86,6 @@ class FewerBits(TwoModules):
         judge = self.rounding_on(sample, search.tolerance)
         search.found.culprits += [judge.culprit(cause) for cause in judge.ranked.causes]
         self.guilty = judge
-
-
-class Judge:
-    """Tells for one sample whether some place loses the answer, or all round a little."""
-
-    def __init__(self, route: FewerBits, sample: Sample, tolerance: Tolerance) -> None:
-        self.sample, self._route, self.tolerance = sample, route, tolerance
-        self._a, self._b = route.a, module_of(route.b)
-        self.has_labels = any(map(can_hide_an_error, self._expected.values()))
-        if route.a.survey.picks:
-            self._a = self._a.changed(picking=Picking())
-            picks = {name: each for name, each in self._expected.items() if name.startswith((SCORES, CHOICE))}
-            self._b = self._b.changed(picking=Picking(picks, route.usual))
-        # Scores count only where a label hides them.
-        left_out = (CHOICE,) if self.has_labels else (CHOICE, SCORES)
-        self._names = [name for name in self._expected if not name.startswith(left_out)]
-
-    @property
-    def _expected(self) -> Outputs:
-        outputs = self._a.outputs(self.sample)
-        return {} if isinstance(outputs, Failure) else outputs
-
-    @cached_property
-    def _residues(self) -> set[str]:
-        if not self._route.run.settings.grad or isinstance(shaken := self._a.shaken(self.sample, 0), Failure):
-            return set()
-        return {name for name, value in self._expected.items() if error_of(value, shaken.get(name)) > RESIDUE}
-
-    def _errors(self, got: Values) -> dict[str, float]:
-        expected = self._expected
-        errors = {name: _error(expected[name], got.get(name)) for name in self._names}
-        return {name: error for name, error in errors.items() if error == math.inf or name not in self._residues}
-
-    def error(self, got: "Values | Failure") -> float:
-        return math.inf if isinstance(got, Failure) else max(self._errors(got).values(), default=0.0)
-
-    def _mixed(self, **plan: object) -> Mixed:
-        return self._b.mixed(self.sample, Mixing(limits=self._route.limits, **plan))  # type: ignore[arg-type]
-
-    @cached_property
-    def _in_float32(self) -> Mixed:
-        return self._mixed(lists_places=True)
-
-    @property
-    def places(self) -> Sequence[Place]:
-        return self._in_float32.places
-
-    def _lines(self, numbers: frozenset[int]) -> frozenset[CodeLine]:
-        return frozenset(self.places[k].line for k in numbers)
-
-    @cached_property
-    def ranked(self) -> Ranked:
-        route, error = self._route, self.plain_error
-        usual = route.usual / 10 if self.tolerance.is_users else route.usual
-        if error <= max(usual, min(STANDS_OUT * route.known_noise, 2 * RUINED)):
-            return Ranked(error)
-        route.run.progress.update("find the line")
-        if (rest := self.error(self._in_float32.outputs)) > min(error, 1) / STANDS_OUT:
-            failure = self._in_float32.outputs
-            why = failure.message if isinstance(failure, Failure) else f"it is then still off by {rest:.2g}"
-            raise Stuck(
-                f"{route.noun} differs even when each op computes in float32 ({why}). Its code may test the dtype, or "
-                "run outside of PyTorch's operators"
-            )
-        sites = [(place.line.position, place.line.op) for place in self.places]
-
-        def mixed_error(narrow: frozenset[int], seed: int | None) -> float:
-            return self.error(self._mixed(narrow=self._lines(narrow), seed=seed).outputs)
-
-        ranked = Ranking(sites, [place.feeders for place in self.places], mixed_error, usual).rank()
-        if not ranked.causes and min(error, 1) > STANDS_OUT * ranked.error:
-            raise Stuck(f"{route.noun} is off by {error:.2g}, but not when its operators are run one by one")
-        route.known_noise = max(route.known_noise, 0 if ranked.causes else error)
-        return replace(ranked, error=error)
-
-    def places_for_float32(self) -> list[Place]:
-        """Those of the causes, and those that are then given values too large for 16 bits. Each in every layer."""
-        exact = self.ranked.exact
-        followers = self._mixed(narrow=self._lines(frozenset(range(len(self.places))) - exact)).followers
-        sites = {(line.position, line.op) for line in (*self._lines(exact), *followers)}
-        return [place for place in self.places if (place.line.position, place.line.op) in sites]
-
-    @property
-    def plain_error(self) -> float:
-        return self.error(self._b.outputs(self.sample))
-
-    def mismatch(self, expected: Outputs, got: Outputs) -> Mismatch | None:
-        return self._symptom if self.ranked.causes else None
-
-    @property
-    def _symptom(self) -> Mismatch:
-        got, expected = self._b.outputs(self.sample), self._expected
-        if not isinstance(got, Failure):
-            errors = self._errors(got)
-            worst = max(errors, key=errors.__getitem__)
-            expected, got = among(expected, [worst]), {worst: got.get(worst)}
-        found = mismatch_of(expected, got, Tolerance(factor=self._route.usual / 1e-3, by_parts=True))
-        return found or Mismatch("values")
-
-    def noise(self, expected: Outputs, got: Outputs, names: tuple[str, str]) -> Noise:
-        route, error, ties = self._route, self.ranked.error, self._b.outputs(self.sample)
-        said = [] if isinstance(ties, Failure) else near_ties(ties)
-        said.append(f"In {route.dtype} the outputs are off by {error:.2g} of their size{' besides' if said else ''}.")
-        if error <= route.usual:
-            said.append(f"Up to {route.usual:g} is usual for its rounding.")
-        else:
-            said.append("That goes when each op computes in float32, and no few places account for it.")
-        return Noise(None, None, error, error, " ".join(said))
-
-    def culprit(self, cause: Cause) -> Culprit:
-        route, line = self._route, self.places[cause.origins[0]].line
-        loss = self._mixed(narrow=self._lines(cause.before), inspected=line).loss or Loss("digits", "")
-        op = (line.op or "").removeprefix(BACKWARD)
-        shown = replace(line, op=op)
-        subject = ("the gradient of " if op != line.op else "") + shown.short_op
-        title = _TITLES[loss.kind].format(op=subject, dtype=route.dtype)
-        others = " and the other causes" if self.ranked.causes[1:] else ""
-        proof = f"With the ops of this place{others} in float32, the outputs are off by {self.ranked.mended:.2g}. " + (
-            f"With them in {route.dtype}, by {cause.error:.2g}." if cause.error < math.inf else ""
-        )
-        advice = "Compute this in float32, as with x.float() before it, or run `bisect-nn fix`."
-        if op != line.op and loss.kind in ("overflow", "underflow"):
-            advice = "Scale the loss, as torch.amp.GradScaler does, or use bfloat16. " + advice
-        lines = tuple({each.position: each for each in (self.places[k].line for k in cause.origins)}.values())
-        found = Culprit.at("precision", shown, title, self._symptom, advice, proof.strip())
-        notes = (f"{loss.values}.",) if loss.values else ()
-        return found.saying(notes=notes, lines={"a": lines} if lines[1:] else {})
-
-
-def _error(expected: LazyValue, got: LazyValue) -> float:
-    """Over the size of the values. For labels, the share that differs."""
-    if got is None:
-        return math.inf
-    a, b = fetch_tensor(expected), fetch_tensor(got)
-    if a.shape != b.shape:
-        return 1.0
-    if not is_float(a.dtype):
-        return float(np.mean(a != b)) if a.size else 0.0
-    return magnitude(compare("", a, b, Tolerance(factor=0.0, by_parts=True)))
 
 
 ROUTE = FewerBits

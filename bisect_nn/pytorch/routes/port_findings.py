@@ -23,28 +23,32 @@ MOST_LINES = 8
 def culprit_of(
     gap: Gap, search: GapSearch, mismatch: Mismatch, a: ModuleSide, b: ModuleSide, closeness: float
 ) -> Culprit:
-    if min(len(gap.ops_a), len(gap.ops_b)) > MOST_OPS:
-        line = search.b.first_line([k for k in gap.ops_b if not search.b.constant.issuperset(search.b.writes[k])])
-        raise Stuck(f"side b is right up to {line}, and no tensor near behind it stands for one of side a")
-    if put := mending_weights(gap, search):
+    if len(gap.ops_b) <= MOST_OPS and (put := mending_weights(gap, search)):
         return _other_weights(gap, search, mismatch, put)
     finder = SlipFinder(gap, search, closeness)
-    slip = finder.slip(_inside(a, finder.a), _inside(b, finder.b))
+    slip = finder.slip(_inside(a, finder.a.first_ops), _inside(b, finder.b.first_ops))
     lines = [part.trace.line(op) for part, op in zip((slip.a, slip.b), slip.at, strict=True)]
     stage: StageName = "model"
     title = f"The two modules compute different things at {lines[1].short_op}"
-    advice, notes = "Make side b's line compute what side a's does.", [slip.how, *_unequal_weights(slip)]
+    advice, notes = "Make side b's line compute what side a's does.", [slip.how]
+    notes += [] if slip.is_sure else _unequal_weights(slip)
     trains = [side for side, own in zip("ab", (a, b), strict=True) if own.description.trains]
     ops = [(part, op) for part in (slip.a, slip.b) for op in part.computing]
     has_a_mode = any(part.trace.ops[op].is_random or "batch_norm" in part.kind(op) for part, op in ops)
     if has_a_mode and len(trains) == 1:
         stage, title, advice = "mode", f"Only side {trains[0]} is in training mode", "Call .eval() on the module."
+    if slip.has_weights:
+        stage, title, advice = "weights", "Side b has the results of two layers swapped", "Swap them back."
     if stage == "model" and all(any(part.trace.ops[op].is_random for op in part.ops) for part in (slip.a, slip.b)):
         raise Stuck(f"both sides draw random numbers at {lines[1]}, and not the same ones. Call .eval() on both")
     spans: dict[SideName, tuple[CodeLine, ...]] = {"a": _lines(slip.a, slip.at[0]), "b": _lines(slip.b, slip.at[1])}
     if spans["b"][1:] and not slip.is_sure:
         notes.append("The sides have no tensor in common within the lines shown, so the slip may be in any of them.")
-    found = Culprit.at(stage, lines[0], title, mismatch, advice)
+    is_wide = min(len(gap.ops_a), len(gap.ops_b)) > MOST_OPS
+    doubt = f"the sides have no tensor in common for many ops behind {lines[1]}, so a further slip may lie there"
+    found = Culprit.at(
+        stage, lines[0], title, mismatch, advice, doubt=doubt if is_wide else "", is_last=stage == "mode"
+    )
     return found.saying(pytorch_b=lines[1], lines=spans, notes=tuple(notes), blame="undecided")
 
 
