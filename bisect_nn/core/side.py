@@ -36,6 +36,10 @@ class Side:
     def outputs(self, sample: Sample) -> Outputs | Failure:
         raise NotImplementedError
 
+    def outputs_anew(self, sample: Sample) -> Outputs | Failure:
+        """From a further run, where the side remembers its outputs."""
+        return self.outputs(sample)
+
     def trace(self, sample: Sample) -> Trace:
         raise Unable(f"{self.name} does not show its inner tensors")
 

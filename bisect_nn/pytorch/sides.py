@@ -73,10 +73,11 @@ class ModuleSide(Side):
         host.is_the_same_module = lambda: mismatch_of(first, run(), Tolerance()) is None
 
     def outputs(self, sample: Sample) -> Outputs | Failure:
-        def run() -> Outputs | Failure:
-            return self.host.call(self._limit, running.outputs, self.subject, self.host.feeds(sample))
+        return self.host.once(self.key_of(sample), lambda: self.outputs_anew(sample))
 
-        return self.host.once(self.key_of(sample), lambda: unless_crashed(run))
+    def outputs_anew(self, sample: Sample) -> Outputs | Failure:
+        feeds = self.host.feeds(sample)
+        return unless_crashed(lambda: self.host.call(self._limit, running.outputs, self.subject, feeds))
 
     def exact(self, sample: Sample) -> Outputs | Failure:
         feeds = self.host.feeds(sample)

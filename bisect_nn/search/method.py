@@ -27,6 +27,7 @@ from bisect_nn.core.trace import Trace
 from bisect_nn.search.coverage import FurtherSamples
 from bisect_nn.search.excerpts import Excerpts
 from bisect_nn.search.explaining import Explainer, Rounding
+from bisect_nn.search.filing import Explained, file_gap
 from bisect_nn.search.frozen import frozen_path, frozen_readings, kept_state
 from bisect_nn.search.hidden import behind_labels, can_hide_an_error
 from bisect_nn.search.own_rounding import OwnRounding
@@ -38,10 +39,7 @@ from bisect_nn.search.verdict import Judgement, verdict_from
 
 log = logging.getLogger(__name__)
 
-MOST_GAPS, MOST_PLACES, MOST_DISTURBED = 100, 4, 5
-# With another checkpoint every layer is a gap, and the first few say all.
-MOST_WEIGHT_GAPS = 3
-Explained = dict[object, tuple[Culprit | Rounding, list[Gap]]]
+MOST_PLACES, MOST_DISTURBED = 4, 5
 
 
 @dataclass
@@ -88,6 +86,7 @@ class RouteSearch:
         self.progress, self._locates = progress or ProgressLog(), locates
         self._traced: tuple[Sample, Trace] | None = None
         self._shaken: list[Trace | None] = []
+        self._is_steady = False
         self.doubts: list[str] = []
         self.last_call: Sample | None = None
 
@@ -184,6 +183,8 @@ class RouteSearch:
         symptom, in_a_part = (mismatch_of(expected, got, each) for each in (self.tolerance, self.tolerance.closer))
         self._note_tried(sample, expected, got)
         log.info("%s: the outputs %s", sample.source, "differ" if in_a_part else "agree")
+        if in_a_part and route.is_a_module and not self._is_steady:
+            self._require_steadiness(sample, expected)
         rounding = route.rounding_on(sample, self.tolerance)
         if in_a_part and rounding and not isinstance(got, Failure):
             if (in_a_part := rounding.mismatch(expected, got)) is None and symptom and not found.noise:
@@ -221,6 +222,14 @@ class RouteSearch:
         found.symptom = found.symptom or (in_a_part if is_faulty else None)
         found.noise = found.noise if found.symptom else None
         return not is_faulty
+
+    def _require_steadiness(self, sample: Sample, expected: Outputs) -> None:
+        if mismatch_of(expected, self.route.a.outputs_anew(sample), self.tolerance):
+            raise Stuck(
+                f"{self.route.a.name} differs from itself from run to run, though PyTorch, NumPy and Python are "
+                "seeded. Let the module draw from those, and keep no state outside of itself"
+            )
+        self._is_steady = True
 
     def _is_only_rounding(self, sample: Sample, expected: Outputs, got: Outputs | Failure) -> bool:
         """Values at an edge often amplify it, and this is quicker than a search."""
@@ -297,7 +306,7 @@ class RouteSearch:
                     break
                 if gap is None:
                     raise Stuck(_lost(route, search))
-                _file_gap(gap, search, explainer, explained)
+                file_gap(gap, search, explainer, explained)
         finally:
             late = self._settle(search, list(explained.values()))
         if late and (stage := route.stages[-1]).search:
@@ -371,46 +380,6 @@ class RouteSearch:
         lines = [shown.before, shown.line] if shown else [op.where for op in self._trace(sample).ops[:1]] or [NO_LINE]
         first, *amplifier = (Node(str(line), line.short_op, ()) for line in dict.fromkeys(lines))
         return noise_between(first, next(iter(amplifier), None), observed, own, self.route.a.name)
-
-
-def _file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Explained) -> None:
-    """A line that runs in every layer is explained once."""
-    key: object = search.lines_of(gap)
-    key = next((k for k, (other, own) in explained.items() if _follows_from(other, own[0], gap, search)), key)
-    known = explained[key][0] if key in explained else None
-    cause = known if isinstance(known, Culprit) else explainer.explain(gap)
-    if isinstance(cause, Culprit):  # other ops may lead to the same line
-        same = (k for k, (other, _) in explained.items() if isinstance(other, Culprit) and other.is_like(cause))
-        key = next(same, key)
-    is_weights = isinstance(cause, Culprit) and cause.finding.stage == "weights"
-    key = type(cause) if is_weights or isinstance(cause, Rounding) else key
-    cause, gaps = explained.setdefault(key, (cause, []))
-    gaps.append(gap)
-    if _may_repeat(cause, gaps):
-        # Where each layer has several faults, only all of them together can be closed.
-        open_ones = [(own, each) for other, own in explained.values() if _may_repeat(other, own) for each in own]
-        for (own, _), later in zip(open_ones, search.close_repeats([each for _, each in open_ones]), strict=False):
-            own += later
-    if isinstance(cause, Culprit) and cause.is_last and search.mismatch():
-        raise Stuck(f"the fault at {cause.line} hides what follows. Mend it, and search again")
-    if is_weights and len(gaps) == MOST_WEIGHT_GAPS and search.mismatch():
-        raise Stuck(f"the search ends at {MOST_WEIGHT_GAPS} operators with other weights, and there may be more")
-    if search.searched == MOST_GAPS and search.mismatch():
-        raise Stuck(f"the search ends at {MOST_GAPS} results that differ")
-
-
-def _follows_from(cause: Culprit | Rounding, first: Gap, gap: Gap, search: GapSearch) -> bool:
-    """A slip may spread into several tensors, such as queries and cached keys, which are then put right one by one."""
-    if not (isinstance(cause, Culprit) and (own := cause.finding.pytorch_b)) or cause.finding.stage == "weights":
-        return False
-    known, lines = ({(search.b.line(k).position, search.b.line(k).op) for k in each.ops_b} for each in (first, gap))
-    return (own.position, own.op) in lines or lines == known
-
-
-def _may_repeat(cause: Culprit | Rounding, gaps: Sequence[Gap]) -> bool:
-    """It is tried in two layers, since the first may be unlike the rest. A slip may have two gaps in each."""
-    is_code = isinstance(cause, Culprit) and cause.finding.stage != "weights"
-    return is_code and len(gaps) <= (4 if isinstance(cause, Culprit) and cause.finding.pytorch_b else 2)
 
 
 def _proof(route: Route, places: int, causes: int, is_mended: bool) -> str:

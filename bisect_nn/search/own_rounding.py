@@ -13,7 +13,7 @@ from bisect_nn.core.side import Outputs, Side, among, mismatch_of
 from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor, tensors_in
 from bisect_nn.core.tolerance import Tolerance, compare, error_of, is_float, widened
 from bisect_nn.search.rounding import MARGIN, MARGIN_IN_A_PART, covers
-from bisect_nn.search.twins import fitted
+from bisect_nn.search.twins import fitted, is_same_kind
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 MOST_ELEMENTS, MOST_NAMED = 1 << 22, 4
 # Where float64 gives less than this share of side a's values, those are a residue. Side b's may be so much larger.
 RESIDUE, LARGER_RESIDUE = 1e-3, 30
+FAR_WORSE, LEAST_MEASURED = 4, 16
 
 
 class OwnRounding:
@@ -79,11 +80,22 @@ class OwnRounding:
         return not compare(name, fitted(own, got), got, Tolerance(by_parts=True))
 
     def _is_covered(self, name: str, expected: LazyValue, got: LazyValue, batch: Sequence[str]) -> bool:
+        if self._is_far_worse(name, expected, got):
+            return False
         margin = MARGIN if compare(name, expected, got, self._tolerance) else MARGIN_IN_A_PART
         draws = partial(self._drawn, name, batch[batch.index(name) :])
         is_covered = covers({name: expected}, {name: got}, draws, self._tolerance.closer, margin)
         log.debug("rounding %s the difference in %s", "explains" if is_covered else "does not explain", name)
         return is_covered
+
+    def _is_far_worse(self, name: str, expected: LazyValue, got: LazyValue) -> bool:
+        """In 16 bits the draws cover errors of some percent, and side a's own is the closer measure."""
+        exact = self._exact.get(name)
+        if not (isinstance(got, TENSOR) and got.dtype.itemsize == 2 and is_same_kind(got, exact)):
+            return False
+        own, ours, theirs = (fetch_tensor(each).astype(np.float64).reshape(-1) for each in (exact, expected, got))
+        errors = np.linalg.norm(ours - own), np.linalg.norm(theirs - own)
+        return got.size >= LEAST_MEASURED and bool(errors[1] > FAR_WORSE * errors[0] > 0)
 
     def _drawn(self, name: str, batch: Sequence[str], count: int) -> list[Values]:
         for seed in range(len(self._draws.setdefault(name, [])), count):

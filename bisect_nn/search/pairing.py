@@ -341,9 +341,13 @@ class GapSearch:
         return len(got.shape) == len(right.shape) and got.dtype == right.dtype
 
     def _mends(self, right: str, results: Results) -> bool:
-        later = {name for op in self.a.ops_after([right]) for name in self.a.writes[op]} - self.blank
-        if self.side.has_own_code:  # a few labels are often right by chance
-            later = {name for name in later if not _is_a_label(self.a.values.get(name))}
+        a = self.a
+        ops = a.ops_after([right])
+        if self.side.has_own_code:  # a few labels are often right by chance, and then so is all that follows from them
+            floats = {op for op in ops if not any(_is_a_label(a.values.get(name)) for name in a.writes[op])}
+            first = floats.intersection(a.consumers.get(right, ()))
+            ops = [*first, *a.descendants(first, floats)]
+        later = {name for op in ops for name in a.writes[op]} - self.blank
         for name, value in results.items():
             for twin in set(self._twins_of(name, value)).difference(self.twins.get(name, ())):
                 # Through an op that changes nothing, a guess meets itself.

@@ -169,7 +169,7 @@ class SlipFinder:
 
     def _swapped_operands(self, a: Part, b: Part) -> Slip | None:
         """Each is the twin of a tensor of side a, and of the wrong one."""
-        for x, y in combinations(b.fed[:MOST_NAMED], 2):
+        for x, y in combinations(b.fed[: 2 * MOST_NAMED], 2):
             values = fetch_tensor(b.values[x]), fetch_tensor(b.values[y])
             if values[0].shape != values[1].shape or not self._mends({x: values[1], y: values[0]}):
                 continue

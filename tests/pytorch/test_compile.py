@@ -228,3 +228,24 @@ def test_a_missing_compiler_is_the_users_to_mend(tmp_path, monkeypatch):
 def test_bad_usage(search, flags, said):
     with pytest.raises(UsageError, match=said):
         search(small("return x + 1"), **flags)
+
+
+def test_draws_of_python_and_numpy_are_the_same_on_both_sides(search):
+    source = small("return (x * float(np.random.beta(2, 2)) + random.random()).tanh().sin()", "{}")
+    assert search("import random" + source, b=DYNAMO).verdict == "agree"
+
+
+def test_a_module_that_differs_from_itself_is_unresolved(search):
+    report = search("import os" + small("return x.sin().cos() * int(os.urandom(3).hex(), 16)", "{}"), b=DYNAMO)
+    assert report.verdict == "unresolved" and "differs from itself" in report.unresolved.reason
+
+
+def test_an_error_of_some_percent_is_no_rounding_in_bfloat16(search):
+    lines = f"{FUSED}return (x * 1.1 + 0.3).exp().log()"
+    report = search(source := planted(lines, calling("lambda x: x.sin() * 1.06"), x="R(2, 5, 4).bfloat16()"))
+    assert places(report) == [("compiler", *marked(source))]
+
+
+def test_an_output_that_the_next_call_writes_into(search):
+    reusing = "lambda x, kept={}: kept.setdefault(x.shape, x.clone()).copy_(x.sin())"
+    assert search(planted(f"{FUSED}return x", calling(reusing))).exit_code

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from bisect_nn.pytorch.hosted import casting
 from bisect_nn.pytorch.hosted.arrays import tensors_of
-from bisect_nn.pytorch.hosted.eager import fast_path, with_plain_cond
+from bisect_nn.pytorch.hosted.eager import fast_path, python_draws_alike, with_plain_cond
 from bisect_nn.pytorch.hosted.example import Example
 from bisect_nn.pytorch.hosted.loaded import Loaded
 from bisect_nn.pytorch.hosted.picks import PastTheWindow, Picks
 from bisect_nn.pytorch.hosted.state import everything_in
 from bisect_nn.pytorch.messages import Bits, Feeds, Picking, Subject
 from bisect_nn.workers.child import named
+
+STAYS = "whether the outputs of the call before stay as they were"
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,16 @@ def ready(loaded: Loaded, subject: Subject, feeds: Feeds, in_float64: bool = Fal
         bits = Bits("float64") if in_float64 else Bits() if subject.snippet else subject.bits
         called = stack.enter_context(named(subject.variant.runner)(subject.variant, loaded, subject, example, feeds))
         called = casting.applied(bits, example, called)
+        if subject.sees != "outputs":  # an export would keep these draws, and must not seem right for that
+            stack.enter_context(python_draws_alike())
+        returned: list[tuple[torch.Tensor, torch.Tensor]] = []
         for k, values in enumerate((*feeds.earlier, feeds.values)):
             inputs = casting.inputs_in(bits, example.tensors_from(values))
             if k < len(feeds.earlier):
                 args, kwargs = example.holding(_differentiable(inputs) if subject.sees == "gradients" else inputs)
                 with torch.random.fork_rng(devices=example.devices):
-                    called(*args, **kwargs)
+                    result = called(*args, **kwargs)
+                returned = [(x, x.detach().clone()) for x in tensors_of(result) if x.layout == torch.strided]
         picks, results = Picks(subject.picking or Picking(), loaded.names), list[Any]()
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -56,6 +63,8 @@ def ready(loaded: Loaded, subject: Subject, feeds: Feeds, in_float64: bool = Fal
             seen = {}
             with contextlib.suppress(PastTheWindow):
                 seen = _paired(subject, _seen(subject, example, call, dict(zip(feeds.values, inputs, strict=True))))
+            if returned and subject.sees != "outputs" and subject.state is None and not subject.snippet:
+                seen[STAYS] = torch.tensor(_are_unchanged(returned))
             seen = picks.seen if picks.has_window else seen | picks.seen
             seen = {name: each for name, each in seen.items() if not subject.wanted or name in subject.wanted}
             return {name: x.float() if subject.as_float32 and x.is_floating_point() else x for name, x in seen.items()}
@@ -79,6 +88,12 @@ def _seen(subject: Subject, example: Example, called: Any, inputs: dict[str, tor
     weights = dict(example.module.named_parameters())
     seen |= {f"the weight {name}": each for name, each in weights.items() if id(each) not in example.unwritten_weights}
     return seen | (_gradients(outputs, inputs | weights) if subject.sees == "gradients" else {})
+
+
+def _are_unchanged(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    with contextlib.suppress(RuntimeError), _disable_current_modes():  # CUDA graphs say themselves that they reuse them
+        return all(torch.equal(x.nan_to_num(), before.nan_to_num()) for x, before in pairs)
+    return True
 
 
 def _paired(subject: Subject, seen: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

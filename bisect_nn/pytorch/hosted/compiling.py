@@ -185,6 +185,7 @@ def running(how: Compiled, loaded: Loaded, subject: Subject, example: Example, f
     session.plan, session.ran, session.steps, session.calls = how.plan, [], 0, 0
     with ExitStack() as stack:
         stack.enter_context(without_caches(how.headers, how.draws_as_eager))
+        stack.enter_context(torch._dynamo.config.patch(use_numpy_random_stream=True))  # so that it draws as Python does
         session.passes = stack.enter_context(switched_off(how.plan.off))
         stack.enter_context(_between_dynamo_and_its_backend(session))
         stack.enter_context(_noting_fallbacks(session))

@@ -1,11 +1,13 @@
 """Makes an eager run take the paths that an export takes."""
 
+import random
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 WITH_A_FAST_PATH = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)
@@ -20,6 +22,19 @@ def fast_path(is_allowed: bool) -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(is_enabled)
+
+
+@contextmanager
+def python_draws_alike() -> Iterator[None]:
+    """Seeds Python's and NumPy's generators for a while."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def with_plain_cond() -> AbstractContextManager[object]:

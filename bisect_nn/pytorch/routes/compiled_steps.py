@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_FAULTS, MOST_NAMED, MOST_STEPS_OF_A_SCRIPT = 8, 6, 24
+MOST_UNWARMED = 4  # steps
 # A lowering that is switched off also ends each fusion through it, so it is blamed last.
 _KINDS_OF_SWITCHES = ("pass", "option", "decomposition", "lowering")
 _VERBS = {"error": "fails on", "crash": "crashes on", "timeout": "hangs on"}
@@ -40,6 +41,7 @@ class StepSearch:
 
     def __init__(self, route: "Compile", search: RouteSearch, sample: Sample) -> None:
         self._route, self._search, self._sample = route, search, sample
+        self._warms = False
         self._rounding, self._kept = route.rounding_on(sample, search.tolerance), route.how.plan.kept
         right = route.paired.outputs(sample)
         assert not isinstance(right, Failure)
@@ -62,6 +64,9 @@ class StepSearch:
     def _next_fault(self, mismatch: Mismatch) -> None:
         route, before = self._route, self._got
         run = self._smallest_run()
+        if len(run) > MOST_UNWARMED and not self._warms:  # what is compiled may go wrong only once it has been called
+            self._warms = True
+            run = self._smallest_run()
         steps, stage = [self._steps[k] for k in run], self._stage_of(run)
         passes = () if mismatch.kind in ("crash", "timeout") else self._guilty_switches(stage, run)
         step = _named(steps, passes)
@@ -119,7 +124,9 @@ class StepSearch:
         return self._route.planned(side, only=only, kept=self._kept, **more).narrowed(self._names)
 
     def _probe(self, side: Side, run: Sequence[int], **more: object) -> Outputs | Failure:
-        return self._within(side, run, **more).outputs(self._sample)
+        probe = self._within(side, run, **more)
+        first = probe.outputs(self._sample)
+        return probe.outputs_anew(self._sample) if self._warms else first
 
     def _is_wrong(self, side: Side, run: Sequence[int]) -> bool:
         """In the way that the whole is. An error of another kind may come from the cut."""
