@@ -7,8 +7,8 @@ and what lies between them and the twins before them is a gap: the side is right
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, groupby, islice
+from dataclasses import dataclass
+from itertools import chain, islice
 
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import CodeLine, Difference, Failure, Mismatch
@@ -17,6 +17,7 @@ from bisect_nn.core.side import Result, Results, Side
 from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, compare, is_float, is_uniform, worst
 from bisect_nn.core.trace import Trace
+from bisect_nn.search.repeats import repeats_of
 from bisect_nn.search.twins import NEAR, LookAlikes, arranged, fitted, is_same_kind, resembles
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,6 @@ TESTED_OPS = 40
 MOST_RESULTS, MOST_SAME_SIZE, MOST_OTHER_SIZE = 40, 8, 4
 MOST_OWN_SAME_SIZE = 12
 MOST_GUESSES, MOST_SLOW_GUESSES = 200, 10
-REPEATED_OPS = 3
 # A result of side a, the tensor of side b that may stand for it, and the value to put there.
 Guess = tuple[str, str, LazyValue]
 
@@ -110,7 +110,7 @@ class GapSearch:
         pairs, taken = list[list[tuple[str, str]]](), set(self.put)
         for gap in known:
             rights, names = (
-                _repeats(*each, self.side.has_own_code) for each in ((self.a, gap.right), (self.b, gap.wrong))
+                repeats_of(*each, self.side.has_own_code) for each in ((self.a, gap.right), (self.b, gap.wrong))
             )
             both = zip(rights, names, strict=True) if len(rights) == len(names) > 1 else ()
             pairs.append([(right, name) for right, name in both if name not in taken])
@@ -379,26 +379,3 @@ def _is_a_label(value: LazyValue) -> bool:
 
 def _values_in(results: Results) -> dict[str, LazyValue]:
     return {name: value for name, value in results.items() if not isinstance(value, Failure)}
-
-
-def _repeats(trace: Trace, name: str, by_turn: bool) -> list[str]:
-    """The later tensors that are made as this one is: by the same last few ops, at the same lines.
-
-    A module may run those twice, as for queries and then keys. With `by_turn`, only the same turn counts.
-    """
-
-    def making(op: int) -> list[CodeLine]:
-        """Only the latest parent counts, since another may lie outside the layer."""
-        ops = [op]
-        while len(ops) < REPEATED_OPS and (parents := trace.parents(ops[-1])):
-            ops.append(max(parents))
-        return [replace(trace.line(k), module="") for k in ops]
-
-    own = trace.producer[name]
-    place, made, later = trace.writes[own].index(name), making(own), trace.ops_after([name])
-    alike = [k for k, op in enumerate(trace.ops) if op.where.position == made[0].position and making(k) == made]
-    calls = [list(ops) for _, ops in groupby(alike, lambda op: trace.line(op).module)]
-    if by_turn and calls[1:]:
-        turn = next(ops.index(own) for ops in calls if own in ops)
-        return [trace.writes[ops[turn]][place] for ops in calls if ops[turn:] and ops[turn] > own]
-    return [trace.writes[op][place] for op in sorted({*alike}.intersection(later))]

@@ -65,6 +65,18 @@ class Part:
     def first_ops(self) -> "Part":
         return replace(self, ops=self.ops[:MOST_OPS])
 
+    def unmoved(self, name: str) -> str:
+        """The earliest tensor with the same values, before any new layout."""
+        while (op := self.trace.producer.get(name)) is not None and len(self.trace.reads[op]) == 1:
+            before = self.trace.reads[op][0]
+            if not (
+                (self.only_moves(op) or self.kind(op) == "cat")
+                and is_same_kind(self.values[name], self.values.get(before))
+            ):
+                break
+            name = before
+        return name
+
     def first(self, among: Sequence[int]) -> int:
         """Tables and masks can be built in many ways, so an op that computes on the inputs comes before them."""
         varying = [op for op in among if not self.trace.constant.issuperset(self.trace.writes[op])]
@@ -169,7 +181,7 @@ class SlipFinder:
 
     def _swapped_operands(self, a: Part, b: Part) -> Slip | None:
         """Each is the twin of a tensor of side a, and of the wrong one."""
-        for x, y in combinations(b.fed[: 2 * MOST_NAMED], 2):
+        for x, y in combinations(dict.fromkeys(b.unmoved(name) for name in b.fed[: 2 * MOST_NAMED]), 2):
             values = fetch_tensor(b.values[x]), fetch_tensor(b.values[y])
             if values[0].shape != values[1].shape or not self._mends({x: values[1], y: values[0]}):
                 continue
@@ -190,7 +202,8 @@ class SlipFinder:
 
     def _mends(self, put: Values) -> bool:
         gap, search = self._gap, self._search
-        after = sorted({*search.b.ops_after(put)}.intersection(gap.ops_b))
+        before = {search.b.producer[name] for name in search.b.tensors_before([gap.wrong], put)}
+        after = sorted(before.intersection(search.b.ops_after(put)))
         got = search.side.try_out(search.sample, search.b, after, gap.values, put).get(gap.wrong)
         return not isinstance(got, Failure) and self._is_equal(search.a.values[gap.right], got)
 
