@@ -57,7 +57,7 @@ def _finding(finding: Finding, report: Report) -> Block:
         *_places(finding),
         _code(finding),
         Fact("sizes", "" if finding.dims is None else f"It shows {when} {text.dims_label(finding.dims)}."),
-        Fact("call", f"It first shows in call {finding.call}." if (finding.call or 1) > 1 else ""),
+        Fact("call", f"It shows in call {finding.call}." if (finding.call or 1) > 1 else ""),
         Fact("pass", f"It first shows on pass {finding.loop_pass} of the loop." if finding.loop_pass else ""),
         Fact("what", [*what, *map(text.plain, finding.notes)]),
         Fact("effect", text.plain(finding.effect.summary)),

@@ -50,8 +50,11 @@ def file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Expla
 
 def _follows_from(cause: Culprit | Rounding, first: Gap, gap: Gap, search: GapSearch) -> bool:
     """A slip may spread into several tensors, such as queries and cached keys, which are then put right one by one."""
-    if not (isinstance(cause, Culprit) and (own := cause.finding.pytorch_b)) or cause.finding.stage == "weights":
+    if not (isinstance(cause, Culprit) and (own := cause.finding.pytorch_b)):
         return False
+    is_a_later_pass = search.b.line_of(gap.wrong) == search.b.line_of(first.wrong) and len(first.ops_b) > 1
+    if is_a_later_pass or cause.finding.stage == "weights":
+        return is_a_later_pass
     known, lines = ({(search.b.line(k).position, search.b.line(k).op) for k in each.ops_b} for each in (first, gap))
     return (own.position, own.op) in lines or lines == known
 

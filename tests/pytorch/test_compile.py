@@ -249,3 +249,15 @@ def test_an_error_of_some_percent_is_no_rounding_in_bfloat16(search):
 def test_an_output_that_the_next_call_writes_into(search):
     reusing = "lambda x, kept={}: kept.setdefault(x.shape, x.clone()).copy_(x.sin())"
     assert search(planted(f"{FUSED}return x", calling(reusing))).exit_code
+
+
+def test_an_error_in_a_running_graph_has_its_line(search):
+    lines = "try:\n    x = torch.linalg.cholesky(-x @ x.mT)  # here\nexcept RuntimeError:\n    pass\nreturn x"
+    assert places(search(source := small(lines, "{}"), b=DYNAMO)) == [("capture", *marked(source))]
+
+
+def test_the_id_that_a_table_pads_with_is_tried(search):
+    lines = "return F.embedding(x, self.table, padding_idx=7).tanh()  # here"
+    source = planted(lines, "pass", x="T([[3, 41, 9], [30, 12, 20]])", setup="net.table = nn.Parameter(R(50, 4))")
+    source = source.replace("    graph.recompile()", "        node.kwargs = {}\n    graph.recompile()")
+    assert places(search(source, grad=True)) == [("compiler", *marked(source))]

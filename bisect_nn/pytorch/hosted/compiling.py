@@ -90,7 +90,7 @@ class Captured:
         if numbers:
             results = self._partly(module, numbers, plan)(*values)
         else:
-            results = (_Located(module, owner, session.known).run if is_in_torch_dispatch_mode() else module)(*values)
+            results = _Located(module, owner, session.known).run(*values)
         session.exposed += results[count:] if plan.exposes else []
         return results[:count]
 
@@ -125,16 +125,19 @@ class Captured:
 
 
 class _Located(Interpreter):
-    """Tells a recorder the line of each node."""
+    """Tells a recorder the line of each node, and an error that of its own."""
 
     def __init__(self, module: GraphModule, owner: str, known: Collection[str]) -> None:
         super().__init__(module)
         self._owner, self._known, self.extra_traceback = owner, known, False
 
     def run_node(self, node: Node) -> Any:
-        token = line_in_graph.set(line_of(node, self._owner, self._known))
+        token = line_in_graph.set(line_of(node, self._owner, self._known) if is_in_torch_dispatch_mode() else None)
         try:
             return super().run_node(node)
+        except Exception as error:
+            error.line_in_graph = line_of(node, self._owner, self._known)  # type: ignore[attr-defined]
+            raise
         finally:
             line_in_graph.reset(token)
 

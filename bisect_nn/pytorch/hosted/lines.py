@@ -121,6 +121,8 @@ def failure_of(error: BaseException, stage: str, names: Mapping[int, str] | None
     text = " ".join(f"{type(chain[-1]).__name__}: {chain[-1]}".split())
     text = re.sub(r"\x1b\[\d*m", "", text)
     failure = Failure("error", stage, without_local_paths(text[:600]))
+    if in_graph := next(filter(None, (getattr(each, "line_in_graph", None) for each in chain)), None):
+        return replace(failure, where=in_graph)
     if traced := next(filter(None, (getattr(each, "real_stack", None) for each in chain)), None):  # by Dynamo
         return replace(failure, where=line_among(((each.filename, each.lineno) for each in traced[::-1]), None, ""))
     for each in reversed(chain) if names and stage != "compile" else ():

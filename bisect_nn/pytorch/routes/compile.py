@@ -148,7 +148,10 @@ class Compile(TwoModules):
         """For Dynamo's own, since the stages behind it are searched apart."""
         if failure.where is None or failure.kind != "error":
             return None
-        mismatch = Mismatch(failure.kind, "b", failure=replace(failure, stage="compile"))
+        # Only an error in a running graph has an op.
+        mismatch = Mismatch(
+            failure.kind, "b", failure=failure if failure.where.op else replace(failure, stage="compile")
+        )
         title, proof = "Dynamo fails on a line that Python runs", "It fails so with no compiler behind it."
         doubt = "Dynamo fails, so there is nothing to compare"
         found = Culprit.at(self.stages[0], failure.where, title, mismatch, LEAVE_IT_EAGER, proof, doubt=doubt)

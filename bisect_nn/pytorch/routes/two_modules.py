@@ -1,5 +1,7 @@
 """What the routes share whose side b is a module too: all that a caller sees is compared, call after call."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +22,8 @@ from bisect_nn.search.sizes import dims_taken
 if TYPE_CHECKING:
     from bisect_nn.run import Run
 
+_SPECIAL = re.compile(r"aten\.(embedding\.default|eq\.Scalar|ne\.Scalar)\((?:[twx]\d+, )+(-?\d+)[,)]")
+MOST_SPECIAL_IDS = 3
 MOST_WATCHED_WEIGHTS = 1 << 29  # over all passes of a loop
 
 
@@ -61,6 +65,11 @@ class TwoModules(ModuleRoute):
     def is_too_long_to_watch(self) -> bool:
         passes = 0 if self.runs_excerpts else self.a.survey.picks
         return passes > 1 and passes * self.a.description.elements > MOST_WATCHED_WEIGHTS
+
+    def special_ids(self, sample: Sample) -> Sequence[int]:
+        """Those that side a pads with, ignores or tests for."""
+        found = (_SPECIAL.search(op.statement) for op in self.operators.ops)
+        return list(dict.fromkeys(int(each[2]) for each in found if each and each[2] != "-1"))[:MOST_SPECIAL_IDS]
 
     @cached_property
     def axes(self) -> OpenAxes:
