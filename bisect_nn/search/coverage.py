@@ -80,7 +80,8 @@ class FurtherSamples:
 
     def _far_values(self) -> Iterator[Sample]:
         floats = floats_among(self._base.feeds, self._base.feeds)
-        others = (changed(self._base, floats, f"times {n}", partial(np.multiply, n)) for n in FAR if floats)
+        factors = FAR[:1] if self._route.is_a_module else FAR
+        others = (changed(self._base, floats, f"times {n}", partial(np.multiply, n)) for n in factors if floats)
         return filter(self._takes, others)
 
     def _past_thresholds(self) -> Iterator[Sample]:

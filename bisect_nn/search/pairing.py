@@ -18,7 +18,7 @@ from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, compare, is_float, is_uniform, worst
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.repeats import repeats_of
-from bisect_nn.search.twins import NEAR, LookAlikes, arranged, fitted, is_same_kind, resembles
+from bisect_nn.search.twins import NEAR, LookAlikes, arranged, fitted, is_reordered, is_same_kind, resembles
 
 log = logging.getLogger(__name__)
 
@@ -316,15 +316,22 @@ class GapSearch:
         self, right: str, name: str, value: LazyValue, got: LazyValue, ours: Collection[str], settled: set[str]
     ) -> bool:
         if self.side.has_own_code:  # most of its inner tensors stand for none of side a
-            return self._is_same_op(right, name) or (is_same_kind(value, got) and resembles(value, got))
+            return self._is_same_op(right, name) or (
+                is_same_kind(value, got) and (resembles(value, got) or is_reordered(value, got))
+            )
         alikes = [each for each in self._alikes.of(got, ALIKE) if each not in self.blank]
-        return right in alikes or (set(alikes).isdisjoint(ours) and not self._is_a_layer_late(name, settled))
+        return right in alikes or (
+            set(alikes).isdisjoint(ours) and not self._is_a_layer_late(right, name, ours, settled)
+        )
 
-    def _is_a_layer_late(self, name: str, settled: set[str]) -> bool:
+    def _is_a_layer_late(self, right: str, name: str, ours: Collection[str], settled: set[str]) -> bool:
         """Where an op was left out, its result also fits in the next layer, before the same op that came after it."""
         b, doubted = self.b, self.b.tensors_before([name], settled)
         first = next((b.line_of(each).op for each in doubted if each not in b.constant and each != name), None)
-        return any(b.line(op).op == first for op in b.consumers.get(name, ()))
+        is_run_on_side_a = (
+            self.a.line_of(each).op == first for each in ours if self.a.producer[each] <= self.a.producer[right]
+        )
+        return any(b.line(op).op == first for op in b.consumers.get(name, ())) and not any(is_run_on_side_a)
 
     def _is_at(self, name: str, line: CodeLine) -> bool:
         return self.b.line_of(name).text == line.text

@@ -7,7 +7,7 @@ never computes, so the ops that a tensor inside the other side's fused ops vouch
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from itertools import chain, combinations, product
 
 import numpy as np
 
@@ -51,7 +51,8 @@ class Part:
 
     @property
     def computing(self) -> list[int]:
-        return [op for op in self.ops if not self.only_moves(op)] or list(self.ops[-1:])
+        own = [op for op in self.ops if self.trace.line(op).line and not self._is_a_weight(op)] or list(self.ops)
+        return [op for op in own if not self.only_moves(op)] or own
 
     @property
     def fed(self) -> list[str]:
@@ -80,7 +81,9 @@ class Part:
     def first(self, among: Sequence[int]) -> int:
         """Tables and masks can be built in many ways, so an op that computes on the inputs comes before them."""
         varying = [op for op in among if not self.trace.constant.issuperset(self.trace.writes[op])]
-        return next((op for op in varying if not self.trace.ops[op].is_view), (varying or among)[0])
+        computing = (op for op in varying if not self.trace.ops[op].is_view and not self.only_moves(op))
+        turning = (op for op in varying if self.kind(op) in ("permute", "transpose", "movedim"))
+        return next(chain(computing, turning), (varying or among)[0])
 
     def call(self, op: int) -> str:
         """Such as add(x, 1e-05)."""
@@ -161,10 +164,10 @@ class SlipFinder:
         name, own = next(iter(pairs.items()))
         readers = [next(op for op in part.computing if x in part.trace.reads[op]) for part, x in ((a, own), (b, name))]
         makers = [part.trace.producer.get(x) for part, x in ((a, own), (b, name))]
-        is_reordered = not compare("", np.sort(ours[own], None), np.sort(theirs[name], None), self._tolerance)
-        if makers[1] is not None and (is_reordered or b.trace.ops[makers[1]].is_view):
+        is_shuffled = not compare("", np.sort(ours[own], None), np.sort(theirs[name], None), self._tolerance)
+        if makers[1] is not None and (is_shuffled or b.trace.ops[makers[1]].is_view):
             at = readers[0] if makers[0] is None else makers[0], makers[1]
-            what = "the same values in another order" if is_reordered else "other values"
+            what = "the same values in another order" if is_shuffled else "other values"
             how = f"Side b hands {what} to {b.kind(readers[1])} than side a does."
         else:
             at = readers[0], readers[1]

@@ -48,6 +48,11 @@ def resembles(a: LazyValue, b: LazyValue) -> bool:
     return bool(x @ y > RESEMBLING * np.linalg.norm(x) * np.linalg.norm(y))
 
 
+def is_reordered(a: LazyValue, b: LazyValue) -> bool:
+    """Whether two tensors of one size seem to hold the same values, in any order."""
+    return bool(_distances(_moments(a), _moments(b)) < EQUAL)
+
+
 def is_same_kind(a: object, b: object) -> bool:
     """Whether both have as many elements, and both or neither are floats."""
     return (

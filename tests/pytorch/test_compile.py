@@ -33,6 +33,7 @@ def planted(graph, inputs):
     return graph
 """
 WRONG, NEARLY = 'node.target = "cos"', "lambda x: x.sin() * (1 + 2e-7)"
+DROPS_A_BOUND = '        node.args = node.args[:2] if node.target == "clamp" else node.args\n'
 FUSED = "x = x.sin() + 1\ny = x.tanh()\nx = y.sin()  # here\n"
 
 
@@ -261,3 +262,9 @@ def test_the_id_that_a_table_pads_with_is_tried(search):
     source = planted(lines, "pass", x="T([[3, 41, 9], [30, 12, 20]])", setup="net.table = nn.Parameter(R(50, 4))")
     source = source.replace("    graph.recompile()", "        node.kwargs = {}\n    graph.recompile()")
     assert places(search(source, grad=True)) == [("compiler", *marked(source))]
+
+
+def test_a_clamp_that_the_example_does_not_reach(search):
+    source = planted("y = (x / 4).clamp(-8.0, 8.0)  # here\nreturn y + 1", "pass")
+    source = source.replace("    graph.recompile()", DROPS_A_BOUND + "    graph.recompile()")
+    assert places(search(source)) == [("compiler", *marked(source))]

@@ -79,6 +79,15 @@ def test_two_causes_are_both_found(search):
     assert places(search(source := blocks(lines), b=HALF)) == [("precision", line) for line in marked(source)]
 
 
+def test_a_formula_whose_ops_each_lose_a_share(search):
+    lines = """t = x * 1000  # here
+speeds = torch.exp(-9.21034 * torch.arange(8, dtype=x.dtype) / 8)
+angles = t[:, None] * speeds
+return self.head(torch.cat([angles.sin(), angles.cos()], -1))"""
+    report = search(source := small(lines, "{}", "net.head = nn.Linear(16, 4)", "torch.rand(8)"), b=BRAIN)
+    assert report.verdict == "diverges" and {line - marked(source)[0] for _, line in places(report)} <= {0, 1, 2}
+
+
 def test_a_gradient_that_overflows_is_named_at_its_forward_line(search):
     source = small("y = x * 0.001\ny = y.abs().add(1e-3).reciprocal()  # here\nreturn y", "{}")
     assert search(source, b=HALF).exit_code == 0

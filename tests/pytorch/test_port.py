@@ -257,3 +257,42 @@ def test_a_cache_is_set_against_a_loop_that_computes_all_again(against):
 def test_statistics_and_swapped_layers_are_weights(against, change, named):
     report = against(("    return net\n", f"    {change}\n    return net\n"), source=CACHED)
     assert [each.stage for each in report.findings] == ["weights"] and named in report.findings[0].notes[0]
+
+
+SHUFFLED = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def shuffled(x):
+    x = x.unflatten(1, (2, 2, 2)).permute(0, 1, 4, 2, 5, 3)
+    return x.flatten(4).flatten(2, 3)
+
+
+class Net(nn.Module):
+    def __init__(self, shuffle):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.shuffle, self.last = nn.Conv2d(3, 8, 1), shuffle, nn.Conv2d(2, 2, 3)
+
+    def forward(self, x):
+        x = self.first(x)
+        size = x.abs().mean().detach()
+        return self.last(self.shuffle(x / size))
+
+
+def build():
+    return Net(nn.PixelShuffle(2)), (torch.randn(2, 3, 5, 6),)
+
+
+def port():
+    return Net(shuffled)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("(0, 1, 4, 2, 5, 3)", "(0, 3, 4, 1, 5, 2)"), (".mean().detach()", ".mean()")]
+)
+def test_a_slip_that_changes_no_value(against, old, new):
+    assert places(against((old, new), source=SHUFFLED, grad=True)) == [("model", line_of(old, SHUFFLED))]

@@ -112,7 +112,9 @@ def _gradients(outputs: Sequence[torch.Tensor], leaves: dict[str, torch.Tensor])
     """Of a weighted sum of the outputs. Behind a norm or a softmax, a plain sum has none."""
     leaves = {name: each for name, each in leaves.items() if each.requires_grad}
     if ends := [each for each in outputs if each.requires_grad]:
-        weights = [torch.arange(end.numel(), device=end.device).cos().reshape(end.shape).to(end.dtype) for end in ends]
+        # These are exact in 16 bits.
+        steps = (torch.arange(end.numel(), device=end.device).cos().mul(64).round() / 64 for end in ends)
+        weights = [each.reshape(end.shape).to(end.dtype) for each, end in zip(steps, ends, strict=True)]
         torch.autograd.backward(ends, weights)
     found = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in leaves.items()}
     return {f"the gradient of {name}": each for name, each in found.items()}

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bisect_nn.pytorch.hosted.example import Example
+from bisect_nn.pytorch.hosted.lines import our_scripts
 from bisect_nn.pytorch.hosted.recorder import written_into
 from bisect_nn.pytorch.messages import Bits
 
@@ -19,6 +20,7 @@ NARROW = (torch.float16, torch.bfloat16)
 
 @cache
 def apply_of(script: str) -> Callable[[Any], Callable[..., Any]]:
+    our_scripts.add(script)
     return runpy.run_path(script)["apply"]
 
 

@@ -27,6 +27,7 @@ _CALLERS = tuple(
 )
 _LIBRARIES = re.compile(r"[/\\](torch|onnxscript|onnx_ir|sympy|numpy)[/\\]|^<")
 _STANDARD = sysconfig.get_path("stdlib")
+our_scripts: set[str] = set()  # that `fix` has written
 # While a graph runs, no frame of the user's does. This is then the line of its node.
 line_in_graph: ContextVar[CodeLine | None] = ContextVar("line_in_graph", default=None)
 
@@ -34,7 +35,7 @@ line_in_graph: ContextVar[CodeLine | None] = ContextVar("line_in_graph", default
 @cache
 def is_users(file: str) -> bool:
     is_installed = "-packages" in file
-    if file.startswith((_OURS, os.path.dirname(torch.__file__) + os.sep, "<")):
+    if file in our_scripts or file.startswith((_OURS, os.path.dirname(torch.__file__) + os.sep, "<")):
         return False
     return not _LIBRARIES.search(file.rpartition("-packages")[2]) if is_installed else not file.startswith(_STANDARD)
 

@@ -61,7 +61,7 @@ def _losses(subject: str, exact: torch.Tensor, rounded: torch.Tensor) -> Iterato
         yield Loss("digits", f"{subject} {low:.7g} and {high:.7g}, which both become {both:.7g} in {name}")
     elif (errors := (exact - rounded).abs()).max() > 0:
         own, theirs = exact[k := errors.argmax()].item(), rounded[k].item()
-        yield Loss("digits", f"{subject} {own:.7g}, which becomes {theirs:.7g} in {name}")
+        yield Loss("digits", f"{subject} {own:.7g} in float32, and {theirs:.7g} in {name}")
 
 
 def _is_an_epsilon(exact: torch.Tensor, rounded: torch.Tensor) -> bool:

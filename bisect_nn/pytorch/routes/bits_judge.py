@@ -1,9 +1,10 @@
 """Tells for one sample whether some place loses the answer in 16 bits, or all round a little."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 # A result that float32's own rounding moves by this share is what is left of a 0.
 RESIDUE = 0.01
+_LAYERS = re.compile(r"mm\.|conv|attention|rnn")
 _TITLES = {
     "overflow": "Overflow: {op} passes the largest {dtype}",
     "underflow": "Underflow: {op} has values that are too small for {dtype}",
@@ -97,10 +99,16 @@ class Judge:
             )
         sites = [_site(place.line) for place in self.places]
 
+        @cache
         def mixed_error(narrow: frozenset[int], seed: int | None) -> float:
             return self.error(self._mixed(narrow=self._lines(narrow), seed=seed).outputs)
 
-        ranked = Ranking(sites, [place.feeders for place in self.places], mixed_error, usual).rank()
+        feeders = [place.feeders for place in self.places]
+        ranked = Ranking(sites, feeders, mixed_error, usual).rank()
+        if not ranked.causes and error > 2 * usual:  # each op of a formula may lose only a share
+            by_line = Ranking([place.line.position for place in self.places], feeders, mixed_error, usual).rank()
+            is_a_formula = not any(_LAYERS.search(self.places[k].line.op or "") for k in by_line.exact)
+            ranked = by_line if is_a_formula else ranked
         if not ranked.causes and min(error, 1) > STANDS_OUT * ranked.error:
             raise Stuck(f"{route.noun} is off by {error:.2g}, but not when its operators are run one by one")
         route.known_noise = max(route.known_noise, 0 if ranked.causes else error)
@@ -159,7 +167,8 @@ class Judge:
         if op != line.op and loss.kind in ("overflow", "underflow"):
             advice = "Scale the loss, as torch.amp.GradScaler does, or use bfloat16. " + advice
         own = [self.places[k].line for k in cause.origins]
-        others = frozenset(k for k, x in enumerate(self.places) if all(_site(x.line) != _site(each) for each in own))
+        exact = (k for k in self.ranked.exact if any(self.places[k].line.position == each.position for each in own))
+        others = frozenset(range(len(self.places))).difference(exact)
         followers = self._mixed(narrow=self._lines(others)).followers
         lines = tuple({each.position: each for each in (*own, *followers)}.values())
         found = Culprit.at("precision", shown, title, self._symptom, advice, proof.strip())

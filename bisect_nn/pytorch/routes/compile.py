@@ -207,9 +207,7 @@ class Compile(TwoModules):
         notes = [f"A call runs {done.graphs} graphs, with breaks between them."] if done.graphs > 1 else []
         notes += [f"Dynamo left these lines to eager mode: {lines_in_words(eager)}."] if eager else []
         if self.how.draws_as_eager:
-            notes.append(
-                "The module draws random numbers. So that both sides draw alike, Inductor had fallback_random=True."
-            )
+            notes.append("The module draws random numbers. Both sides were made to draw the same ones.")
         search.found.notes += notes
 
     def compiles(self) -> int:

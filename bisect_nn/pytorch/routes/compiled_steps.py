@@ -71,7 +71,9 @@ class StepSearch:
         passes = () if mismatch.kind in ("crash", "timeout") else self._guilty_switches(stage, run)
         step = _named(steps, passes)
         if drawing := next((each for each in steps if each.may_draw and route.how.draws_as_eager), None):
-            self._search.doubts.append(f"the two sides may draw other random numbers at {drawing.where}")
+            self._search.doubts.append(
+                f"{drawing.where} is compiled wrongly, or the two sides draw other random numbers there"
+            )
             self._keep([each.source for each in steps])
             return
         culprit = self._culprit(stage, run, step, passes, mismatch)

@@ -11,6 +11,7 @@ from bisect_nn.backends.spec import Spec
 from bisect_nn.core.results import CodeLine
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Outputs
+from bisect_nn.core.store import tensors_in
 from bisect_nn.core.tolerance import DEFAULT_LIMITS, Tolerance
 from bisect_nn.pytorch.matching import matched
 from bisect_nn.pytorch.messages import Bits
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 NARROW = ("float16", "bfloat16")
 # A model may be off by this many times the tolerance of one op before a cause is sought.
 USUAL = 2.5
+MOST_GROWTH = 8
 # The largest number, the gap behind 1 and the smallest normal number, as torch.finfo gives them.
 _FINFO = {
     "float16": (65504.0, 2.0**-10, 2.0**-14),
@@ -63,6 +65,13 @@ class FewerBits(TwoModules):
         if self._judge is None or self._judge.sample is not sample:
             self._judge = Judge(self, sample, tolerance)
         return self._judge
+
+    def is_meant_for(self, sample: Sample) -> bool:
+        """A gradient is a sum over the batch, which nobody takes in 16 bits at any size."""
+        sizes = (
+            sum(x.size for each in own.feeds.values() for x in tensors_in(each)) for own in (sample, self.a.example)
+        )
+        return not self.run.settings.grad or next(sizes) <= MOST_GROWTH * next(sizes)
 
     def differs(self, expected: Outputs, got: Outputs) -> bool:
         return max(map(error_in_16_bits, expected.values(), got.values())) > max(

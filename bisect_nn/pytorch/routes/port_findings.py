@@ -23,6 +23,10 @@ MOST_LINES = 8
 def culprit_of(
     gap: Gap, search: GapSearch, mismatch: Mismatch, a: ModuleSide, b: ModuleSide, closeness: float
 ) -> Culprit:
+    outputs = search.a.outputs[: len(a.subject.outputs or a.survey.returned)]
+    end = max(search.a.producer.get(name, 0) for name in outputs)
+    if a.subject.sees == "gradients" and not a.subject.picking and search.a.producer[gap.right] > end:
+        return _in_the_gradients(gap, search, mismatch)
     if len(gap.ops_b) <= MOST_OPS and (put := mending_weights(gap, search)):
         return _other_weights(gap, search, mismatch, put)
     finder = SlipFinder(gap, search, closeness)
@@ -50,6 +54,35 @@ def culprit_of(
         stage, lines[0], title, mismatch, advice, doubt=doubt if is_wide else "", is_last=stage == "mode"
     )
     return found.saying(pytorch_b=lines[1], lines=spans, notes=tuple(notes), blame="undecided")
+
+
+def _in_the_gradients(gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit:
+    """All values agree, so the backward ops of several lines can seldom be told apart."""
+    a, b = search.a, search.b
+    spans = [_lines(Part(trace, trace.values, ops), ops[-1]) for trace, ops in ((a, gap.ops_a), (b, gap.ops_b))]
+    cuts = [[name for name, k in trace.producer.items() if _is_detached(trace.line(k))] for trace in (a, b)]
+    twins = [(ours, theirs) for theirs, own in search.twins.items() for ours in own if ours in a.producer]
+    for k, side in enumerate("ab"):
+        for name in cuts[k]:
+            others = [pair[1 - k] for pair in twins if pair[k] == name and pair[1] in b.producer]
+            if others and set(cuts[1 - k]).isdisjoint(others):
+                lines = (
+                    (a.line_of(name), b.line_of(others[0])) if side == "a" else (a.line_of(others[0]), b.line_of(name))
+                )
+                if any(line.position == lines[1 - k].position for line in spans[1 - k]):
+                    title, advice = f"Only side {side} detaches this result", "Detach it on both sides, or on neither."
+                    return Culprit.at("model", lines[0], title, mismatch, advice).saying(pytorch_b=lines[1])
+    if len(spans[1]) != 1 or not spans[0]:
+        where = ", ".join(f"{line.file}:{line.line}" for line in spans[1] or spans[0])
+        raise Stuck(f"the outputs agree, and the gradients part in the backward pass of these lines: {where}")
+    title, advice = "The two modules give this line other gradients", "Compare what each side differentiates here."
+    found = Culprit.at("model", spans[0][0], title, mismatch, advice)
+    return found.saying(pytorch_b=spans[1][0], lines={"a": spans[0], "b": spans[1]}, blame="undecided")
+
+
+def _is_detached(line: CodeLine) -> bool:
+    """Autograd detaches what it saves, at any line."""
+    return line.short_op == "detach" and ".detach()" in line.code
 
 
 def _inside(side: ModuleSide, part: Part) -> Values:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from bisect_nn.run import Run
 
 _SPECIAL = re.compile(r"aten\.(embedding\.default|eq\.Scalar|ne\.Scalar)\((?:[twx]\d+, )+(-?\d+)[,)]")
+_CLIPS = re.compile(r"clamp|clip|hardtanh|relu6")
 MOST_SPECIAL_IDS = 3
 MOST_WATCHED_WEIGHTS = 1 << 29  # over all passes of a loop
 
@@ -65,6 +66,10 @@ class TwoModules(ModuleRoute):
     def is_too_long_to_watch(self) -> bool:
         passes = 0 if self.runs_excerpts else self.a.survey.picks
         return passes > 1 and passes * self.a.description.elements > MOST_WATCHED_WEIGHTS
+
+    def lacks_a_threshold(self, sample: Sample) -> bool:
+        """Side b may lack any, since nothing shows what it holds."""
+        return not self.is_bound_to_a_scale and any(_CLIPS.match(op.where.short_op) for op in self.operators.ops)
 
     def special_ids(self, sample: Sample) -> Sequence[int]:
         """Those that side a pads with, ignores or tests for."""
