@@ -22,7 +22,7 @@ from bisect_nn.core.results import (
 )
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Outputs, Side, mismatch_of, renamed
-from bisect_nn.core.tolerance import Tolerance, error_of, is_blank, largest_error
+from bisect_nn.core.tolerance import Tolerance, is_blank, largest_error
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.coverage import FurtherSamples
 from bisect_nn.search.excerpts import Excerpts
@@ -245,7 +245,7 @@ class RouteSearch:
         return self.last_call
 
     def _note_tried(self, sample: Sample, expected: Outputs, got: Outputs | Failure) -> None:
-        error = float("inf") if isinstance(got, Failure) else max(map(error_of, expected.values(), got.values()))
+        error = float("inf") if isinstance(got, Failure) else self.route.error_on(sample, expected, got)
         self.found.compared, self.found.error = self.found.compared + 1, max(self.found.error, error)
         if sample.dims:
             self.found.tried.append(Tried(sample.dims, error if error < float("inf") else None))

@@ -5,7 +5,7 @@ never computes, so the ops that a tensor inside the other side's fused ops vouch
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, combinations, product
 
@@ -159,13 +159,16 @@ class SlipFinder:
             is_odd = all(compare("", own, value, self._tolerance) for own in ours.values())
             if is_odd and (fitting := [each for each in spare if ours[each].shape == value.shape]):
                 pairs[name] = spare.pop(spare.index(fitting[0]))
-        if not pairs or not self._mends({name: ours[own] for name, own in pairs.items()}):
+        if not pairs or not self._mends({name: ours[own] for name, own in pairs.items()}, self._gap.ops_b):
             return None
         name, own = next(iter(pairs.items()))
         readers = [next(op for op in part.computing if x in part.trace.reads[op]) for part, x in ((a, own), (b, name))]
         makers = [part.trace.producer.get(x) for part, x in ((a, own), (b, name))]
         is_shuffled = not compare("", np.sort(ours[own], None), np.sort(theirs[name], None), self._tolerance)
-        if makers[1] is not None and (is_shuffled or b.trace.ops[makers[1]].is_view):
+        if makers[1] is not None and b.trace.ops[_writer(b.trace, makers[1])].changes:
+            at = readers[0], _writer(b.trace, makers[1])
+            how = f"Side b writes here into a tensor that {b.trace.line(readers[1])} reads again. Side a keeps it."
+        elif makers[1] is not None and (is_shuffled or b.trace.ops[makers[1]].is_view):
             at = readers[0] if makers[0] is None else makers[0], makers[1]
             what = "the same values in another order" if is_shuffled else "other values"
             how = f"Side b hands {what} to {b.kind(readers[1])} than side a does."
@@ -186,7 +189,8 @@ class SlipFinder:
         """Each is the twin of a tensor of side a, and of the wrong one."""
         for x, y in combinations(dict.fromkeys(b.unmoved(name) for name in b.fed[: 2 * MOST_NAMED]), 2):
             values = fetch_tensor(b.values[x]), fetch_tensor(b.values[y])
-            if values[0].shape != values[1].shape or not self._mends({x: values[1], y: values[0]}):
+            between = map(b.trace.producer.__getitem__, b.trace.tensors_before([self._gap.wrong], (x, y)))
+            if values[0].shape != values[1].shape or not self._mends({x: values[1], y: values[0]}, between):
                 continue
             sources = [_source(b.trace, name) for name in (x, y)]
             if sources[0] is None or sources[1] is None:
@@ -203,10 +207,10 @@ class SlipFinder:
             return Slip(replace(a, ops=(ours,)), replace(b, ops=(op,)), (ours, op), how, has_weights=is_apart)
         return None
 
-    def _mends(self, put: Values) -> bool:
+    def _mends(self, put: Values, among: Iterable[int]) -> bool:
+        """Whether the gap's result is right when these of its ops read other values."""
         gap, search = self._gap, self._search
-        before = {search.b.producer[name] for name in search.b.tensors_before([gap.wrong], put)}
-        after = sorted(before.intersection(search.b.ops_after(put)))
+        after = sorted({*search.b.ops_after(put)}.intersection(among))
         got = search.side.try_out(search.sample, search.b, after, gap.values, put).get(gap.wrong)
         return not isinstance(got, Failure) and self._is_equal(search.a.values[gap.right], got)
 
@@ -286,6 +290,12 @@ def _at_the_table(a: Part, b: Part, op: int, theirs: int, values: tuple[LazyValu
     x, y = (widened(fetch_tensor(each)).reshape(-1) for each in values)
     k = int(np.abs(x - y).argmax())
     return Slip(a, b, (op, theirs), f"A table has {x[k]:.6g} on side a, and {y[k]:.6g} on side b.", False)
+
+
+def _writer(trace: Trace, op: int) -> int:
+    """For a tensor that was changed through another view, the op that wrote."""
+    is_changed = trace.ops[op].is_view and len(trace.reads[op]) > 1 and not trace.ops[op].changes
+    return trace.producer.get(trace.reads[op][-1], op) if is_changed else op
 
 
 def _source(trace: Trace, name: str) -> int | None:

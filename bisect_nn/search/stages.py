@@ -11,7 +11,7 @@ from bisect_nn.core.bisection import halve, minimise
 from bisect_nn.core.results import CodeLine, Effect, Failure, Finding, Mismatch, Noise, StageName
 from bisect_nn.core.sample import Dim, Sample
 from bisect_nn.core.side import Excerpt, Outputs, Side, mismatch_of
-from bisect_nn.core.tolerance import Tolerance
+from bisect_nn.core.tolerance import Tolerance, error_of
 from bisect_nn.core.watch import Bound, Reading
 from bisect_nn.search.pairing import Gap, GapSearch
 
@@ -181,6 +181,10 @@ class Route:
     def is_too_long_to_watch(self) -> bool:
         """Only for a side b that assumes nothing of its inputs."""
         return False
+
+    def error_on(self, sample: Sample, expected: Outputs, got: Outputs) -> float:
+        """The largest relative error of the outputs."""
+        return max(map(error_of, expected.values(), got.values()))
 
     def differs(self, expected: Outputs, got: Outputs) -> bool:
         """Whether outputs are further apart than the two sides are as a rule."""

@@ -86,6 +86,7 @@ angles = t[:, None] * speeds
 return self.head(torch.cat([angles.sin(), angles.cos()], -1))"""
     report = search(source := small(lines, "{}", "net.head = nn.Linear(16, 4)", "torch.rand(8)"), b=BRAIN)
     assert report.verdict == "diverges" and {line - marked(source)[0] for _, line in places(report)} <= {0, 1, 2}
+    assert "the inputs must stay in float32" in report.findings[0].notes[-1]
 
 
 def test_a_gradient_that_overflows_is_named_at_its_forward_line(search):

@@ -278,6 +278,8 @@ class Net(nn.Module):
 
     def forward(self, x):
         x = self.first(x)
+        gate = F.relu(x)
+        x = x + gate.sin()
         size = x.abs().mean().detach()
         return self.last(self.shuffle(x / size))
 
@@ -292,7 +294,8 @@ def port():
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [("(0, 1, 4, 2, 5, 3)", "(0, 3, 4, 1, 5, 2)"), (".mean().detach()", ".mean()")]
+    ("old", "new"),
+    [("(0, 1, 4, 2, 5, 3)", "(0, 3, 4, 1, 5, 2)"), (".mean().detach()", ".mean()"), ("F.relu(x)", "F.relu_(x)")],
 )
-def test_a_slip_that_changes_no_value(against, old, new):
-    assert places(against((old, new), source=SHUFFLED, grad=True)) == [("model", line_of(old, SHUFFLED))]
+def test_a_slip_that_shows_only_behind_its_line(against, old, new):
+    assert places(against((old, new), source=SHUFFLED, grad="detach" in old)) == [("model", line_of(old, SHUFFLED))]

@@ -27,7 +27,7 @@ from bisect_nn.pytorch.hosted.state import paths_in
 from bisect_nn.pytorch.messages import CHOICE, Feeds, Held, Picking, Returned, Subject, Survey
 
 _TENSOR = b"tensor"
-_FUSED = ("norm", "softmax", "addmm", "baddbmm", "silu", "gelu", "glu")
+_FUSED = ("norm", "softmax", "addmm", "baddbmm")
 
 
 def call_of_the_example(loaded: Loaded) -> str:

@@ -125,6 +125,20 @@ class Judge:
     def plain_error(self) -> float:
         return self.error(self._b.outputs(self.sample))
 
+    @cached_property
+    def rounded_inputs(self) -> tuple[str, ...]:
+        """A sentence, if the cast of the inputs loses the answer by itself."""
+        route, feeds = self._route, {name: fetch_tensor(each) for name, each in self.sample.feeds.items()}
+        if "autocast" in route.spec.options or not any(is_float(each.dtype) for each in feeds.values()):
+            return ()
+        with np.errstate(over="ignore"):
+            cast = {
+                name: x.astype(route.dtype).astype(x.dtype) if is_float(x.dtype) else x for name, x in feeds.items()
+            }
+        error = self.error(self._a.outputs(replace(self.sample, feeds={**cast})))
+        said = f"The cast of the inputs alone moves the outputs by {error:.2g}, so the inputs must stay in float32."
+        return (said,) if error > route.usual else ()
+
     def mismatch(self, expected: Outputs, got: Outputs) -> Mismatch | None:
         return self._symptom if self.ranked.causes else None
 
@@ -173,7 +187,7 @@ class Judge:
         lines = tuple({each.position: each for each in (*own, *followers)}.values())
         found = Culprit.at("precision", shown, title, self._symptom, advice, proof.strip())
         notes = (f"{loss.values}.",) if loss.values else ()
-        return found.saying(notes=notes, lines={"a": lines} if lines[1:] else {})
+        return found.saying(notes=notes + self.rounded_inputs, lines={"a": lines} if lines[1:] else {})
 
 
 def _site(line: CodeLine) -> object:

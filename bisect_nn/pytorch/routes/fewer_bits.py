@@ -73,6 +73,9 @@ class FewerBits(TwoModules):
         )
         return not self.run.settings.grad or next(sizes) <= MOST_GROWTH * next(sizes)
 
+    def error_on(self, sample: Sample, expected: Outputs, got: Outputs) -> float:
+        return self.rounding_on(sample, Tolerance(self.run.settings.rtol, self.run.settings.atol)).plain_error
+
     def differs(self, expected: Outputs, got: Outputs) -> bool:
         return max(map(error_in_16_bits, expected.values(), got.values())) > max(
             self.usual, STANDS_OUT * self.known_noise

@@ -74,7 +74,7 @@ def _in_the_gradients(gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culpri
                     return Culprit.at("model", lines[0], title, mismatch, advice).saying(pytorch_b=lines[1])
     if len(spans[1]) != 1 or not spans[0]:
         where = ", ".join(f"{line.file}:{line.line}" for line in spans[1] or spans[0])
-        raise Stuck(f"the outputs agree, and the gradients part in the backward pass of these lines: {where}")
+        raise Stuck(f"the outputs agree, and the gradients part at these lines of side {'ab'[bool(spans[1])]}: {where}")
     title, advice = "The two modules give this line other gradients", "Compare what each side differentiates here."
     found = Culprit.at("model", spans[0][0], title, mismatch, advice)
     return found.saying(pytorch_b=spans[1][0], lines={"a": spans[0], "b": spans[1]}, blame="undecided")

@@ -55,6 +55,14 @@ def test_each_tensor_finds_its_twin_past_any_number_of_faults(steps, faulty):
     assert pairs == {"y": "y"} | {f"a{k}": f"b{k}" for k in range(len(steps) - 1)}
 
 
+def test_a_fused_layer_before_one_that_begins_with_the_same_op():
+    ours = Graph(model("c = MatMul(x, u)  q = Sin(c)  d = MatMul(q, u)  e = Cos(d)  y = Tanh(e)"), None)
+    theirs = Graph(model("tq = MatMul(x, u)  td = MatMul(tq, u)  te = Cos(td)  y = Tanh(te)"), None)
+    a, b = (graph.as_trace().holding(evaluated(graph, graph.operators, X)) for graph in (ours, theirs))
+    b = b.holding({**b.values, **evaluated(theirs, theirs.operators, X, {"tq": 2 * b.values["tq"]})})
+    assert match_tensors(Evaluated(ours), a, b, {"y": "y"}, Tolerance())["q"] == "tq"
+
+
 def test_a_wrong_fusion_among_renamed_tensors(compare):  # noqa: F811
     body = "c = MatMul(x, u)  r = Tanh(c)  d = MatMul(r, v)  {}  e = Sin(q)  y = MatMul(e, w)"
     rows = np.float32([[1], [-2], [3], [0.5]])
