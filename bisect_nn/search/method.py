@@ -187,9 +187,10 @@ class RouteSearch:
             self._require_steadiness(sample, expected)
         rounding = route.rounding_on(sample, self.tolerance)
         if in_a_part and rounding and not isinstance(got, Failure):
-            if (in_a_part := rounding.mismatch(expected, got)) is None and symptom and not found.noise:
-                found.sample, found.symptom = sample, symptom
-                found.noise = rounding.noise(expected, got, (route.a.name, route.noun))
+            if (in_a_part := rounding.mismatch(expected, got)) is None and symptom:
+                noise = rounding.noise(expected, got, (route.a.name, route.noun))
+                if not found.noise or noise.observed > 2 * found.noise.observed:
+                    found.sample, found.symptom, found.noise = sample, symptom, noise
             symptom = in_a_part
         elif in_a_part and sample.has_ties and self._is_only_rounding(sample, expected, got):
             found.sample = sample

@@ -134,11 +134,12 @@ class SlipFinder:
     def _unvouched(self, part: Part, last: str, theirs: Sequence[LazyValue]) -> Part:
         made = {name for op in part.ops for name in part.trace.writes[op]}
         own = {name: part.values.get(name) for name in made - part.trace.views_of_weights}
-        pool = {str(k): x for k, x in enumerate(x for each in theirs for x in _with_last_rows(each))}
-        alikes = LookAlikes(pool, in_any_order=True)
+        is_side_a = part.trace is self._search.a
+        known = theirs if is_side_a else [x for each in theirs for x in _with_last_rows(each)]
+        alikes = LookAlikes(pool := {str(k): x for k, x in enumerate(known)}, in_any_order=True)
 
         def is_vouched(value: LazyValue) -> bool:
-            forms = _with_last_rows(value) if part.trace is self._search.a else [value]
+            forms = _with_last_rows(value) if is_side_a else [value]
             return any(self._is_equal(x, pool[k]) for x in forms for k in alikes.of(x, ALIKE)[:MOST_ALIKE])
 
         vouched = {name for name, value in own.items() if is_vouched(value)}
@@ -258,6 +259,9 @@ class SlipFinder:
         for theirs, (op, own, name) in product(b.computing, ours):
             if not (factor := self._factor(own, b.result(theirs))):
                 continue
+            if before := sorted({*b.trace.ancestors(theirs, b.ops)}.intersection(b.computing)):  # which make the factor
+                how = f"Behind it, side b's {b.kind(theirs)} gives {factor:.5g} times what {name} gives on side a."
+                return Slip(a, b, (op, b.first(before)), how, is_sure=False)
             for later in sorted({*b.trace.descendants([theirs], b.ops)}.intersection(b.computing)):
                 if b.kind(later) not in ("mul", "div") or not (further := self._factor(own, b.result(later))):
                     break

@@ -299,3 +299,8 @@ def port():
 )
 def test_a_slip_that_shows_only_behind_its_line(against, old, new):
     assert places(against((old, new), source=SHUFFLED, grad="detach" in old)) == [("model", line_of(old, SHUFFLED))]
+
+
+def test_a_fused_bias_is_set_against_a_bias(against):
+    (finding,) = against(("    pass\n", "    net[1].shift.data[12:24] = 0.5\n")).findings
+    assert finding.title.endswith(": 1.shift") and "1.k.bias" in finding.workaround

@@ -73,8 +73,14 @@ def _plans_that_mend(route: FewerBits, judge: Judge, places: Sequence[Place]) ->
     for _ in range(MOST_LEVELS + 1):
         plans += [_Plan(parts, is_open) for is_open in ((False,) if _is_autocast(route) else (False, True))]
         parts = tuple(dict.fromkeys((_caller(name, method), "forward") for name, method in parts))
+    # Its code may cast to the dtype of a layer's weights.
+    layers = (x.name.removeprefix("the weight ").rpartition(".")[0] for x in route.a.survey.held if "weight " in x.name)
+    inner = [(name, "forward") for name in layers if any(name.rpartition(".")[0] == own for own, _ in plans[0].parts)]
+    plans += [] if _is_autocast(route) else [_Plan(tuple(dict.fromkeys([*plans[0].parts, *inner])), True)]
     for plan in filter(mends, dict.fromkeys(plans)):
-        yield from dict.fromkeys([_with_fewer_weights(route, plan, mends), plan])
+        both = dict.fromkeys([_with_fewer_weights(route, plan, mends), plan])
+        is_all_float32 = (_elements(route, each.parts) == _elements(route) and len(each.parts) > 1 for each in both)
+        yield from (each for each, is_useless in zip(both, is_all_float32, strict=True) if not is_useless)
 
 
 def _with_fewer_weights(route: FewerBits, plan: _Plan, mends: Callable[[_Plan], bool]) -> _Plan:

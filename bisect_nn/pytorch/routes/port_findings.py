@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -59,6 +60,8 @@ def culprit_of(
 def _in_the_gradients(gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit:
     """All values agree, so the backward ops of several lines can seldom be told apart."""
     a, b = search.a, search.b
+    if mismatch.difference:
+        mismatch = replace(mismatch, difference=replace(mismatch.difference, tensor="the gradient of an inner tensor"))
     spans = [_lines(Part(trace, trace.values, ops), ops[-1]) for trace, ops in ((a, gap.ops_a), (b, gap.ops_b))]
     cuts = [[name for name, k in trace.producer.items() if _is_detached(trace.line(k))] for trace in (a, b)]
     twins = [(ours, theirs) for theirs, own in search.twins.items() for ours in own if ours in a.producer]
@@ -111,7 +114,11 @@ def _other_weights(gap: Gap, search: GapSearch, mismatch: Mismatch, put: dict[st
     a, b = search.a, search.b
     held, ours = search.side.weights(b, gap.ops_b), named_weights(a, gap.ops_a)
     name = next(iter(put))
-    own = next((k for k, x in ours.items() if is_among(put[name], (x, x.T))), next(iter(ours)))
+    # One may be a block of the other.
+    own = max(
+        ours,
+        key=lambda k: (ours[k].ndim == put[name].ndim, _shared(ours[k], put[name]) - _shared(ours[k], held[name]) / 2),
+    )
     names = ", ".join(b.weights[each] or "a weight without a name" for each in put)
     title = f"Side b has other weights: {names}"
     note = f"{b.weights[name] or 'It'} {_how(held[name], put[name], a, a.weights[own])}."
@@ -120,6 +127,12 @@ def _other_weights(gap: Gap, search: GapSearch, mismatch: Mismatch, put: dict[st
     lines = [_reader(trace, ops, weight) for trace, ops, weight in ((a, gap.ops_a, own), (b, gap.ops_b, name))]
     found = Culprit.at("weights", lines[0], title, mismatch, advice, proof)
     return found.saying(pytorch_b=lines[1], lines={"a": (lines[0],), "b": (lines[1],)}, notes=(note,))
+
+
+def _shared(a: np.ndarray, b: np.ndarray) -> float:
+    """The share of the smaller one's first values that the larger one holds."""
+    small, large = sorted((a, b), key=np.size)
+    return float(np.isin(small.flat[:64], large).mean())
 
 
 def _reader(trace: Trace, ops: Sequence[int], weight: str) -> CodeLine:
