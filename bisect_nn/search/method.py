@@ -316,6 +316,7 @@ class RouteSearch:
     def _settle(self, search: GapSearch, explained: Sequence[tuple[Culprit | Rounding, list[Gap]]]) -> CodeLine | None:
         """Keeps the causes. Returns a line that is left to the last stage's own search, if there is one."""
         route, found, is_mended, late = self.route, self.found, search.mismatch() is None, None
+        causes = sum(isinstance(cause, Culprit) and not cause.is_a_tie for cause, _ in explained)
         for cause, gaps in explained:
             others = [gap for other, theirs in explained if other is not cause for gap in theirs]
             if is_mended and others and not search.is_cause(gaps, others):
@@ -334,7 +335,7 @@ class RouteSearch:
                 lines = lines if route.runs_excerpts else []  # a repeat is put right unseen, and may have been right
                 also = [f"also {line}" for line in lines[:MOST_PLACES]]
                 also += [f"and {len(lines) - MOST_PLACES} more"] if lines[MOST_PLACES:] else []
-                proof = cause.finding.effect.summary or _proof(route, len(gaps), len(explained), is_mended)
+                proof = cause.finding.effect.summary or _proof(route, len(gaps), causes, is_mended)
                 found.culprits.append(cause.proven(proof).saying(exported_from=tuple(also)))
         return late
 

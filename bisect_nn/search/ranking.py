@@ -22,6 +22,7 @@ RUINED = 0.25
 # Each site on the way of a NaN is needed. Many sites with a finite error are rounding that is spread.
 MOST_SITES, MOST_FINITE_SITES = 12, 6
 MOST_STEPS_APART, SEEDS = 3, (1, 2)
+_NO_NUMBER = 1e30
 # From the places that err, and a seed that varies how they do: the error of the outputs.
 Error = Callable[[frozenset[int], int | None], float]
 
@@ -61,7 +62,7 @@ class Ranking:
             if is_enough or (origin := self._first_that_matters(found, left)) is None:
                 break
             found[origin[0]] = origin[1]
-        if left > min(whole, 1) / STANDS_OUT:
+        if left > max(min(whole, 1) / STANDS_OUT, self._usual if whole == math.inf else 0):
             if whole == math.inf or (left > 2 * RUINED and found):
                 raise Stuck("the answer is lost in 16 bits, and no few places in float32 bring it back")
             return Ranked(whole)
@@ -84,11 +85,15 @@ class Ranking:
         return self._error(self._all - self._places_of(origins), seed)
 
     def _first_that_matters(self, found: Collection[int], left: float) -> tuple[int, frozenset[int]] | None:
-        rest, limit = sorted(self._all - self._places_of(found)), min(left / 2, RUINED)
+        """A NaN is followed first, since an error that is only large may come before it."""
+        rest, limit = (
+            sorted(self._all - self._places_of(found)),
+            min(left / 2, RUINED) if left < math.inf else _NO_NUMBER,
+        )
         before = shortest_prefix(rest, lambda some, *_: self._error(frozenset(some), None) > limit)
         own = self._error(self._places_of(before[-1:]), None)
         log.info("the error of %.2g begins at %s, which alone gives %.2g", left, self._sites[before[-1]], own)
-        return (before[-1], frozenset(before)) if own > 0.7 * limit else None
+        return (before[-1], frozenset(before)) if own > min(0.7 * limit, RUINED) else None
 
     def _is_steady(self, found: Collection[int], whole: float) -> bool:
         """A value at a threshold flips with any rounding, and then some place seems to mend it by chance."""

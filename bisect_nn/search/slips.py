@@ -110,8 +110,7 @@ class SlipFinder:
     def __init__(self, gap: Gap, search: GapSearch, closeness: float) -> None:
         self._gap, self._search, self._tolerance = gap, search, Tolerance(factor=closeness)
         a, b = search.a, search.b
-        self._whole_a = _before(a, a.values, gap.right, search.twinned() - search.blank - a.constant)
-        self._whole_b = _before(b, gap.values, gap.wrong, search.settled() - b.constant)
+        self._whole_a, self._whole_b = _with_tables(a, a.values, gap.ops_a), _with_tables(b, gap.values, gap.ops_b)
         self.a = self._unvouched(self._whole_a, gap.right, _tensors_of(self._whole_b))
         self.b = self._unvouched(self._whole_b, gap.wrong, _tensors_of(self._whole_a))
 
@@ -329,6 +328,12 @@ def _has_values_of(a: LazyValue, b: LazyValue) -> bool:
     above = np.searchsorted(ours, theirs).clip(1, len(ours) - 1)
     gaps = np.minimum(np.abs(ours[above] - theirs), np.abs(ours[above - 1] - theirs))
     return bool((gaps <= 1e-5 * np.maximum(np.abs(theirs), 1)).all())
+
+
+def _with_tables(trace: Trace, values: Values, ops: Sequence[int]) -> Part:
+    """Adds all that leads to the constants which these ops read. One may be the twin of another pass's."""
+    read = [name for op in ops for name in trace.reads[op] if name in trace.constant]
+    return Part(trace, values, tuple(sorted({*ops, *(trace.producer[name] for name in trace.tensors_before(read))})))
 
 
 def _before(trace: Trace, values: Values, last: str, stops: set[str]) -> Part:

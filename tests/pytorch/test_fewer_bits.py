@@ -150,3 +150,10 @@ def test_check_says_what_the_search_says(tmp_path):
         bisect_nn.check(**built(blocks(lines), tmp_path / "model.py"), b=HALF).verdict for lines in ("return x", SQUARE)
     ]
     assert verdicts == ["noise", "diverges"]
+
+
+def test_a_gradient_that_is_lost_only_in_a_larger_batch(search):
+    lines = "h = self.first(x)\nreturn self.last(torch.sqrt(h * h + 1e-10))  # here"
+    source = small(lines, "{}", "net.first, net.last = nn.Linear(16, 16), nn.Linear(16, 4)", "R(4, 16)")
+    report = search(source, b=HALF, grad=True)
+    assert places(report) == [("precision", *marked(source))] and "Underflow" in report.findings[0].title

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # A result that float32's own rounding moves by this share is what is left of a 0.
 RESIDUE = 0.01
+IN_A_GRADIENT = 4
 _LAYERS = re.compile(r"mm\.|conv|attention|rnn")
 _TITLES = {
     "overflow": "Overflow: {op} passes the largest {dtype}",
@@ -84,9 +85,23 @@ class Judge:
         return frozenset(self.places[k].line for k in numbers)
 
     @cached_property
+    def _usual(self) -> float:
+        """The terms of a gradient cancel, so its rounding is larger beside it."""
+        if self._route.sums_far_more(self.sample):
+            return 2.0
+        got, usual = self._b.outputs(self.sample), self._route.usual
+        errors = {} if isinstance(got, Failure) else self._errors(got)
+        is_forward = any(error > usual for name, error in errors.items() if not name.startswith("the gradient"))
+        return usual * (IN_A_GRADIENT if self._route.run.settings.grad and not is_forward else 1)
+
+    @property
+    def _seen(self) -> str:
+        return "outputs and gradients" if self._route.run.settings.grad else "outputs"
+
+    @cached_property
     def ranked(self) -> Ranked:
         route, error = self._route, self.plain_error
-        usual = route.usual / 10 if self.tolerance.is_users else route.usual
+        usual = self._usual / 10 if self.tolerance.is_users else self._usual
         if error <= max(usual, min(STANDS_OUT * route.known_noise, 2 * RUINED)):
             return Ranked(error)
         route.run.progress.update("find the line")
@@ -155,9 +170,9 @@ class Judge:
     def noise(self, expected: Outputs, got: Outputs, names: tuple[str, str]) -> Noise:
         route, error, ties = self._route, self.ranked.error, self._b.outputs(self.sample)
         said = [] if isinstance(ties, Failure) else near_ties(ties)
-        said.append(f"On {self.sample.source}, the outputs in {route.dtype} are off by {error:.2g} of their size.")
-        if error <= route.usual:
-            said.append(f"Up to {route.usual:g} is usual for its rounding.")
+        said.append(f"On {self.sample.source}, the {self._seen} are off by up to {error:.2g} of their size.")
+        if error <= self._usual:
+            said.append(f"Up to {self._usual:g} is usual in {route.dtype}.")
         else:
             said.append("That goes when each op computes in float32, and no few places account for it.")
         return Noise(None, None, error, error, " ".join(said))
@@ -170,8 +185,9 @@ class Judge:
         subject = ("the gradient of " if op != line.op else "") + shown.short_op.replace("_to_copy", "a cast")
         title = _TITLES[loss.kind].format(op=subject, dtype=route.dtype)
         causes = " and the other causes" if self.ranked.causes[1:] else ""
-        proof = f"With the ops of this place{causes} in float32, the outputs are off by {self.ranked.mended:.2g}. " + (
-            f"With them in {route.dtype}, by {cause.error:.2g}." if cause.error < math.inf else ""
+        proof = (
+            f"With the ops of this place{causes} in float32, the {self._seen} are off by {self.ranked.mended:.2g}. "
+            + (f"With them in {route.dtype}, by {cause.error:.2g}." if cause.error < math.inf else "")
         )
         advice = (
             "Put the lines shown under torch.autocast(..., enabled=False), with float32 inputs."

@@ -1,5 +1,6 @@
 """From a module to the same module in 16 bits: cast, or under autocast."""
 
+import math
 import re
 from dataclasses import replace
 from functools import cached_property
@@ -67,14 +68,21 @@ class FewerBits(TwoModules):
         return self._judge
 
     def is_meant_for(self, sample: Sample) -> bool:
-        """A gradient is a sum over the batch, which nobody takes in 16 bits at any size."""
-        sizes = (
+        return not self.sums_far_more(sample) or self._judge_of(sample).plain_error == math.inf
+
+    def sums_far_more(self, sample: Sample) -> bool:
+        """Or far fewer, in a gradient. Only NaN and infinity count then."""
+        sizes = [
             sum(x.size for each in own.feeds.values() for x in tensors_in(each)) for own in (sample, self.a.example)
-        )
-        return not self.run.settings.grad or next(sizes) <= MOST_GROWTH * next(sizes)
+        ]
+        is_made_here = sample.dims is not None and self.run.settings.grad
+        return is_made_here and not sizes[1] <= sizes[0] <= MOST_GROWTH * sizes[1]
+
+    def _judge_of(self, sample: Sample) -> Judge:
+        return self.rounding_on(sample, Tolerance(self.run.settings.rtol, self.run.settings.atol))
 
     def error_on(self, sample: Sample, expected: Outputs, got: Outputs) -> float:
-        return self.rounding_on(sample, Tolerance(self.run.settings.rtol, self.run.settings.atol)).plain_error
+        return self._judge_of(sample).plain_error
 
     def differs(self, expected: Outputs, got: Outputs) -> bool:
         return max(map(error_in_16_bits, expected.values(), got.values())) > max(
