@@ -268,3 +268,26 @@ def test_a_clamp_that_the_example_does_not_reach(search):
     source = planted("y = (x / 4).clamp(-8.0, 8.0)  # here\nreturn y + 1", "pass")
     source = source.replace("    graph.recompile()", DROPS_A_BOUND + "    graph.recompile()")
     assert places(search(source)) == [("compiler", *marked(source))]
+
+
+def test_a_cast_to_float64_that_changes_strides_excuses_nothing(search):
+    lines = "self.gates.mul_(0.9)\nreturn x + torch.as_strided_copy(self.gates, (4,), (2,))  # here"
+    report = search(source := small(lines, "{}", 'net.register_buffer("gates", R(32)[::2])'), b=AOT)
+    assert places(report) == [("translation", *marked(source))]
+
+
+def test_a_wrong_result_beside_a_right_one_of_zero(search):
+    lines = """for k in range(3):
+    y = F.layer_norm(x, (4,))
+    if k == 1:
+        y = y + torch.func.grad(lambda z: Reversed.apply(z).square().sum())(y)  # here
+    x = x + y * 0.5
+return x.sin()"""
+    reversing = """
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda x: x * 0.5)
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, gradient: -gradient)
+"""
+    report = search(source := small(lines, "{}") + reversing, b=DYNAMO)
+    assert {line for _, line in places(report)} <= {*marked(source), source.count("\n")} and report.findings

@@ -135,7 +135,12 @@ class Compile(TwoModules):
         a, theirs = search.a, LookAlikes(gap.values)
         ops = (k for k in gap.ops_a if "empty" not in a.line(k).short_op and a.line(k).line)
         lone = (k for k in ops if not all(theirs.of(a.values[name], 0) for name in a.writes[k] if name in a.values))
-        line = next(map(a.line, lone), search.first_line(gap))
+        line, places = next(map(a.line, lone), search.first_line(gap)), {replace(a.line(k), op=None) for k in gap.ops_a}
+        b = search.b
+        # Where a wrong result is 0, the tensors behind it are the twins of an earlier layer's.
+        first = next((b.line(k) for k in gap.ops_b if not b.constant.issuperset(b.writes[k])), line)
+        is_of_side_a = first.line and any(op.where == first for op in a.ops[: gap.ops_a[0]])
+        line = first if is_of_side_a and replace(first, op=None) not in places else line
         return line, f"Dynamo does not do what Python does in a line with {line.short_op}", LEAVE_IT_EAGER
 
     def explain_gap(self, gap: Gap, search: GapSearch, mismatch: Mismatch) -> Culprit:
