@@ -7,7 +7,7 @@ and what lies between them and the twins before them is a gap: the side is right
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from bisect_nn.core.errors import Stuck
@@ -73,6 +73,7 @@ class GapSearch:
         self._ends = dict(zip(zip(a.outputs, self.b.outputs, strict=True), labels or a.outputs, strict=True))
         self.blank = {name for name in a.producer if is_uniform(computed.get(name))}
         self._lines_of_a = {op.where.text for op in a.ops if op.where.line}
+        self._places_of_a = {replace(op.where, op=None) for op in a.ops} if side.keeps_shapes else set()
         self._results: Results = {}
         self.searched = 0  # gaps that were found by guessing
         self._take({**self.b.values, **self.b.failures})
@@ -334,7 +335,9 @@ class GapSearch:
         return any(b.line(op).op == first for op in b.consumers.get(name, ())) and not any(is_run_on_side_a)
 
     def _is_at(self, name: str, line: CodeLine) -> bool:
-        return self.b.line_of(name).text == line.text
+        """In another layer the same line would do too, where a layer's result is 0."""
+        own = self.b.line_of(name)
+        return own.text == line.text and (own.module == line.module or replace(own, op=None) not in self._places_of_a)
 
     def _may_be_misshapen(self, name: str, right: LazyValue) -> bool:
         """It has no value, or has another size or dtype than it should."""

@@ -291,3 +291,10 @@ class Reversed(torch.autograd.Function):
 """
     report = search(source := small(lines, "{}") + reversing, b=DYNAMO)
     assert {line for _, line in places(report)} <= {*marked(source), source.count("\n")} and report.findings
+
+
+def test_inductors_own_random_ops_must_keep_their_dtype(search):
+    report = search(
+        small("return torch.normal(x.half(), torch.zeros_like(x))", "{}", x="R(1)"), b=INDUCTOR, shapes={"x": (1,)}
+    )
+    assert report.verdict == "unresolved" and "dtype" in report.unresolved.reason

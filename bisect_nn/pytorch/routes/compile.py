@@ -13,7 +13,7 @@ from bisect_nn.backends.spec import Spec
 from bisect_nn.core.errors import Stopped, Stuck, UsageError
 from bisect_nn.core.results import CodeLine, Failure, Mismatch
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.side import Excerpt, Side
+from bisect_nn.core.side import Excerpt, Side, mismatch_of
 from bisect_nn.core.tolerance import Tolerance
 from bisect_nn.core.trace import Op, Trace
 from bisect_nn.core.watch import Bound
@@ -212,8 +212,20 @@ class Compile(TwoModules):
         notes = [f"A call runs {done.graphs} graphs, with breaks between them."] if done.graphs > 1 else []
         notes += [f"Dynamo left these lines to eager mode: {lines_in_words(eager)}."] if eager else []
         if self.how.draws_as_eager:
+            self._require_its_own_draws_to_fit(sample)
             notes.append("The module draws random numbers. Both sides were made to draw the same ones.")
         search.found.notes += notes
+
+    def _require_its_own_draws_to_fit(self, sample: Sample) -> None:
+        """As the user runs it, Inductor has its own code for random ops. Only their values may differ."""
+        if self.arguments.get("backend") != "inductor":
+            return
+        own = module_of(self.b).changed(variant=replace(self.how, draws_as_eager=False))
+        found = mismatch_of(self.a.outputs(sample), own.outputs(sample), Tolerance())
+        if found and found.kind != "values":
+            what = found.difference.tensor if found.difference else "the run"
+            lines = lines_in_words([op.where for op in self.operators.ops if op.is_random])
+            raise Stuck(f"with Inductor's own random ops, at {lines}, {what} differs in more than values: {found.kind}")
 
     def compiles(self) -> int:
         """Of graphs and of their parts, on any backend."""
