@@ -11,7 +11,7 @@ from bisect_nn.core.results import Failure, Mismatch, Noise
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Outputs, Side, among, mismatch_of
 from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor, tensors_in
-from bisect_nn.core.tolerance import Tolerance, compare, error_of, is_float, widened
+from bisect_nn.core.tolerance import Tolerance, compare, error_of, errors_between, is_float, widened
 from bisect_nn.search.rounding import MARGIN, MARGIN_IN_A_PART, covers
 from bisect_nn.search.twins import fitted, is_same_kind
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 MOST_ELEMENTS, MOST_NAMED = 1 << 22, 4
 # Where float64 gives less than this share of side a's values, those are a residue. Side b's may be so much larger.
 RESIDUE, LARGER_RESIDUE = 1e-3, 30
-FAR_WORSE, LEAST_MEASURED = 4, 16
+AS_NEAR, FAR_WORSE, LEAST_MEASURED = 3, 4, 16
 MOST_INEXACT = 30  # times the tolerance
 
 
@@ -80,7 +80,21 @@ class OwnRounding:
             return True
         # A cast may change more than bits, such as strides. Draws must then show that rounding moves it so far.
         far = compare(name, fitted(own, expected), expected, Tolerance(factor=MOST_INEXACT))
-        return not (far and far.kind == "values") and not compare(name, fitted(own, got), got, Tolerance(by_parts=True))
+        if far and far.kind == "values":
+            return False
+        return not compare(name, fitted(own, got), got, Tolerance(by_parts=True)) or self._is_as_near(
+            own, expected, got
+        )
+
+    def _is_as_near(self, exact: LazyValue, expected: LazyValue, got: LazyValue) -> bool:
+        """Whether side a is as far from float64 where the two differ, as in a part that is only a residue."""
+        own, ours, theirs = (fetch_tensor(each) for each in (exact, expected, got))
+        errors = errors_between(ours, theirs, by_parts=True)
+        where = errors.absolute > self._tolerance.closer.allowed(errors, theirs)
+        if errors.nonfinite is not None or not is_float(ours.dtype) or where.sum() < LEAST_MEASURED:
+            return False
+        a, b = (np.abs(each.reshape(-1)[where].astype(np.float64) - own.reshape(-1)[where]) for each in (ours, theirs))
+        return bool(b.mean() <= AS_NEAR * a.mean() and b.max() <= AS_NEAR * a.max())
 
     def _is_covered(self, name: str, expected: LazyValue, got: LazyValue, batch: Sequence[str]) -> bool:
         if self._is_far_worse(name, expected, got):

@@ -143,7 +143,9 @@ class SlipFinder:
 
         vouched = {name for name, value in own.items() if is_vouched(value)}
         # Attention in steps scales its keys before it repeats them.
-        copies = (name for name in own if part.kind(part.trace.producer[name]) in _COPIES and len(theirs) < MOST_OPS)
+        copies = (
+            name for name in own if part.kind(part.trace.producer[name]) in _COPIES and len(theirs) < 4 * MOST_OPS
+        )
         vouched |= {name for name in copies if any(self._factor(each, own[name]) for each in theirs)}
         outside = {name for op in part.ops for name in part.trace.reads[op]} - made
         return _before(part.trace, part.values, last, vouched | outside)

@@ -27,6 +27,7 @@ from bisect_nn.pytorch.hosted.state import paths_in
 from bisect_nn.pytorch.messages import CHOICE, Feeds, Held, Picking, Returned, Subject, Survey
 
 _TENSOR = b"tensor"
+MOST_ELEMENTS = 1 << 24  # which leaves out views of large weights
 _FUSED = ("norm", "softmax", "addmm", "baddbmm")
 
 
@@ -138,7 +139,7 @@ class _InSteps(TorchDispatchMode):
             with self:
                 return rule(*args, **(kwargs or {}))
         result = function(*args, **(kwargs or {}))
-        self.results += [] if function.is_view else [each.clone() for each in tensors_of(result)]
+        self.results += [each.clone() for each in tensors_of(result) if each.numel() <= MOST_ELEMENTS]
         return result
 
 

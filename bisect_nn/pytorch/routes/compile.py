@@ -96,7 +96,9 @@ class Compile(TwoModules):
 
     def rounding_on(self, sample: Sample, tolerance: Tolerance) -> OwnRounding:
         if self._rounding is None or self._rounding[0] is not sample:
-            self._rounding, self.last_sample = (sample, OwnRounding(self.a, sample, tolerance)), sample
+            is_alone = sample.earlier and not self.a.watch(self.a.example).changes_state  # which saves their runs
+            own = OwnRounding(self.a, replace(sample, earlier=()) if is_alone else sample, tolerance)
+            self._rounding, self.last_sample = (sample, own), sample
         return self._rounding[1]
 
     def mismatch_in(self, a: ModuleSide, b: Side, tolerance: Tolerance) -> Mismatch | None:
