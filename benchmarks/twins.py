@@ -59,7 +59,7 @@ def _cases(folder, old_python):
             yield f"16 tokens, {name}", "generating", (file, "generating"), line
             yield f"128 tokens, {name}", "generating_long", (file, "generating_long"), line
     yield "16 tokens", "generating", (DECODER, "generating"), None
-    yield from [("dinov2, two releases", "dinov2", f"python={old_python}", None)] if old_python else ()
+    yield from [("dinov2, two releases", "dinov2_eager", f"python={old_python}", None)] if old_python else ()
     yield "flan-t5, float16", "flan_t5", "dtype=float16", None
     yield "minilm, float16", "minilm", "dtype=float16", None
     yield "smollm2, bfloat16", "smollm2", "dtype=bfloat16", None

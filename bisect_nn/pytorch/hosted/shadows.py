@@ -103,7 +103,9 @@ class Shadows(TorchDispatchMode):
             changed = [*_written(function, *call), *filter(narrow_dtype_of, pytree.tree_leaves(result))]
             overflows = any(each.overflows for each in filter(None, map(self._shadow_of, changed)))
             if any(each.overflows for each in read):
-                self.followers[line] = None
+                # A mask at float32's limit has one at the limit of 16 bits in the user's own run.
+                if any(each.overflows and each.values.abs().max() < HUGE**10 for each in read):
+                    self.followers[line] = None
                 if overflows:
                     return result
             if ONLY_MOVES.match(str(function)) and not any(
