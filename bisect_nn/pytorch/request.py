@@ -60,7 +60,7 @@ class Request:
         return self.inputs if self.is_function else None
 
     def sides(self, a: str | None, b: str | None) -> tuple[str, str]:
-        """Fills in the default sides. A module is side a itself, so there an ONNX runtime as side a is never run."""
+        """Fills in the default sides. A module is side a itself, so there the default one is never run."""
         if not self.is_pytorch:
             return a or Settings.a, b or Settings.b
         if a in (None, PYTORCH_SIDE):
