@@ -22,7 +22,6 @@ MOST_ELEMENTS, MOST_NAMED = 1 << 22, 4
 # Where float64 gives less than this share of side a's values, those are a residue. Side b's may be so much larger.
 RESIDUE, LARGER_RESIDUE = 1e-3, 30
 AS_NEAR, FAR_WORSE, LEAST_MEASURED = 3, 4, 16
-MOST_INEXACT = 30  # times the tolerance
 
 
 class OwnRounding:
@@ -78,10 +77,6 @@ class OwnRounding:
         exactly, ours, theirs = (np.abs(widened(fetch_tensor(each))).max(initial=0) for each in (own, expected, got))
         if is_float(got.dtype) and exactly < RESIDUE * ours < np.inf and theirs < LARGER_RESIDUE * ours:
             return True
-        # A cast may change more than bits, such as strides. Draws must then show that rounding moves it so far.
-        far = compare(name, fitted(own, expected), expected, Tolerance(factor=MOST_INEXACT))
-        if far and far.kind == "values":
-            return False
         return not compare(name, fitted(own, got), got, Tolerance(by_parts=True)) or self._is_as_near(
             own, expected, got
         )

@@ -302,5 +302,5 @@ def test_a_slip_that_shows_only_behind_its_line(against, old, new):
 
 
 def test_a_fused_bias_is_set_against_a_bias(against):
-    (finding,) = against(("    pass\n", "    net[1].shift.data[12:24] = 0.5\n")).findings
-    assert finding.title.endswith(": 1.shift") and "1.k.bias" in finding.workaround
+    (finding,) = against(("    pass\n", "    net[1].shift.data[24:] = 0.5\n")).findings
+    assert finding.title.endswith(": 1.shift") and "1.v.bias" in finding.workaround

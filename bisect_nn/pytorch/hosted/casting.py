@@ -28,6 +28,8 @@ def applied(bits: Bits, example: Example, called: Callable[..., Any]) -> Callabl
     """Casts the module itself. The example's snapshot undoes that."""
     if bits.script:
         called = apply_of(bits.script)(example.called)
+    elif bits.dtype == "float64":
+        example.module._apply(_in_float64)
     elif bits.dtype:
         example.module.to(getattr(torch, bits.dtype))
     if not (bits.autocast or bits.draws_in_float32):
@@ -45,7 +47,19 @@ def applied(bits: Bits, example: Example, called: Callable[..., Any]) -> Callabl
 
 
 def inputs_in(bits: Bits, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    if bits.dtype == "float64":
+        return [*map(_in_float64, inputs)]
     return [x.to(getattr(torch, bits.dtype)) if bits.dtype and x.is_floating_point() else x for x in inputs]
+
+
+def _in_float64(x: torch.Tensor) -> torch.Tensor:
+    """Keeps the strides, which `double` does not. A compiler that loses them would pass for the nearer side."""
+    if not x.is_floating_point() or x.layout != torch.strided:
+        return x.double() if x.is_floating_point() else x
+    if (cast := x.double()).stride() == x.stride():
+        return cast
+    whole = x.new_empty(0).set_(x.untyped_storage())
+    return whole.double().as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def narrow_dtype_of(value: Any) -> torch.dtype | None:
