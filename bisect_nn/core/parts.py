@@ -26,9 +26,9 @@ def scales_in_one_sample(magnitudes: np.ndarray, whole: float) -> np.ndarray:
     smallest = flat
     if flat.size > MOST_ELEMENTS_APART:
         runs = np.maximum.reduceat(flat, np.arange(0, flat.size - RUN_LENGTH + 1, RUN_LENGTH))
-        local = runs[np.minimum(np.arange(flat.size) // RUN_LENGTH, runs.size - 1)].reshape(magnitudes.shape)
+        local = np.repeat(np.append(runs, runs[-1]), RUN_LENGTH)[: flat.size].reshape(magnitudes.shape)
         for axis in (k for k in axes if LEAST_SLICE <= flat.size // magnitudes.shape[k] < flat.size):
-            local = np.minimum(local, magnitudes.max(tuple(k for k in axes if k != axis), keepdims=True))
+            np.minimum(local, magnitudes.max(tuple(k for k in axes if k != axis), keepdims=True), out=local)
         smallest = local.reshape(-1)
     with np.errstate(over="ignore"):
         own = np.maximum(PART_MARGIN * smallest, min(whole, LEAST_PART_SCALE))

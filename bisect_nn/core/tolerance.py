@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from bisect_nn.core.parts import GAP, scales_in_one_sample
+from bisect_nn.core.parts import GAP, LEAST_PART_SCALE, scales_in_one_sample
 from bisect_nn.core.results import Difference
-from bisect_nn.core.store import LazyValue, fetch, fetch_tensor, tensors_in
+from bisect_nn.core.store import LazyValue, Stored, Value, fetch, fetch_tensor, identity, tensors_in
 
 # Of the tensor's scale. Narrower floats, integers, booleans and strings must match exactly.
 DEFAULT_LIMITS = {"float64": 1e-6, "float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -66,7 +67,8 @@ def errors_between(a: np.ndarray, b: np.ndarray, by_parts: bool = False) -> Erro
             finite = np.isfinite(magnitudes)
             nonfinite = ~(finite | (x == y) | (np.isnan(x) & np.isnan(y)))
             x, y, magnitudes = (np.where(finite, v, 0) for v in (x, y, magnitudes))
-        absolute = np.minimum(np.abs(x - y), np.finfo(magnitudes.dtype).max)
+        absolute = np.abs(x - y)
+        np.minimum(absolute, np.finfo(magnitudes.dtype).max, out=absolute)
     if a.dtype.kind in "iu" and a.itemsize == 8:  # float64 cannot tell large neighbours apart
         absolute = np.maximum(absolute, a != b)
     largest = float(magnitudes.max(initial=0))
@@ -121,10 +123,21 @@ class Tolerance:
 
 
 EXACT = Tolerance(factor=0.0)
+# A search asks about the same two tensors several times, and all gradients together are as large as the model.
+_compared: WeakKeyDictionary[Stored, dict[tuple[str, Tolerance], Difference | None]] = WeakKeyDictionary()
 
 
 def compare(name: str, held_a: LazyValue, held_b: LazyValue, tolerance: Tolerance) -> Difference | None:
-    a, b = fetch(held_a), fetch(held_b)
+    if not (isinstance(held_a, Stored) and isinstance(held_b, Stored)):
+        return _difference(name, fetch(held_a), fetch(held_b), tolerance)
+    known, key = _compared.setdefault(held_b, {}), (identity(held_a), tolerance)
+    if key not in known:
+        known[key] = _difference(name, held_a.load(), held_b.load(), tolerance)
+    found = known[key]
+    return found and replace(found, tensor=name)
+
+
+def _difference(name: str, a: Value, b: Value, tolerance: Tolerance) -> Difference | None:
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
         return worst([compare(name, x, y, tolerance) for x, y in zip(a, b, strict=True)])
     if not isinstance(a, np.ndarray) or not isinstance(b, np.ndarray):
@@ -133,6 +146,11 @@ def compare(name: str, held_a: LazyValue, held_b: LazyValue, tolerance: Toleranc
         return Difference(name, "shape", _layout(a), _layout(b))
     if a.dtype != b.dtype:
         return Difference(name, "dtype", a.dtype.name, b.dtype.name)
+    if not tolerance.is_users and tolerance.factor and (ordinary := _gap_and_scale(a, b)):
+        gap, scale = ordinary
+        least = min(scale, LEAST_PART_SCALE) if tolerance.by_parts else scale
+        if gap < 0.99 * tolerance.factor * DEFAULT_LIMITS["float32"] * least:
+            return None
     errors = errors_between(a, b, tolerance.by_parts)
     over = errors.absolute > tolerance.allowed(errors, b) if errors.nonfinite is None else errors.nonfinite
     if not over.any():
@@ -178,12 +196,18 @@ def magnitude(difference: Difference | None) -> float:
 def error_of(held_a: LazyValue, held_b: LazyValue) -> float:
     """`magnitude` of the exact difference, in fewer passes over ordinary float32 tensors."""
     a, b = fetch(held_a), fetch(held_b)
+    ordinary = _gap_and_scale(a, b)
+    return ordinary[0] / ordinary[1] if ordinary else magnitude(compare("", a, b, EXACT))
+
+
+def _gap_and_scale(a: Value, b: Value) -> tuple[float, float] | None:
+    """Only for two float32 tensors that are finite and have no mask."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape and a.dtype == b.dtype == "f4":
         scale = float(np.abs([a.max(initial=0), a.min(initial=0), b.max(initial=0), b.min(initial=0)]).max())
         if 0 < scale < HUGE:
             gap = a - b
-            return abs(float(max(gap.max(), -gap.min()))) / scale
-    return magnitude(compare("", a, b, EXACT))
+            return abs(float(max(gap.max(), -gap.min()))), scale
+    return None
 
 
 def largest_error(a: Mapping[str, LazyValue], b: Mapping[str, LazyValue]) -> float:

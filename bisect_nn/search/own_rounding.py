@@ -1,9 +1,9 @@
 """Judges another side's outputs by side a's own rounding, one by one. It needs no tensor from inside the other side."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from bisect_nn.search.twins import fitted, is_same_kind
 
 log = logging.getLogger(__name__)
 
-# Outputs are judged a few at a time, since all gradients together are as large as the model.
-MOST_ELEMENTS, MOST_NAMED = 1 << 22, 4
+# A few outputs are judged first, since a fault mostly shows in them. All gradients together are as large as the model.
+FIRST_ELEMENTS, MOST_NAMED = 1 << 22, 4
 # Where float64 gives less than this share of side a's values, those are a residue. Side b's may be so much larger.
 RESIDUE, LARGER_RESIDUE = 1e-3, 30
 AS_NEAR, FAR_WORSE, LEAST_MEASURED = 3, 4, 16
@@ -119,11 +119,7 @@ class OwnRounding:
         return [{name: draw} for draw in self._draws[name][:count]]
 
 
-def _batches(names: Sequence[str], values: Values) -> Iterator[list[str]]:
-    batch, elements = list[str](), 0
-    for name in names:
-        batch.append(name)
-        if (elements := elements + sum(each.size for each in tensors_in(values[name]))) > MOST_ELEMENTS:
-            yield batch
-            batch, elements = [], 0
-    yield batch
+def _batches(names: Sequence[str], values: Values) -> tuple[Sequence[str], Sequence[str]]:
+    ends = accumulate(sum(each.size for each in tensors_in(values[name])) for name in names)
+    count = max(1, sum(end <= FIRST_ELEMENTS for end in ends))
+    return names[:count], names[count:]

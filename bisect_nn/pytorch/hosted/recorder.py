@@ -28,6 +28,7 @@ ONLY_MOVES = re.compile(
     r"repeat|pad|constant_pad|tri[ul]|a?max|a?min|max_pool|topk|sort|full|reshape|flatten|to|type_as)"
     r"(_nd|_copy|_select|_put|_like|imum|\dd|_)*\."
 )
+MOST_DRAWN = 65_537  # for one tensor, since drawing is slow. A prime, so that the repeats line up with no axis
 # From the name of a result, the result and its op, which is empty for a view: what takes its place.
 Alter = Callable[[str, torch.Tensor, str], torch.Tensor]
 
@@ -183,9 +184,11 @@ def rounding_differently(seed: int) -> Alter:
         size = SWAY.get(str(tensor.dtype).removeprefix("torch."))
         if not size or tensor.layout != torch.strided or not op or ONLY_MOVES.match(op):
             return tensor
-        sway = torch.rand(tensor.shape, generator=generator).sub_(0.5).mul_(2 * size).to(tensor.device)
+        count = tensor.numel()
+        sway = torch.rand(min(count, MOST_DRAWN), generator=generator).sub_(0.5).mul_(2 * size).to(tensor.device)
+        sway = sway.repeat(count // MOST_DRAWN + 1)[:count].view(tensor.shape)
         # Whole numbers, such as those of masks and counts, come out exact in any order.
-        return tensor.add_(sway.masked_fill_(tensor == tensor.round(), 0).mul_(tensor.nan_to_num()))
+        return tensor.add_(sway.mul_(tensor.detach().frac().ne_(0).mul_(tensor.detach()).nan_to_num_(0, 0, 0)))
 
     return alter
 
