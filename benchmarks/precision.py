@@ -31,8 +31,9 @@ import onnx
 import onnxruntime as ort
 
 import bisect_nn
-from bisect_nn.commands.precision.output import print_result
+from bisect_nn.commands.precision.output import describe
 from bisect_nn.graph.index import Graph
+from bisect_nn.report import terminal
 from bisect_nn.report.terminal import ProgressLine
 
 MINILM, MINILM_LIMIT, RESNET_LIMIT, TOKENS = "Xenova/all-MiniLM-L6-v2", 0.003, 0.05, 14
@@ -121,7 +122,7 @@ def show(row, path, mixed, run, given, unseen, kept, compiles, seconds):
 def ours(row, path, to, backend, run, limit, given, unseen):
     with ProgressLine() as line:
         result = bisect_nn.precision(path, to, b=backend, inputs=given, max_error=limit, timeout=3600, progress=line)
-    print_result(result)
+    terminal.show(describe(result))
     mixed = onnx.load(result.out / result.result)
     shutil.rmtree(result.out)
     compiles = f"{result.compiles['b']} compiles on {backend}"

@@ -28,7 +28,8 @@ import onnx  # noqa: E402
 import onnxruntime as ort  # noqa: E402
 
 import bisect_nn  # noqa: E402
-from bisect_nn.commands.precision.output import print_result  # noqa: E402
+from bisect_nn.commands.precision.output import describe  # noqa: E402
+from bisect_nn.report import terminal  # noqa: E402
 
 MINILM, LEAST_COSINE, ROUNDS = "Xenova/all-MiniLM-L6-v2", 0.99, 5
 NNCF_CPU_SECONDS = 400
@@ -123,7 +124,7 @@ def outputs(session, samples):
 
 def ours(source, target, given, **flags):
     result = bisect_nn.precision(source, "int8-dynamic", b="ort", inputs=given, out=target.with_suffix(""), **flags)
-    print_result(result)
+    terminal.show(describe(result))
     shutil.copy(result.out / result.result, target)
 
 

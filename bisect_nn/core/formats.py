@@ -5,6 +5,8 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from bisect_nn.core.interface import setting
+
 _HEAD_BYTES = 1024
 
 
@@ -17,7 +19,7 @@ class Format:
     is_archive: bool = False
 
     def step_for(self, path: Path) -> str:
-        return self.step.replace("{file}", shlex.quote(str(path)))
+        return self.step.replace("{inputs}", setting("inputs")).replace("{file}", shlex.quote(str(path)))
 
 
 _ZIP = rb"PK\x03\x04"
@@ -29,7 +31,7 @@ _FROM_TORCH = (
 _FROM_KERAS = 'Load it in Keras, and write an ONNX file with model.export("model.onnx", format="onnx").'
 _FROM_SOURCE = "It cannot be turned back: give the ONNX file that it was made from."
 _FROM_HUB = "For a Hugging Face model, run `optimum-cli export onnx --model FOLDER OUT`."
-NUMPY = Format("a NumPy file", "Give it as --inputs, after the model.", rb"\x93NUMPY|" + _ZIP + rb".{26}[^\0]*\.npy")
+NUMPY = Format("a NumPy file", "Give it as {inputs}, after the model.", rb"\x93NUMPY|" + _ZIP + rb".{26}[^\0]*\.npy")
 # The first that fits is taken.
 _FORMATS = (
     Format("compressed with gzip", "Unpack it: `gzip -dc {file} > FILE`.", rb"\x1f\x8b\x08", is_archive=True),

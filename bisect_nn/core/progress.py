@@ -14,6 +14,7 @@ class Progress:
     stage: str
     nodes_left: int
     compiles: int
+    detail: str = ""  # how far the stage is, where that is not counted in nodes
 
 
 @dataclass
@@ -30,10 +31,10 @@ class ProgressLog:
         log.info("%s: %d of the nodes %d to %d: %s", stage, len(nodes), nodes[0], nodes[-1], answer)
         self.steps.append(Step(stage, len(nodes), nodes[0], nodes[-1], answer))
 
-    def update(self, stage: str | None = None, nodes_left: int | None = None) -> None:
+    def update(self, stage: str | None = None, nodes_left: int | None = None, detail: str = "") -> None:
         if stage and stage != self.stage:
             log.info("%s", stage)
         self.stage = stage or self.stage
         self.nodes_left = self.nodes_left if nodes_left is None else nodes_left
         if self.listener:
-            self.listener(Progress(self.stage, self.nodes_left, self.count_compiles()))
+            self.listener(Progress(self.stage, self.nodes_left, self.count_compiles(), detail))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from bisect_nn.core.errors import UsageError
+from bisect_nn.core.interface import setting
 
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_TRIAGE_BUDGET = 1800.0  # for each model
@@ -32,10 +33,10 @@ class Settings:
             raise UsageError(f"There is no strategy {self.strategy!r}. Use auto or bisect.")
         for name, seconds in ("timeout", self.timeout), ("budget", self.budget):
             if seconds is not None and not seconds > 0:
-                raise UsageError(f"--{name} is {seconds}. Give a number of seconds above 0.")
+                raise UsageError(f"{setting(name)} is {seconds}. Give a number of seconds above 0.")
         for name, value in ("rtol", self.rtol), ("atol", self.atol), ("seed", self.seed):
             if value is not None and not 0 <= value < float("inf"):
-                raise UsageError(f"--{name} is {value}. Give a number that is 0 or more.")
+                raise UsageError(f"{setting(name)} is {value}. Give a number that is 0 or more.")
         for side in ("a", "b") if self.python else ():
             object.__setattr__(self, side, _under(getattr(self, side), str(self.python)))
 

@@ -65,7 +65,8 @@ class _PipSettings:
             "UV_INDEX_STRATEGY": "unsafe-best-match",  # pip's own rule: all indexes count alike
             "UV_FIND_LINKS": ",".join(filter(None, [*links, os.environ.get("UV_FIND_LINKS")])),
             "UV_INSECURE_HOST": " ".join(self.trusted_hosts),
-            "SSL_CERT_FILE": self.cert,
+            # pip's HTTP library lets these two overrule its own setting.
+            "SSL_CERT_FILE": os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or self.cert,
             "SSL_CLIENT_CERT": self.client_cert,
         } | dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), self.proxy)
         return {name: value for name, value in variables.items() if value}

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 
 from bisect_nn.core.errors import UsageError
+from bisect_nn.core.interface import setting
 from bisect_nn.core.sample import Axis, Fill, Recipe
 from bisect_nn.core.shapes import Shapes
 from bisect_nn.core.store import Value
@@ -61,7 +62,9 @@ def choose_shapes(graph: Graph, known: Shapes) -> tuple[Shapes, tuple[Axis, ...]
     for name in (name for name in graph.inputs if name not in known):
         declared = dims_of(graph.inputs[name])
         if declared is None:
-            raise UsageError(f"The input {name!r} declares no shape. Give one with --shapes, or give --inputs.")
+            raise UsageError(
+                f"The input {name!r} declares no shape. Give one with {setting('shapes')}, or give {setting('inputs')}."
+            )
         shapes[name] = tuple(_size(d, axis, len(declared), sizes) for axis, d in enumerate(declared))
         defaulted += [(name, axis) for axis, d in enumerate(declared) if isinstance(d, str) and d not in given]
     return shapes, tuple(defaulted)
@@ -105,7 +108,7 @@ def generate_by(graph: Graph, recipe: Recipe) -> dict[str, Value]:
     if total > MAX_GENERATED_BYTES:
         raise UsageError(
             f"Generated inputs would take {total / 2**30:.3g} GiB, and the limit is 1 GiB. "
-            "Give smaller --shapes, or give --inputs."
+            f"Give smaller sizes with {setting('shapes')}, or give {setting('inputs')}."
         )
     values: dict[str, Value] = {}
     for name in names:

@@ -6,12 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bisect_nn.core import files
 from bisect_nn.core.errors import UsageError, listing
+from bisect_nn.core.interface import setting
 from bisect_nn.core.sample import Recipe, Sample
 from bisect_nn.core.shapes import Shapes, ShapesArgument, parse_shapes, show_shapes
 from bisect_nn.core.tolerance import is_float
@@ -22,9 +23,15 @@ from bisect_nn.graph.proto_values import read_proto_value
 InputSource = str | os.PathLike[str] | Mapping[str, Any] | np.ndarray
 InputsArgument = InputSource | Sequence[InputSource] | None
 MOST_NAMED_DIMS = 8
+AS_NHWC = ", read as NHWC"
 NO_NAMES = ("", "?", "None", "-1")  # what exporters write for a dim that has none
 _BY_DEFAULT = "Dynamic dims were set by default"
 _BY_SEARCH = "The model refused the default dims, and accepts these"
+
+
+class _Given(NamedTuple):
+    value: Any
+    file: str
 
 
 def input_files(models: Sequence[object], inputs: InputsArgument) -> list[Path]:
@@ -33,14 +40,16 @@ def input_files(models: Sequence[object], inputs: InputsArgument) -> list[Path]:
     return [Path(path) for text in texts for path in (text, text.rpartition("=")[2])]
 
 
-def resolve_inputs(graph: Graph, inputs: InputsArgument, shapes: ShapesArgument, seed: int) -> list[Sample]:
+def resolve_inputs(
+    graph: Graph, inputs: InputsArgument, shapes: ShapesArgument, seed: int, may_be_nhwc: bool = False
+) -> list[Sample]:
+    """With `may_be_nhwc`, an array that fits its input only with the channels first is transposed."""
     asked = parse_shapes(shapes)
     for name, shape in asked.items():
-        _require_input(graph, name, "--shapes")
-        _require_shape(graph, name, shape, "--shapes")
+        _require_input(graph, name, setting("shapes"))
+        _require_shape(graph, name, shape, setting("shapes"))
     samples: list[tuple[str, dict[str, Any]]] = []
-    named: dict[str, Any] = {}
-    labels = []
+    named: dict[str, _Given] = {}
     for source in _as_list(inputs):
         if isinstance(source, Mapping):
             samples.append(("given arrays", dict(source)))
@@ -48,18 +57,35 @@ def resolve_inputs(graph: Graph, inputs: InputsArgument, shapes: ShapesArgument,
             samples.append(("a given array", {_lone_input(graph, "The array"): source}))
         elif (pair := _split_name(graph, os.fspath(source))) is not None:
             if pair[0] in named:
-                raise UsageError(f"--inputs names {pair[0]!r} twice. Give each input once.")
-            named[pair[0]] = _read_one(graph, pair[0], pair[1], asked)
-            labels.append(pair[1].name)
+                raise UsageError(f"{named[pair[0]].file} and {pair[1].name} both give {pair[0]!r}. Give it once.")
+            named[pair[0]] = _Given(_read_one(graph, pair[0], pair[1], asked), pair[1].name)
         else:
             samples += _read_samples(graph, Path(source), asked)
-    samples = samples or [(", ".join(labels) or f"generated with seed {seed}", {})]
-    return [
-        _bind(
-            graph, {**values, **named}, label, f"sample {k + 1} of {len(samples)}, " if samples[1:] else "", asked, seed
-        )
-        for k, (label, values) in enumerate(samples)
-    ]
+    bound = []
+    for k, (file, arrays) in enumerate(samples or [(f"generated with seed {seed}", {})], 1):
+        values = {name: _Given(value, file) for name, value in arrays.items()} | named
+        if may_be_nhwc:
+            values = {name: _channels_first(graph, name, given, asked) for name, given in values.items()}
+        count = f"sample {k} of {len(samples)}, " if samples[1:] else ""
+        source = ", ".join(dict.fromkeys(given.file for given in values.values())) or file
+        bound.append(_bind(graph, values, count + source, asked, seed))
+    return bound
+
+
+def _channels_first(graph: Graph, name: str, given: _Given, asked: Shapes) -> _Given:
+    if name not in graph.inputs or not isinstance(given.value, np.ndarray) or given.value.ndim != 4:
+        return given
+    dims, turned = asked.get(name) or dims_of(graph.inputs[name]), given.value.transpose(0, 3, 1, 2)
+    if has_dims(given.value.shape, dims) or not has_dims(turned.shape, dims):
+        return given
+    return _Given(np.ascontiguousarray(turned), given.file + AS_NHWC)
+
+
+def has_dims(shape: tuple[int, ...], dims: Sequence[int | str] | None) -> bool:
+    """Whether a shape fits what is declared."""
+    return dims is None or (
+        len(dims) == len(shape) and all(isinstance(d, str) or d == n for d, n in zip(dims, shape, strict=True))
+    )
 
 
 def _as_list(inputs: InputsArgument) -> list[InputSource]:
@@ -72,7 +98,7 @@ def _split_name(graph: Graph, text: str) -> tuple[str, Path] | None:
     if "=" not in text or os.path.exists(text):
         return None
     name = max((n for n in graph.inputs if text.startswith(n + "=")), key=len, default=text.partition("=")[0])
-    _require_input(graph, name, "--inputs")
+    _require_input(graph, name, setting("inputs"))
     return name, Path(text[len(name) + 1 :]).expanduser()
 
 
@@ -127,7 +153,9 @@ def _read_raw(graph: Graph, name: str, path: Path, asked: Shapes) -> np.ndarray:
     dtype, size = dtype_of(graph.inputs[name]), path.stat().st_size
     dims: list[int | str] | None = [*asked[name]] if name in asked else dims_of(graph.inputs[name])
     if dims is None or sum(isinstance(d, str) for d in dims) > 1 or dtype.kind == "O":
-        raise UsageError(f"{path} holds raw bytes, and {name!r} has {show_dims(dims)}. Give its shape with --shapes.")
+        raise UsageError(
+            f"{path} holds raw bytes, and {name!r} has {show_dims(dims)}. Give its shape with {setting('shapes')}."
+        )
     unit = math.prod(d for d in dims if isinstance(d, int)) * dtype.itemsize
     is_dynamic = any(isinstance(d, str) for d in dims)
     if not unit or (size % unit if is_dynamic else size != unit):
@@ -151,28 +179,25 @@ def _require_input(graph: Graph, name: str, where: str) -> None:
 
 
 def _require_shape(graph: Graph, name: str, shape: tuple[int, ...], where: str) -> None:
-    dims = dims_of(graph.inputs[name])
-    if dims is None:
-        return
-    if len(dims) != len(shape) or any(isinstance(d, int) and d != n for d, n in zip(dims, shape, strict=True)):
+    if not has_dims(shape, dims := dims_of(graph.inputs[name])):
         raise UsageError(f"{where} gives {name!r} the shape {list(shape)}, and the model needs {show_dims(dims)}.")
 
 
-def _bind(graph: Graph, values: dict[str, Any], label: str, count: str, asked: Shapes, seed: int) -> Sample:
+def _bind(graph: Graph, values: dict[str, _Given], source: str, asked: Shapes, seed: int) -> Sample:
     notes: list[str] = []
     feeds: dict[str, Any] = {}
     known = dict(asked)
-    for name, value in values.items():
+    for name, (value, label) in values.items():
         _require_input(graph, name, label)
         declared = graph.inputs[name].type
         if not declared.HasField("tensor_type") and (value is None or isinstance(value, list)):
             feeds[name], known[name] = value, ()
             continue
-        feeds[name] = _converted(np.asarray(value), dtype_of(graph.inputs[name]), name, notes)
+        feeds[name] = _converted(np.asarray(value), dtype_of(graph.inputs[name]), name, label, notes)
         known[name] = feeds[name].shape
         _require_shape(graph, name, known[name], label)
         if asked.get(name, known[name]) != known[name]:
-            raise UsageError(f"{label} and --shapes give {name!r} different shapes. Leave it out of --shapes.")
+            raise UsageError(f"{label} and {setting('shapes')} give {name!r} different shapes. Leave out the latter.")
     missing = tuple(name for name in graph.inputs if name not in feeds)
     recipe = Recipe(missing, *choose_shapes(graph, known), seed)
     feeds |= generate_by(graph, recipe)
@@ -182,8 +207,8 @@ def _bind(graph: Graph, values: dict[str, Any], label: str, count: str, asked: S
         notes.append(f"{_BY_DEFAULT}{_show_sizes(graph, recipe)}")
     feeds, clash = {name: feeds[name] for name in graph.inputs}, _clash(graph, known)
     if clash and not values:
-        raise UsageError(f"{clash} Give it one size in --shapes.")
-    return Sample(feeds, count + label, tuple(notes), recipe if missing else None, frozenset(asked), clash=clash)
+        raise UsageError(f"{clash} Give it one size in {setting('shapes')}.")
+    return Sample(feeds, source, tuple(notes), recipe if missing else None, frozenset(asked), clash=clash)
 
 
 def _clash(graph: Graph, shapes: Shapes) -> str:
@@ -205,7 +230,7 @@ def regenerated(graph: Graph, sample: Sample, recipe: Recipe) -> Sample:
         notes.append(f"{_BY_SEARCH}{_show_sizes(graph, recipe)}")
     if recipe.fills:
         held = "; ".join(f"{name!r} holds {show_fill(fill)}" for name, fill in recipe.fills.items())
-        notes.append(f"The model refused the default values, so {held}. Real --inputs are a better test.")
+        notes.append(f"The model refused the default values, so {held}. For a better test, give {setting('inputs')}.")
     return replace(sample, feeds={**sample.feeds, **generate_by(graph, recipe)}, notes=tuple(notes), recipe=recipe)
 
 
@@ -213,10 +238,10 @@ def _show_sizes(graph: Graph, recipe: Recipe) -> str:
     dims = {name: dims_of(graph.inputs[name]) or [] for name, _ in recipe.free}
     named = dict.fromkeys(f"{dims[name][k]}={recipe.shapes[name][k]}" for name, k in recipe.free if dims[name][k])
     by_name = f" ({', '.join(named)})" if 0 < len(named) <= MOST_NAMED_DIMS else ""
-    return f"{by_name}, as with --shapes " + show_shapes({name: recipe.shapes[name] for name in dims})
+    return f"{by_name}, as with " + setting("shapes", show_shapes({name: recipe.shapes[name] for name in dims}))
 
 
-def _converted(value: np.ndarray, dtype: np.dtype, name: str, notes: list[str]) -> np.ndarray:
+def _converted(value: np.ndarray, dtype: np.dtype, name: str, file: str, notes: list[str]) -> np.ndarray:
     if value.dtype == dtype:
         return value
     if dtype.kind == "O" and value.dtype.kind in "US":
@@ -229,7 +254,9 @@ def _converted(value: np.ndarray, dtype: np.dtype, name: str, notes: list[str]) 
             converted = value.astype(dtype)
         fits = np.array_equal(np.isfinite(converted), np.isfinite(value)) if both_float else np.all(converted == value)
         if not fits:
-            raise UsageError(f"The values for {name!r} are {value.dtype} and do not fit the model's {dtype}.")
+            raise UsageError(f"The values for {name!r} in {file} are {value.dtype} and do not fit the model's {dtype}.")
         notes.append(f"The input {name!r} was converted from {value.dtype} to {dtype}.")
         return converted
-    raise UsageError(f"The values for {name!r} are {value.dtype}, and the model needs {dtype}. Convert them first.")
+    raise UsageError(
+        f"The values for {name!r} in {file} are {value.dtype}, and the model needs {dtype}. Convert them first."
+    )

@@ -24,7 +24,7 @@ def load_graph(source: str | Path | onnx.ModelProto, scratch: Path) -> Graph:
         model, path, label = walk.copy_of(source), None, "The model"
     else:
         path = Path(source)
-        model, label = _parse(path), f"The model {path}"
+        model, label = parse_model(path), f"The model {path}"
     if not model.graph.output or not model.opset_import or not model.ir_version:
         if path:
             _refuse_as(formats.by_suffix(path), path)
@@ -41,7 +41,7 @@ def load_graph(source: str | Path | onnx.ModelProto, scratch: Path) -> Graph:
     return Graph(model, folder)
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def parse_model(path: Path) -> onnx.ModelProto:
     if (path / "saved_model.pb").is_file():
         _refuse_as(formats.by_suffix(path / "saved_model.pb"), path)
     if path.is_dir():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 
+from bisect_nn.core.interface import setting
 from bisect_nn.core.sample import Axis, Dim, Sample
 from bisect_nn.core.shapes import show_shapes
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
@@ -34,7 +35,7 @@ def open_dims(graph: Graph, sample: Sample) -> list[Dim]:
 def pinning_flag(graph: Graph, sample: Sample) -> str:
     """The flag that leaves no dim of this sample open."""
     names = dict.fromkeys(name for dim in dynamic_dims(graph, sample.feeds) for name, _ in dim.axes)
-    return "--shapes " + show_shapes({name: fetch_tensor(sample.feeds[name]).shape for name in names})
+    return setting("shapes", show_shapes({name: fetch_tensor(sample.feeds[name]).shape for name in names}))
 
 
 def declaring(model: onnx.ModelProto, dims: Iterable[Dim]) -> onnx.ModelProto:

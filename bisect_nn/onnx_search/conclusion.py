@@ -23,7 +23,9 @@ from bisect_nn.search.verdict import exit_code_of
 SORTED_COPY = "sorted.onnx"
 
 
-def write_report(session: Session, ledgers: Sequence[Ledger], found: Sequence[Verified]) -> Report:
+def write_report(
+    session: Session, ledgers: Sequence[Ledger], found: Sequence[Verified], is_part_of_a_fix: bool = False
+) -> Report:
     staging, out = session.run.staging, session.run.out
     verdict = verdict_of(ledgers)
     # The sample that the verdict rests on.
@@ -57,6 +59,7 @@ def write_report(session: Session, ledgers: Sequence[Ledger], found: Sequence[Ve
         out=out,
         warnings=(*_hand_over_sorted_copy(session, staging, out), *_clashes(session)),
         tried=tuple(session.tried),
+        is_part_of_a_fix=is_part_of_a_fix,
         is_narrow=ops.is_narrow(session.graph.model),
     )
     write_json(staging / "report.json", report)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from bisect_nn.core.errors import Stopped, Stuck
+from bisect_nn.core.interface import setting
 from bisect_nn.core.results import Dims, Mismatch, Report
 from bisect_nn.core.scope import Scope, overtime, raise_if_stopped
 from bisect_nn.onnx_search import rounds
@@ -163,7 +164,7 @@ def _for_hidden_faults(session: Session, ledgers: Sequence[Ledger], first: Round
             ledger, fault = hidden[0]
             reason = (
                 f"{fault.nodes[-1].op_type} gives different values on identical inputs, and a later op hides that on "
-                "all the generated ones. Give --inputs to see whether it matters on real ones"
+                f"all the generated ones. Give {setting('inputs')} to see whether it matters on real ones"
             )
             ledger.add_doubt(Doubt(reason, (fault.nodes, fault.outcome.case)))
 

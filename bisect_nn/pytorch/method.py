@@ -22,6 +22,7 @@ from bisect_nn.pytorch.host import Function, Given, Host, users_python
 from bisect_nn.pytorch.input_stage import faults_in
 from bisect_nn.pytorch.inputs import given_samples
 from bisect_nn.pytorch.messages import Bits
+from bisect_nn.pytorch.page import write_page
 from bisect_nn.pytorch.repro import ReproWriter
 from bisect_nn.pytorch.request import Request, is_pytorch_side
 from bisect_nn.pytorch.routes.base import ModuleRoute
@@ -33,7 +34,6 @@ from bisect_nn.pytorch.routes.port import Port
 from bisect_nn.pytorch.routes.table import parse_side, route_to
 from bisect_nn.pytorch.second_module import begin_to_load, host_of
 from bisect_nn.pytorch.sides import ModuleSide
-from bisect_nn.report.bisect_page import write_page
 from bisect_nn.report.files import write_json
 from bisect_nn.run import Run
 from bisect_nn.search.fingerprint import fingerprint_from
@@ -47,9 +47,9 @@ OTHER_INPUTS = "other-inputs.npz"
 def bisect_module(run: Run, request: Request) -> Report:
     """Writes the report and the repros into the run's staging folder."""
     with opened(run, request) as route:
-        report = report_of(route, searched(route, request), request)
+        report = report_of(route, search := searched(route, request), request)
+        write_page(route, search, report)
     write_json(run.staging / "report.json", report)
-    write_page(run.staging / "report.html", report)
     return report
 
 

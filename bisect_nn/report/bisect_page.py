@@ -1,6 +1,5 @@
 """Writes `report.html`, and draws its pictures."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +11,13 @@ from bisect_nn.core.store import LazyValue, fetch
 from bisect_nn.core.tolerance import errors_between
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.report.document import Picture
-from bisect_nn.report.files import write_text
+from bisect_nn.report.error_chart import error_chart
 from bisect_nn.report.summary import describe
-from bisect_nn.report.templating import as_page
-from bisect_nn.report.text import plain
+from bisect_nn.report.templating import write_document
+from bisect_nn.report.text import node_label, plain
 
 BOX_WIDTH, BOX_HEIGHT, GAP_X, GAP_Y = 132, 38, 14, 22
 MOST_DRAWN, MOST_NEIGHBOURS = 24, 3
-CHART_WIDTH, CHART_HEIGHT, CHART_COLUMNS = 860, 180, 430
-LEAST_EXPONENT, MOST_EXPONENT = -9, 1
 MOST_CELLS = 40
 
 
@@ -42,19 +39,15 @@ class FindingPicture:
 
 
 def write_page(
-    path: Path,
-    report: Report,
-    graph: Graph | None = None,
-    scans: Sequence[ErrorSeries] = (),
-    evidence: Sequence[FindingPicture] = (),
+    path: Path, report: Report, graph: Graph, scans: Sequence[ErrorSeries], evidence: Sequence[FindingPicture]
 ) -> None:
-    """Writes the page of a report. Without a `graph` it has no pictures."""
-    charts, pictures = {}, []
-    if graph:
-        marked = [node for each in evidence for node in each.nodes]
-        charts = {s.side: error_chart(graph, {"accumulated": s.accumulated, "local": s.local}, marked) for s in scans}
-        pictures = [_draw(*pair, report, graph) for pair in zip(report.findings, evidence, strict=False)]
-    write_text(path, as_page(describe(report, pictures, charts)))
+    def label(node: int) -> str:
+        return node_label(graph.describe([node])[0])
+
+    marked, count = [node for each in evidence for node in each.nodes], len(graph.nodes)
+    charts = {s.side: error_chart(count, {"line": s.accumulated, "dots": s.local}, marked, label) for s in scans}
+    pictures = [_draw(*pair, report, graph) for pair in zip(report.findings, evidence, strict=False)]
+    write_document(path, describe(report, pictures, charts), report.out)
 
 
 def _draw(finding: Finding, evidence: FindingPicture, report: Report, graph: Graph) -> Picture:
@@ -104,30 +97,6 @@ def _edge(start: Box, end: Box, skips_rows: bool) -> str:
         x1, y1, x2, y2 = start.x + BOX_WIDTH, start.y + BOX_HEIGHT / 2, end.x + BOX_WIDTH, end.y + BOX_HEIGHT / 2
         return f"M{x1},{y1} C{x1 + 52},{y1} {x2 + 52},{y2} {x2},{y2}"
     return f"M{start.x + BOX_WIDTH / 2},{start.y + BOX_HEIGHT} L{end.x + BOX_WIDTH / 2},{end.y}"
-
-
-def error_chart(graph: Graph, series: Mapping[str, Mapping[int, float]], marked: Sequence[int]) -> dict[str, object]:
-    """Plots errors along the graph on a log scale. A column shows the worst of its nodes, so size does not matter."""
-
-    def x(node: int) -> float:
-        return round((node + 0.5) / len(graph.nodes) * CHART_WIDTH, 1)
-
-    def y(error: float) -> float:
-        exponent = min(max(math.log10(error), LEAST_EXPONENT), MOST_EXPONENT) if error > 0 else LEAST_EXPONENT
-        return round((MOST_EXPONENT - exponent) / (MOST_EXPONENT - LEAST_EXPONENT) * CHART_HEIGHT, 1)
-
-    points = {}
-    for label, errors in series.items():
-        worst = {node * CHART_COLUMNS // len(graph.nodes): node for node in sorted(errors, key=lambda n: errors[n])}
-        points[label] = [(x(n), y(errors[n]), graph.describe([n])[0], errors[n]) for n in sorted(worst.values())]
-    ticks = [(y(10.0**e), f"1e{e}" if e else "1") for e in range(LEAST_EXPONENT + 1, MOST_EXPONENT, 2)]
-    return {
-        "width": CHART_WIDTH,
-        "height": CHART_HEIGHT,
-        "series": points,
-        "ticks": ticks,
-        "marks": sorted(set(map(x, marked)))[:200],
-    }
 
 
 def tensor_picture(a: np.ndarray, b: np.ndarray, most_rows: int = 8) -> dict[str, object]:

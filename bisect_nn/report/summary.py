@@ -11,8 +11,13 @@ from bisect_nn.report.document import Block, ByMedium, Document, Fact, FileLinks
 MOST_PLACES, MOST_HARMLESS, MOST_ROWS = 3, 5, 200
 
 
-def describe(report: Report, pictures: Sequence[Picture] = (), charts: Mapping[str, object] | None = None) -> Document:
-    """Describes a report. The page may also get a picture for each finding, and a chart of each side's errors."""
+def describe(
+    report: Report,
+    pictures: Sequence[Picture] = (),
+    charts: Mapping[str, object] | None = None,
+    chart: Picture | None = None,
+) -> Document:
+    """The page may also get a picture for each finding, and a graph's `charts` or a module's `chart`."""
     findings = [
         Section(f"{k}. {text.plain(each.title)}", [_finding(each, report), picture], f"finding-{k}", is_card=True)
         for k, (each, picture) in enumerate(zip_longest(report.findings, pictures), 1)
@@ -23,7 +28,7 @@ def describe(report: Report, pictures: Sequence[Picture] = (), charts: Mapping[s
     return Document(
         Phrase(text.headline(report), document.VERDICT_STYLES[report.verdict]),
         _rows(report),
-        [*findings, _conclusion(report), search],
+        [*findings, _conclusion(report), chart, search],
         opening=[Phrase(text.plain(warning), "alert") for warning in report.warnings],
         title=f"{report.model}: {report.verdict}",
         footer=text.footer(report, f"Compiles: {compiles}. {report.seconds} s{strategy}"),
@@ -124,6 +129,6 @@ def _conclusion(report: Report) -> Block:
     if report.unresolved and (folder := report.unresolved.slice):
         size = f"The smallest failing slice so far has {text.count(len(report.unresolved.nodes), 'node')}: "
         lines.append(FileLinks(report.out / folder, folder, ["model.onnx"], before=size))
-    lines += [f"Next: `{command}` {does}." for command, does in text.next_steps(report)]
+    lines += [f"Next: {command} {does}." for command, does in text.next_steps(report)]
     table = Table(("where", "what", "effect"), rows[:MOST_ROWS], id="harmless")
     return [Section("", lines), ByMedium(page=Section("Differences that are no cause", table))]

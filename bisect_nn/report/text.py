@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from bisect_nn.backends.spec import find_backend
+from bisect_nn.core.interface import command
 from bisect_nn.core.results import (
     RESULT_OF,
     SEEN,
@@ -229,18 +230,20 @@ def filing_sentences(finding: Finding, backends: Backends) -> str:
 def next_steps(report: Report) -> list[tuple[str, str]]:
     """Lists other commands that suit the result, each with what it does."""
     steps = []
+    if report.is_part_of_a_fix:
+        return []
     if report.backends["b"].name == PYTORCH_SIDE:
         is_mendable = any(each.stage in ("capture", "translation", "compiler", "precision") for each in report.findings)
         is_mendable = is_mendable and report.backends["a"].spec == PYTORCH_SIDE and "model" not in report.stages
-        return [("bisect-nn fix", "with the same arguments writes a script that avoids it")] if is_mendable else []
+        return [(command("fix"), "with the same arguments writes a script that avoids it")] if is_mendable else []
     is_direct = "optimiser" not in (report.stages or ["optimiser"])  # from PyTorch to a compiler, without ONNX
     mendable = (each.repro and not each.is_models_fault and each.stage != "capture" for each in report.findings)
     if any(mendable) and not is_direct:
-        steps.append(("bisect-nn fix", "with the same arguments tries to rewrite the model so that both sides agree"))
+        steps.append((command("fix"), "with the same arguments tries to rewrite the model so that both sides agree"))
     loses_precision = report.is_narrow and any(finding.precision_loss for finding in report.findings)
     if report.verdict == "noise" or loses_precision:
         does = "converts the float32 original to float16 or int8, and leaves in float32 the nodes that need it"
-        steps.append(("bisect-nn precision", does))
+        steps.append((command("precision"), does))
     return steps
 
 

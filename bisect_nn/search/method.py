@@ -1,9 +1,9 @@
 """The search along a route: run both ends, and where they differ find each gap, its stage, and its effect."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 
 from bisect_nn.core.errors import Stuck
@@ -25,6 +25,7 @@ from bisect_nn.core.side import Outputs, Side, mismatch_of, renamed
 from bisect_nn.core.tolerance import Tolerance, is_blank, largest_error
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.coverage import FurtherSamples
+from bisect_nn.search.drift import Traces
 from bisect_nn.search.excerpts import Excerpts
 from bisect_nn.search.explaining import Explainer, Rounding
 from bisect_nn.search.filing import Explained, file_gap
@@ -59,6 +60,7 @@ class Found:
     given: int = 0  # how many samples the user gave
     compared: int = 0  # samples of any kind
     error: float = 0.0  # the largest relative error of the outputs on any
+    traces: Callable[[], Traces] | None = None  # that show how the first fault's error spreads
 
     @property
     def verdict(self) -> Verdict:
@@ -125,6 +127,11 @@ class RouteSearch:
         self.progress.update("find the line", len(trace.ops))
         return GapSearch(trace, side or self.route.paired, sample, tolerance, labels)
 
+    def note_faulty(self, sample: Sample, side: Side, name: str) -> None:
+        """For a search that needs no inner tensors of `side`. They are recorded if a page is to show them."""
+        a = self.route.a
+        self.found.traces = self.found.traces or (lambda: Traces(a.trace(sample), side.trace(sample), name))
+
     def excerpts(self, sample: Sample) -> Excerpts:
         return Excerpts(self.route, self._trace(sample), self.tolerance)
 
@@ -174,7 +181,7 @@ class RouteSearch:
 
     def agrees(self, sample: Sample) -> bool:
         """Whether the outputs agree, rounding aside. It searches where they do not."""
-        self.progress.update("compare")
+        self.progress.update("compare", 0, f"input {self.found.compared + 1}, {sample.source}")
         route, found, count = self.route, self.found, len(self.found.culprits)
         sample = self._in_turn(sample) if route.is_a_module else sample
         expected, got = route.a.outputs(sample), route.b.outputs(sample)
@@ -213,6 +220,7 @@ class RouteSearch:
         tolerance = self.tolerance if symptom else self.tolerance.closer
         if kept := self._kept_from_the_example(sample, got, in_a_part):
             found.culprits += kept
+            self.note_faulty(sample, route.paired, route.noun)
         else:
             self._search(sample, expected, got, tolerance)
         is_faulty = len(found.culprits) > count
@@ -294,6 +302,7 @@ class RouteSearch:
                 raise Stuck(f"each part of {route.noun} is right, and only the whole is not")
             self.found.culprits.append(whole)
             return
+        self.found.traces = self.found.traces or partial(Traces, search.a, search.b, route.noun)
         explainer = Explainer(route, search, lambda count: self._disturbed(sample, count))
         try:
             while search.mismatch():

@@ -14,10 +14,11 @@ import flask
 from werkzeug.exceptions import Forbidden, HTTPException, RequestEntityTooLarge
 from werkzeug.wrappers import Request
 
+from bisect_nn.core.interface import speaking_as
 from bisect_nn.report import text
 from bisect_nn.web import pages
-from bisect_nn.web.fields import in_the_pages_words
 from bisect_nn.web.form import Form
+from bisect_nn.web.interface import PAGE
 from bisect_nn.web.jobs import JOBS
 from bisect_nn.web.site import SiteState, scratch, site
 from bisect_nn.web.uploads import MOST_FILES, ArrivingFile
@@ -77,7 +78,7 @@ def _error_page(error: HTTPException) -> tuple[str, int]:
 def _message(message: str) -> str:
     """A user knows a file by its name, not by where the server keeps it."""
     folders = r"/(incoming/\w+/model|models/\w+/(model|uploads/\w+(/[\w.-]+(?=/))?)|runs/\w+)/"
-    message = re.sub(re.escape(str(site().store.root)) + folders, "", in_the_pages_words(message))
+    message = re.sub(re.escape(str(site().store.root)) + folders, "", message)
     return "\n".join(map(text.plain, message.split("\n")))
 
 
@@ -111,6 +112,7 @@ def guarded(app: WSGIApplication, token: str) -> WSGIApplication:
             advice = "Open the address that `bisect-nn serve` printed. Its token changes with each start."
             return Forbidden(advice)(environ, start_response)
         environ["SCRIPT_NAME"] = f"/{token}"
-        return app(environ, start_response)
+        with speaking_as(PAGE):
+            return app(environ, start_response)
 
     return check

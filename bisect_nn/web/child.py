@@ -1,5 +1,6 @@
 """The tasks that open a user's files or a runtime. Each runs in a child, so that a crash leaves the server standing."""
 
+import os
 import time
 import zipfile
 from collections import Counter
@@ -14,23 +15,29 @@ import onnx
 
 import bisect_nn
 from bisect_nn.backends.spec import parse_spec
+from bisect_nn.commands.compare.device_files import ALL_INPUTS, write_inputs, write_npz
 from bisect_nn.commands.compare.dumps import read_dump
 from bisect_nn.commands.compare.feeds import GivenInputs, choose_samples
-from bisect_nn.commands.compare.output import ALL_INPUTS, write_inputs
 from bisect_nn.commands.compare.plain_runs import at_the_sizes_of
+from bisect_nn.commands.compare.sides import Corrections
 from bisect_nn.core.errors import UsageError
+from bisect_nn.core.interface import speaking_as
+from bisect_nn.core.results import SIDES
 from bisect_nn.core.scope import in_parallel
 from bisect_nn.core.settings import Settings
 from bisect_nn.core.shapes import Shapes
 from bisect_nn.core.store import fetch_tensor
 from bisect_nn.graph import generate
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.load import load_graph
+from bisect_nn.graph.inputs import AS_NHWC
+from bisect_nn.graph.load import load_graph, parse_model
 from bisect_nn.graph.walk import opset_of
+from bisect_nn.graph.weights import weight_files
 from bisect_nn.run import open_run
+from bisect_nn.web.interface import PAGE
 from bisect_nn.web.store import StoredModel, Tensor, new_id
-from bisect_nn.web.uploads import files_in, model_in, require_no_python
-from bisect_nn.workers.child import Child, Died, tell
+from bisect_nn.web.uploads import files_in, inputs_beside_a_model, model_in, require_no_python
+from bisect_nn.workers.child import Call, Child, Died, call_of, tell
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,9 +47,14 @@ def ask(task: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Run a short task to its end."""
     try:
         with Child() as child:
-            return child.call(task, *args, **kwargs)
+            return child.call(in_the_pages_words, call_of(task, *args, **kwargs))
     except Died as death:
         raise UsageError(f"The process that read these files {death}.") from None
+
+
+def in_the_pages_words(call: Call[R]) -> R:
+    with speaking_as(PAGE):
+        return call.make()
 
 
 def versions(specs: dict[str, str]) -> dict[str, str | None]:
@@ -56,8 +68,12 @@ def versions(specs: dict[str, str]) -> dict[str, str | None]:
         return dict(zip(specs, in_parallel(version, specs.values()), strict=True))
 
 
-def describe(scratch: Path, folder: Path) -> StoredModel:
+def describe(scratch: Path, folder: Path, inputs: Path) -> StoredModel:
+    """The inputs that came with the model move to the folder `inputs`, whose name is then their upload's id."""
     graph = load_graph(path := model_in(folder), scratch)
+    if beside := set(inputs_beside_a_model(folder)) - {path}:
+        for file in beside.difference(weight_files(parse_model(path), path.parent)):
+            os.renames(file, inputs / "uploaded" / file.relative_to(folder))
     return StoredModel(
         id=new_id(),
         created=time.time(),
@@ -68,6 +84,7 @@ def describe(scratch: Path, folder: Path) -> StoredModel:
         inputs=tuple(_tensor(graph, entry) for entry in graph.inputs.values()),
         outputs=tuple(_tensor(graph, graph.declared[name]) for name in graph.outputs),
         ops=tuple(Counter(node.op_type for node in graph.nodes).most_common()),
+        own_inputs=inputs.name if inputs.exists() else "",
     )
 
 
@@ -120,7 +137,7 @@ def noting_error(messages: dict[str, str], name: str) -> Iterator[None]:
 def check(files: Files, sides: list[str], folder: Path | None) -> tuple[dict[str, str], GivenInputs]:
     """Tries the files and these sides as the command would. Returns a message for each field at fault, and the inputs.
 
-    With a `folder`, raw NHWC inputs are converted there, for a job that reads raw bytes in the model's own layout.
+    With a `folder`, NHWC inputs are converted there, for a job that reads them in the model's own layout.
     """
     messages, given = dict[str, str](), files.given
 
@@ -141,20 +158,26 @@ def check(files: Files, sides: list[str], folder: Path | None) -> tuple[dict[str
             except UsageError as error:
                 messages[_field_at_fault(graph, str(error), files)] = str(error)
             if folder and given.layout == "NHWC" and not messages:
-                converted = [
-                    _converted(graph, given, source, folder / f"{k}.npy") for k, source in enumerate(files.sources)
-                ]
-                given = replace(given, sources=converted)
+                converted = (_converted(graph, given, each, folder / str(k)) for k, each in enumerate(files.sources))
+                given = replace(given, sources=[source for sources in converted for source in sources])
     return messages, given
 
 
-def _converted(graph: Graph, given: GivenInputs, source: str, path: Path) -> str:
+def _converted(graph: Graph, given: GivenInputs, source: str, folder: Path) -> list[str]:
+    """The source, or files in its place that hold its arrays with the channels first."""
     alone = replace(given, sources=[source])
-    for name in alone.raw(graph):
-        path.parent.mkdir(exist_ok=True)
-        np.save(path, fetch_tensor(alone.read(graph)[0].feeds[name]))
-        return f"{name}={path}" if len(graph.inputs) > 1 else str(path)
-    return source
+    samples = alone.read(graph)
+    if not alone.raw(graph) and not any(sample.source.endswith(AS_NHWC) for sample in samples):
+        return [source]
+    folder.mkdir(parents=True)
+    if name := next((name for name in graph.inputs if source.startswith(f"{name}=")), None):
+        np.save(path := folder / f"{Path(source).stem}.npy", fetch_tensor(samples[0].feeds[name]))
+        return [f"{name}={path}"]
+    paths = [folder / f"{Path(source).stem}{f'-{k}' if k else ''}.npz" for k in range(len(samples))]
+    for path, sample in zip(paths, samples, strict=True):
+        generated = sample.recipe.names if sample.recipe else ()
+        write_npz(path, {name: value for name, value in sample.feeds.items() if name not in generated})
+    return list(map(str, paths))
 
 
 def _field_at_fault(graph: Graph, message: str, files: Files) -> str:
@@ -178,8 +201,9 @@ def device_inputs(files: Files, path: Path) -> None:
         graph, sides = load_graph(files.model, run.runner.scratch), [*map(parse_spec, files.specs.values())]
         for second in files.models.values():
             graph = at_the_sizes_of(load_graph(second, run.runner.scratch), graph)[0]
-        dumps = [read_dump(dump, run.runner.scratch / "dump") for dump in files.dumps.values()]
-        samples = choose_samples(graph, files.given, dumps, run.runner, sides)[0]
+        corrections, spill = Corrections(), run.runner.scratch / "dump"
+        dumps = {s: corrections.renamed(s, read_dump(files.dumps[s], spill), graph) for s in SIDES if s in files.dumps}
+        samples = choose_samples(graph, files.given, dumps, corrections, run.runner, sides)[0]
         for k, sample in enumerate(samples, 1):
             folder, inside = run.staging / str(k), f"sample-{k}/" if len(samples) > 1 else ""
             for name in write_inputs(folder, sample.feeds, files.layout).values():
@@ -189,4 +213,5 @@ def device_inputs(files: Files, path: Path) -> None:
 
 def job(function: str, arguments: dict[str, Any]) -> None:
     require_no_python(Path(arguments["model"]))  # a release that took no Python may have stored any name
-    getattr(bisect_nn, function)(**arguments, progress=tell)
+    with speaking_as(PAGE):
+        getattr(bisect_nn, function)(**arguments, progress=tell)

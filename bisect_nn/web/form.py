@@ -17,7 +17,8 @@ from bisect_nn.core.errors import UsageError
 from bisect_nn.core.results import SIDES
 from bisect_nn.core.settings import Settings
 from bisect_nn.web import child, mapping, uploads
-from bisect_nn.web.fields import DUMP, SETTINGS, Field, fields_of
+from bisect_nn.web.fields import DUMP, fields_of
+from bisect_nn.web.settings import SETTINGS, Field
 from bisect_nn.web.site import SiteState
 from bisect_nn.web.store import StoredModel, StoredRun, new_id
 
@@ -112,9 +113,10 @@ class Form:
 
     def _inputs(self) -> dict[str, list[str]]:
         inputs, names = {}, [tensor.name for tensor in self.model.inputs]
+        apart = {name for k, name in enumerate(names) if self._upload(f"input.{k}")}
         if folder := self._upload("inputs"):
             with child.noting_error(self.errors, "inputs"):
-                inputs["inputs"] = uploads.input_sources(folder, names)
+                inputs["inputs"] = uploads.input_sources(folder, names, apart)
         for k, name in enumerate(names):
             if folder := self._upload(f"input.{k}"):
                 inputs[f"input.{k}"] = [f"{name}={file}" for file in uploads.files_in(folder)]
@@ -198,7 +200,8 @@ class Form:
             elif side not in files.dumps:
                 self.errors.setdefault(f"{side}.dump", "Choose the dump's files, or a zip of its folder.")
         earlier = self._mapped_run() if "map" in self.chosen else None
-        if earlier and not (files.dumps or files.models):
+        mapped = [side for side in SIDES if side in files.dumps or (side == "b" and files.models)]
+        if earlier and not mapped:
             self.errors["map"] = "A mapping is for a dump or a second model. Choose one, or untick this."
         given = self._check(files, None if job == "compare" else folder)
         if self.errors:
@@ -211,4 +214,4 @@ class Form:
         a, b = (DUMP if side in files.dumps else parse_spec(sides[side]).public for side in SIDES)
         filled = {name: value for name, value in arguments.items() if value not in (None, [])}
         run = self.site.store.new_run(key, self.model, job, (a, b), self.chosen, filled)
-        return mapping.carried_over(self.site.store, earlier, run) if earlier else run
+        return mapping.carried_over(self.site.store, earlier, run, mapped) if earlier else run

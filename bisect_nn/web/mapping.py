@@ -1,7 +1,6 @@
-"""A comparison's mapping, as rows to correct. The next run gets every row just as it is shown."""
+"""A comparison's mapping, as rows to correct. The next run gets every pair just as it is shown."""
 
-import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,12 +8,12 @@ import msgspec
 
 from bisect_nn.commands.compare.corrections import MAPPING, write_mapping
 from bisect_nn.commands.compare.results import Link
+from bisect_nn.core.results import SideName
 from bisect_nn.report.sheets import read_rows
 from bisect_nn.report.text import plain
 from bisect_nn.web.store import Store, StoredRun
 
 MAP = "map.csv"  # in a run's folder: the map that it was given
-_MAPPED_FIELDS = ("a", "b", "a.dump", "b.dump", "model_b")
 
 
 class MappingEditor:
@@ -46,7 +45,8 @@ class MappingEditor:
                 source = spelled.get(text, text.strip())
                 row = Link(row.side, row.tensor, source, "matched" if source else "unmatched", layout)
                 corrections[f"{row.side}:{row.tensor}"] = source, layout
-            rows.append(row)
+            if row.source or f"{row.side}:{row.tensor}" in corrections:  # the others may match once inputs are mapped
+                rows.append(row)
         return _with_map(store, replace(run, corrections=corrections), [*rows, *self.unused])
 
 
@@ -57,13 +57,13 @@ def _with_map(store: Store, run: StoredRun, links: Iterable[Link]) -> StoredRun:
     return replace(run, arguments=run.arguments | {"map": str(path)})
 
 
-def carried_over(store: Store, earlier: StoredRun, run: StoredRun) -> StoredRun:
-    """`run` with the earlier mapping. For other arrays only the user's rows, so that new ones are matched."""
+def carried_over(store: Store, earlier: StoredRun, run: StoredRun, sides: Sequence[SideName]) -> StoredRun:
+    """`run` with the user's own rows, so that all others are matched anew. `sides` are those that it maps."""
+    corrections = earlier.corrections
+    if len(sides) == 1 and not any(key[0] == sides[0] for key in corrections):  # the dump has changed sides
+        corrections = {sides[0] + key[1:]: correction for key, correction in corrections.items()}
     rows = [
         Link("a" if key[0] == "a" else "b", key[2:], source, "matched" if source else "unmatched", layout)
-        for key, (source, layout) in earlier.corrections.items()
+        for key, (source, layout) in corrections.items()
     ]
-    run = _with_map(store, replace(run, corrections=earlier.corrections), rows)
-    if all(earlier.form.get(name) == run.form.get(name) for name in _MAPPED_FIELDS):
-        shutil.copyfile(store.folder(earlier) / MAP, store.folder(run) / MAP)
-    return run
+    return _with_map(store, replace(run, corrections=corrections), rows)

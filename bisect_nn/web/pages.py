@@ -8,7 +8,7 @@ from pathlib import Path
 from flask import Blueprint, abort, redirect, render_template, request, send_file, send_from_directory, url_for
 from flask.typing import ResponseReturnValue
 
-from bisect_nn.commands.compare.output import ALL_INPUTS
+from bisect_nn.commands.compare.device_files import ALL_INPUTS
 from bisect_nn.core.errors import UsageError
 from bisect_nn.report.repro import LOCAL_PATHS
 from bisect_nn.report.text import plain
@@ -16,7 +16,7 @@ from bisect_nn.web import child, mapping, uploads
 from bisect_nn.web.form import Form
 from bisect_nn.web.jobs import command_line
 from bisect_nn.web.site import scratch, site
-from bisect_nn.web.store import StoredModel, StoredRun
+from bisect_nn.web.store import StoredModel, StoredRun, new_id
 
 models = Blueprint("models", __name__)
 runs = Blueprint("runs", __name__, url_prefix="/runs/<key>")
@@ -45,11 +45,13 @@ def upload() -> ResponseReturnValue:
         return home("Choose an .onnx file first."), REFUSED
     try:
         uploads.keep(files, folder, site().limits)
-        model = child.ask(child.describe, scratch(), folder)
+        model = child.ask(child.describe, scratch(), folder, inputs := scratch() / "uploads" / new_id())
     except UsageError as error:
         return home(str(error)), REFUSED
     store.folder(model).mkdir()
     folder.rename(store.folder(model) / "model")
+    if model.own_inputs:
+        inputs.parent.rename(store.uploads(model))
     store.save(model)
     return redirect(url_for(".show_model", key=model.id), 303)
 
@@ -61,7 +63,7 @@ def _form_page(form: Form) -> str:
 @models.get("/models/<key>")
 def show_model(key: str) -> str:
     if "like" not in request.args:
-        return _form_page(Form(site(), _model(key), {}))
+        return _form_page(Form(site(), _model(key), {"inputs": _model(key).own_inputs}))
     form = Form.of(site(), earlier := _run(request.args["like"]))
     form.check_offers()
     if earlier.state == "refused":

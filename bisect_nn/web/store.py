@@ -40,6 +40,7 @@ class StoredModel:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     ops: tuple[tuple[str, int], ...]
+    own_inputs: str = ""  # the id of those that were uploaded with it
     schema_version: int = FORMAT_VERSION
 
     @property
@@ -178,6 +179,7 @@ class Store:
         del self.runs[run.id]
         model = self.models[run.model]
         unused = set(run.form.values()).difference(*(other.form.values() for other in self.newest_runs(model)))
+        unused.discard(model.own_inputs)
         for folder in self.folder(run), *(path for path in self.uploads(model).glob("*") if path.name in unused):
             shutil.rmtree(folder)
 

@@ -5,15 +5,17 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from werkzeug.datastructures import FileStorage
 
+from bisect_nn.commands.compare.device_files import raw_file_name
 from bisect_nn.core.errors import UsageError, listing
 from bisect_nn.core.files import npz_members
+from bisect_nn.core.formats import by_content
 from bisect_nn.pytorch.request import is_pytorch
 
 MOST_FILES = 50_000
@@ -132,8 +134,8 @@ def dump_in(folder: Path) -> Path:
     return path if path.is_dir() or path.suffix.lower() in (".npz", ".json") else path.parent
 
 
-def input_sources(folder: Path, inputs: Sequence[str]) -> list[str]:
-    """Every file as a value of `--inputs`. One that cannot be used is refused, never left out."""
+def input_sources(folder: Path, inputs: Sequence[str], replaced: Container[str]) -> list[str]:
+    """Every file as a value of `--inputs`, but for the `replaced` inputs. One that cannot be used is refused."""
     files = sorted((file for file in files_in(folder) if not _repeats_another(file)), key=_in_counting_order)
     tests = dict.fromkeys(file.parent for file in files if re.fullmatch(r"input_\d+\.pb", file.name))
     files = [f for f in files if not (tests and re.fullmatch(r"(in|out)put_\d+\.pb|.*\.onnx", f.name))]
@@ -141,7 +143,8 @@ def input_sources(folder: Path, inputs: Sequence[str]) -> list[str]:
     named = []
     for file in (file for file in files if file not in samples):
         stems = file.stem, re.sub(r"^\d+_", "", file.stem)
-        fitting = [n for n in inputs if n == file.stem] or [n for n in inputs if re.sub(r"[^\w-]", "_", n) in stems]
+        fitting = [n for k, n in enumerate(inputs) if n == file.stem or raw_file_name(k, n) == file.name]
+        fitting = fitting or [n for n in inputs if re.sub(r"[^\w-]", "_", n) in stems]
         if len(fitting) != 1:
             raise UsageError(
                 f"{file.name} does not say which input it is for. Name it after one of {listing(inputs)}, "
@@ -149,7 +152,8 @@ def input_sources(folder: Path, inputs: Sequence[str]) -> list[str]:
             )
         if twice := next((sample for sample in samples if _may_hold(sample, fitting[0])), None):
             raise UsageError(f"Both {twice.name} and {file.name} give the input {fitting[0]!r}. Leave one of them out.")
-        named.append(f"{fitting[0]}={file}")
+        if fitting[0] not in replaced:
+            named.append(f"{fitting[0]}={file}")
     return [*map(str, samples), *named]
 
 
@@ -166,6 +170,19 @@ def _may_hold(sample: Path, name: str) -> bool:
     if sample.is_dir() or not zipfile.is_zipfile(sample):
         return sample.is_dir() or sample.suffix.lower() == ".json"
     return any(member == name for member, _ in npz_members(sample))
+
+
+def inputs_beside_a_model(folder: Path) -> list[Path]:
+    """The files that may hold inputs, or else weights."""
+
+    def may_hold_inputs(file: Path) -> bool:
+        if file.suffix.lower() == ".json":
+            with file.open("rb") as text:
+                return bool(re.match(rb'\s*\[\s*{[^{]*{\s*"(array|polygraphy_class)"', text.read(1024)))
+        is_raw = file.suffix.lower() in (".bin", ".raw") and not by_content(file)
+        return is_raw or file.suffix.lower() in (".npz", ".npy") or bool(re.fullmatch(r"input_\d+\.pb", file.name))
+
+    return list(filter(may_hold_inputs, files_in(folder)))
 
 
 def model_in(folder: Path) -> Path:

@@ -1,6 +1,5 @@
 """Each job in Chromium, from the upload to the download."""
 
-import contextlib
 import copy
 import csv
 import re
@@ -11,89 +10,26 @@ import zipfile
 
 import numpy as np
 import onnx
-import onnxruntime as ort
-import pytest
 from playwright.sync_api import expect
 
 from tests.conftest import run_script
 from tests.models import Builder, chain, cnn, fault, text_model
+from tests.web.browsing import (
+    HANGS,
+    INPUTS,
+    MARKUP,
+    PATIENCE,
+    choose_ort_without_and_with_its_optimiser,
+    download,
+    file,
+    is_as_wide_as_the_screen,
+    opened,
+    result,
+    run,
+    start,
+    upload,
+)
 from tests.web.serving import Server, saved, zipped
-
-HANGS = "planted:faults=Sin.hang"
-MARKUP = '<img src=x onerror="alert(1)">'
-INPUTS = "Download the inputs for a device"
-PATIENCE = 120_000
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("served"), "--max-upload=1", "--side", HANGS) as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser, server):
-    with opened(browser, server) as page:
-        yield page
-
-
-@contextlib.contextmanager
-def opened(browser, server):
-    """The test fails if a page throws, opens an alert, breaks its policy or asks another server for anything."""
-    problems, context = [], browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    context.set_default_timeout(PATIENCE)
-    expect.set_options(timeout=PATIENCE)
-    page, own = context.new_page(), (f"http://{server.address}/", "blob:")
-    page.on("pageerror", problems.append)
-    page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
-    page.on("dialog", lambda dialog: (dialog.type == "confirm" or problems.append(dialog.message), dialog.accept()))
-    page.on("request", lambda request: request.url.startswith(own) or problems.append(request.url))
-    page.goto(server.url)
-    yield page
-    context.close()
-    expect.set_options(timeout=None)
-    assert not problems
-
-
-def file(name, content):
-    return {"name": name, "mimeType": "application/octet-stream", "buffer": content}
-
-
-def upload(page, model, job, name="model.onnx"):
-    page.get_by_label("Choose an ONNX model").set_input_files(file(name, model.SerializeToString()))
-    page.get_by_role("button", name="Upload").click()
-    page.get_by_role("radio", name=re.compile(f"^{job}")).check()
-
-
-def start(page):
-    page.get_by_role("button", name="Start").click()
-    return result(page)
-
-
-def result(page):
-    expect(page.locator("#status:not([data-live]), #form-errors")).to_be_visible()
-    assert not page.locator(".error").all_inner_texts()
-    return page.locator("h1 .badge").inner_text()
-
-
-def download(page, text, folder):
-    with page.expect_download() as started:
-        page.get_by_text(text, exact=True).click()
-    started.value.save_as(path := folder / started.value.suggested_filename)
-    return path
-
-
-def run(model, feeds, optimised=True):
-    options = ort.SessionOptions()
-    if not optimised:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(model.SerializeToString(), options).run(None, feeds)
-
-
-def choose_ort_without_and_with_its_optimiser(page):
-    page.get_by_label("Side b", exact=True).select_option("ort")
-    page.get_by_text("Options of side a").locator("visible=true").click()
-    page.locator("[name='a.ort.opt']").select_option("off")
 
 
 def test_find_gives_a_repro_that_runs_and_the_issue_text(page, tmp_path):
@@ -237,7 +173,9 @@ def start_a_run_that_hangs(page):
     expect(page.locator("#detail")).to_contain_text("3 nodes left")
 
 
-def test_a_double_click_on_cancel_keeps_the_partial_result(page, server):
+def test_a_double_click_on_cancel_keeps_the_partial_result(page, browsed_server):
+    server = browsed_server
+
     def keep_the_page(route):
         """As on a slow link, where the second click comes before the first one's answer."""
         if route.request.method != "POST":
@@ -273,7 +211,9 @@ def test_the_next_server_shows_what_a_run_saved_when_its_server_was_killed(brows
         expect(page.frame_locator("iframe").locator("body")).to_contain_text("interrupted")
 
 
-def test_mistakes_are_named_beside_their_fields_and_a_rewriter_runs_at_several_sizes(page, server):
+def test_mistakes_are_named_beside_their_fields_and_a_rewriter_runs_at_several_sizes(page, browsed_server):
+    server = browsed_server
+
     def refusals():
         with page.expect_navigation():
             page.get_by_role("button", name="Start").click()
@@ -309,10 +249,6 @@ def test_mistakes_are_named_beside_their_fields_and_a_rewriter_runs_at_several_s
 
 def inputs_of_the_run(page, folder):
     return np.load(zipfile.ZipFile(download(page, "Download its inputs", folder)).extract("inputs.npz", folder))
-
-
-def is_as_wide_as_the_screen(page):
-    return all(frame.evaluate("document.documentElement.scrollWidth <= innerWidth") for frame in page.frames)
 
 
 def test_on_a_phone_the_run_uses_the_files_that_the_form_shows(page, tmp_path):

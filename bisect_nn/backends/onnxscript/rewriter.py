@@ -5,6 +5,7 @@ from typing import Any
 
 from bisect_nn.backends.protocol import source_of
 from bisect_nn.backends.rewriter import Rewriter
+from bisect_nn.core.interface import command
 from bisect_nn.environments.distribution import Distribution
 
 
@@ -31,7 +32,7 @@ class OnnxScript(Rewriter):
         return f"with leaving_out({list(skipped)}): {call}" if skipped else call
 
     def advice(self, skipped: Sequence[str]) -> str:
-        return f"take the model that `bisect-nn fix` optimises without {' and '.join(skipped)}"  # no argument does it
+        return f"take the model that {command('fix')} optimises without {' and '.join(skipped)}"  # no argument does it
 
     def helpers(self, skipped: Sequence[str]) -> str:
         return source_of(rule_name) + source_of(leaving_out) if skipped else ""

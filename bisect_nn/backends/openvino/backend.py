@@ -75,7 +75,7 @@ class OpenVino(Backend):
         self.device, self.precision = self.values["device"].upper(), self.values["precision"]
         self.uses_device = self.device != "CPU"
         self.config = {} if self.precision == "auto" else {_HINT: self.precision}
-        if self.precision == "f32" and self.device.startswith(("CPU", "GPU")):
+        if self.precision == "f32" and self.device.startswith(("CPU", "GPU", "AUTO")):
             # The hint alone still rounds a MatMul's input to int8 where its weights are quantised.
             self.config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
         if not options.get("threads", "0").isdecimal():
@@ -92,7 +92,7 @@ class OpenVino(Backend):
         import openvino as ov
 
         core = ov.Core()
-        devices = core.available_devices
+        devices = [*core.available_devices, "AUTO"]
         if not any(self.device in (device, device.partition(".")[0]) for device in devices):
             raise UsageError(f"OpenVINO has no device {self.device} here. It has {listing(devices)}.")
         if self.uses_device:

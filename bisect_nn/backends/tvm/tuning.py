@@ -115,7 +115,7 @@ class Database:
             return f"{start} It holds no record that was measured without an error. Tune again."
         return (
             f"{start} A record matches only a whole fused kernel at exact shapes and dtypes. Check that it was tuned "
-            "for this model, at these input shapes (--shapes), with this version of TVM, with the weights as "
+            "for this model, at these input shapes, with this version of TVM, with the weights as "
             "constants, and after the same passes (pipeline=FILE.py:FUNCTION)."
         )
 

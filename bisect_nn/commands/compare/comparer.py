@@ -10,17 +10,27 @@ from pathlib import Path
 import onnx
 
 from bisect_nn.backends.spec import Spec
-from bisect_nn.commands.compare.corrections import Unmapped
+from bisect_nn.commands.compare.corrections import Unmapped, where_to_correct
 from bisect_nn.commands.compare.dumps import read_dump
 from bisect_nn.commands.compare.feeds import FITTING, GivenInputs, choose_samples, inputs_in
-from bisect_nn.commands.compare.mapping import best_fit, compared_tensors, fitted
-from bisect_nn.commands.compare.measuring import LocalErrors, entrances, halving_tensors, next_given, row_of, with_local
+from bisect_nn.commands.compare.mapping import best_fit, compared_tensors, describe, fitted
+from bisect_nn.commands.compare.measuring import (
+    LocalErrors,
+    entrances,
+    halving_tensors,
+    next_given,
+    row_of,
+    top1_agreement,
+    with_local,
+)
+from bisect_nn.commands.compare.modules import module_of
 from bisect_nn.commands.compare.plain_runs import PlainRun, PlainRuns, at_the_sizes_of
 from bisect_nn.commands.compare.reach import Reach, ranked
 from bisect_nn.commands.compare.results import Comparison, Link, MatchedShare, Row, Span
 from bisect_nn.commands.compare.second_model import HALF_FACTOR, SecondModel, past_the_names, tolerance_factor
-from bisect_nn.commands.compare.sides import Mapper, Tensors, fill_from_backend
+from bisect_nn.commands.compare.sides import Corrections, Mapper, Tensors, fill_from_backend
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck, UsageError, listing
+from bisect_nn.core.interface import setting
 from bisect_nn.core.progress import Progress
 from bisect_nn.core.results import SIDES, BackendInfo, Dims, Failure, SideName, Tried
 from bisect_nn.core.sample import Sample
@@ -66,8 +76,10 @@ class Comparer:
         graph = load_graph(request.model, runner.scratch)
         self.copy = load_graph(request.model_b, runner.scratch) if request.model_b else None
         self.graph, fixed = at_the_sizes_of(self.copy, graph) if self.copy else (graph, {})
-        self.dumps = {s: read_dump(p, runner.scratch / "dump") for s, p in request.sides.items() if isinstance(p, Path)}
-        self.mapped = [side for side in SIDES if side in self.dumps or (side == "b" and self.copy)]
+        dumps = {s: read_dump(p, runner.scratch / "dump") for s, p in request.sides.items() if isinstance(p, Path)}
+        self.mapped = [side for side in SIDES if side in dumps or (side == "b" and self.copy)]
+        self.corrections = Corrections(request.corrections, self.mapped)
+        self.dumps = {side: self.corrections.renamed(side, dump, self.graph) for side, dump in dumps.items()}
         if request.corrections and not self.mapped:
             raise UsageError("--map is for a dump or --model-b. Two backends on one model share its names.")
         self.sample = Sample({}, "not chosen yet", ())
@@ -99,8 +111,10 @@ class Comparer:
     def run(self) -> Comparison:
         try:
             self.versions = dict(zip(self.specs, in_parallel(self.runner.version, self.specs.values()), strict=True))
-            self.stage, dumps, specs = "choose inputs", list(self.dumps.values()), list(self.specs.values())
-            samples, for_branches, untested = choose_samples(self.graph, self.request.inputs, dumps, self.runner, specs)
+            self.stage, given, specs = "choose inputs", self.request.inputs, list(self.specs.values())
+            samples, for_branches, untested = choose_samples(
+                self.graph, given, self.dumps, self.corrections, self.runner, specs
+            )
             self.notes += untested
             self._tabulate(self._worst_of(samples))
             if not self.mapped:
@@ -202,9 +216,9 @@ class Comparer:
 
     def _collect(self, recording: Recording) -> None:
         self.stage, graph, spill = "run both sides", self.graph, self.runner.scratch / "fit"
-        mapper = Mapper(graph, recording.values, self.names, self.request.corrections, self.mapped)
+        mapper = Mapper(graph, recording.values, self.names, self.corrections)
         for side, dump in self.dumps.items():
-            self.sides[side] = mapper.map(side, [e for e in dump.entries if e.tensor not in graph.inputs], spill)
+            self.sides[side] = mapper.map(side, dump.entries, spill)
             held = inputs_in(graph, dump, self.sample.feeds)
             if compare_all(held, self.sample.feeds, Tolerance(factor=HALF_FACTOR)):
                 self.sides[side].values |= held  # or the first op would be blamed for them
@@ -251,7 +265,9 @@ class Comparer:
         for name in (name for name in self.names if name in a and name in b):
             raise_if_stopped()
             row = row_of(name, graph.describe([graph.producer[name]])[0], a[name], b[name], tolerance)
-            self.rows[name] = replace(row, source=renamed.get(name, ""))
+            self.rows[name] = replace(
+                row, source=renamed.get(name, ""), module=module_of(graph.nodes[graph.producer[name]])
+            )
         if not self.rows and not self.stop_reason:
             raise Unmapped("The two sides have no tensor of the model in common, so there is nothing to compare.")
         if self._second:
@@ -319,11 +335,11 @@ class Comparer:
             if lacking := [name for name in self.graph.outputs if name in self.names and name not in values]:
                 who = f"the dump of side {side}" if side in self.dumps else "the second model"
                 what = f"{count(len(lacking), 'output')} of the model: {listing(lacking)}"
-                yield f"{who} lacks {what}. Add what is missing, or name its source with --map"
+                yield f"{who} lacks {what}. Add what is missing, or name its source with {setting('map')}"
             if guessed := [name for name in self.sides[side].guessed_layouts if name in self.graph.output_names]:
                 yield (
                     f"{listing(guessed)} of side {side} fits both layouts, and was read as NHWC, which hides a lost "
-                    "transpose. Say NHWC or NCHW in mapping.csv, and give that as --map"
+                    f"transpose. Say NHWC or NCHW in {where_to_correct()}"
                 )
 
     def _may_be_of_other_inputs(self) -> bool:
@@ -362,7 +378,7 @@ class Comparer:
             differs, self.span = False, None
             self.doubts.append(
                 "the inputs were generated, and nothing in the dump agrees with them. "
-                "Give the inputs that it was made from with --inputs"
+                f"Give those that it was made from as {setting('inputs')}"
             )
         verdict = verdict_from(differs and not self.is_noise, bool(self._unresolved()), self.is_noise)
         if self._has_random_ops():
@@ -398,13 +414,22 @@ class Comparer:
             tried=self.tried or self.plain_runs.tried(self.attempts),
             dims=self.dims,
             elsewhere=self.elsewhere,
+            top1_agreement=top1_agreement(self.graph, outputs, others),
         )
 
     @property
     def links(self) -> list[Link]:
         if self.mapped:
-            return [link for side in self.mapped for link in self.sides[side].links]
+            return [link for side in self.mapped for link in (*self._input_links(side), *self.sides[side].links)]
         return [Link("b", name, name, "matched", note="by name") for name in self.names]
+
+    def _input_links(self, side: SideName) -> list[Link]:
+        """An input that was generated gets a row to fill in, if the dump may hold it under another name."""
+        tensors, recipe = self.sides[side], self.sample.recipe
+        has_spare = side in self.dumps and any(link.status == "unused" for link in tensors.links)
+        lacking = set(recipe.names if recipe and has_spare else ()) - {link.tensor for link in tensors.input_links}
+        held = {name: describe(value) for name, value in self.sample.feeds.items() if name in lacking}
+        return tensors.input_links + [Link(side, n, "", "unmatched", note="an input", holds=held[n]) for n in held]
 
 
 def _name_of(model: Path | onnx.ModelProto) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 from bisect_nn.commands.compare.mapping import best_fit, describe
 from bisect_nn.commands.compare.results import Link
 from bisect_nn.core.errors import InSeveralLines
+from bisect_nn.core.interface import reads_files, setting
 from bisect_nn.core.results import SIDES, SideName
-from bisect_nn.core.store import LazyValue
+from bisect_nn.core.store import LazyValue, Values
 from bisect_nn.report.files import write_text
 from bisect_nn.report.sheets import csv_text, read_rows
 
@@ -21,37 +22,46 @@ class Unmapped(InSeveralLines):
     """Nothing can be compared until the user has corrected the mapping."""
 
 
+def where_to_correct(folder: Path = Path()) -> str:
+    return f"{folder / MAPPING}, and give it as {setting('map')}" if reads_files() else setting("map")
+
+
 def write_mapping(path: Path, links: Iterable[Link]) -> None:
     write_text(path, csv_text(COLUMNS, ([getattr(link, column) for column in COLUMNS] for link in links)))
 
 
 def read_corrections(
-    path: Path,
-    side: SideName,
-    sides: Sequence[SideName],
-    tensors: Mapping[str, LazyValue],
-    arrays: Mapping[str, LazyValue],
-) -> tuple[dict[str, Link], list[str]]:
-    """The user's rows for one of the mapped `sides`, by tensor, and all that is wrong with them."""
-    links, problems = dict[str, Link](), []
-    for line, row in read_rows(path, ("tensor", "source")):
+    path: Path, side: SideName, sides: Sequence[SideName], tensors: Container[str], arrays: Container[str]
+) -> tuple[dict[str, tuple[int, Link]], list[tuple[int, str]]]:
+    """The user's rows for one of the mapped `sides`, by tensor, and what is wrong with them. Each has its line."""
+    links, problems, rows = dict[str, tuple[int, Link]](), [], read_rows(path, ("tensor", "source"))
+    # A lone dump keeps its rows when it moves to the other side.
+    has_moved = len(sides) == 1 and all(row.get("side", "").lower() != side for _, row in rows)
+    for line, row in rows:
         own = row.get("side", "").lower() or (sides[0] if len(sides) == 1 else "")
+        own = side if has_moved and own in SIDES else own
         tensor, source = _as_spelled(row.get("tensor", ""), tensors), _as_spelled(row.get("source", ""), arrays)
         if not tensor or (own in SIDES and own != side) or (tensor in links and not source):
             continue
         if own != side:
-            problem = f"The side is {own!r}. Write a or b."
+            problems.append((line, f"The side is {own!r}. Write a or b."))
         elif tensor not in tensors:
-            problem = f"The model has no tensor {tensor!r} to compare."
-        elif tensor in links and links[tensor].source not in ("", source):
-            problem = f"{tensor!r} already has the source {links[tensor].source!r}. Keep one of the rows."
+            problems.append((line, f"The model has no tensor {tensor!r} to compare."))
+        elif tensor in links and (earlier := links[tensor][1].source) not in ("", source):
+            problems.append((line, f"{tensor!r} already has the source {earlier!r}. Keep one of the rows."))
         else:
-            asked = Link(side, tensor, source, "wrong", row.get("layout", "").upper())
-            links[tensor] = _checked(asked, tensors[tensor], arrays)
-            problem = links[tensor].note if links[tensor].status == "wrong" else ""
-        if problem:
-            problems.append(f"{path.name}, line {line}: {problem}")
+            links[tensor] = line, Link(side, tensor, source, "wrong", row.get("layout", "").upper())
     return links, problems
+
+
+def checked_corrections(
+    path: Path, side: SideName, sides: Sequence[SideName], tensors: Values, arrays: Values
+) -> tuple[dict[str, Link], list[str]]:
+    """As `read_corrections`, once each row has been set against the model's own value."""
+    rows, problems = read_corrections(path, side, sides, tensors, arrays)
+    links = {name: _checked(link, tensors[name], arrays) for name, (_, link) in rows.items()}
+    problems += [(rows[name][0], link.note) for name, link in links.items() if link.status == "wrong"]
+    return links, [f"{path.name}, line {line}: {problem}" for line, problem in sorted(problems)]
 
 
 def _checked(link: Link, expected: LazyValue, arrays: Mapping[str, LazyValue]) -> Link:

@@ -26,6 +26,7 @@ class Entry:
     node: str | None = None
     index: int = 0
     is_input: bool = False  # of that node
+    layout: str = ""  # NCHW or NHWC, where the user has said so of a model's input
 
 
 @dataclass
@@ -55,8 +56,12 @@ def read_dump(path: Path, spill: Path) -> Dump:
             raise UsageError(f"its dtype {native.dtype} cannot be compared")
         dump.entries.append(Entry(source, store.read(store.write({"": native}, str(spill)))[""], tensor))
 
+    held = sorted(file for file in path.rglob("*") if file.is_file() and not file.name.startswith((".DS_Store", "._")))
+    archives = [file for file in held if file.suffix.lower() == ".npz"]
+    if len(archives) == 1 and not any(file.suffix.lower() == ".npy" or registry.dumped_tensor(file) for file in held):
+        path = archives[0]  # with a log beside it, say
     if path.is_dir():
-        for file in sorted(file for file in path.rglob("*") if file.is_file() and file.name != ".DS_Store"):
+        for file in held:
             name = file.relative_to(path).as_posix()
             try:
                 if file.suffix.lower() == ".npy":

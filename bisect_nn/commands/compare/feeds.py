@@ -2,22 +2,26 @@
 
 import math
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from bisect_nn.backends.spec import Spec
-from bisect_nn.commands.compare.dumps import Dump
+from bisect_nn.commands.compare.dumps import Dump, Entry
 from bisect_nn.commands.compare.mapping import Matcher, best_fit, compared_tensors, fitted
+from bisect_nn.commands.compare.sides import Corrections, Mapper
 from bisect_nn.core.errors import Stuck, UsageError, listing
+from bisect_nn.core.results import SideName
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.shapes import ShapesArgument
 from bisect_nn.core.store import TENSOR, LazyValue, fetch, fetch_tensor
 from bisect_nn.graph.generate import dims_of, dtype_of
 from bisect_nn.graph.index import Graph
-from bisect_nn.graph.inputs import InputsArgument, resolve_inputs
+from bisect_nn.graph.inputs import InputsArgument, has_dims, resolve_inputs
 from bisect_nn.onnx_search.probe.recording import Believed, expose
 from bisect_nn.onnx_search.probe.telling_inputs import telling_samples
 from bisect_nn.workers.runner import Runner
@@ -34,7 +38,7 @@ class GivenInputs:
     sources: InputsArgument
     shapes: ShapesArgument
     seed: int
-    layout: str | None  # of raw bytes
+    layout: str | None  # of raw bytes, and of arrays that fit in no other
 
     @property
     def has_values(self) -> bool:
@@ -50,7 +54,9 @@ class GivenInputs:
         return [name for name in names if is_lone or any(text.startswith(f"{name}=") for text in raw)]
 
     def read(self, graph: Graph, layout: str | None = None) -> list[Sample]:
-        samples = resolve_inputs(graph, self.sources if self.has_values else None, self.shapes, self.seed)
+        samples = resolve_inputs(
+            graph, self.sources if self.has_values else None, self.shapes, self.seed, self.layout == "NHWC"
+        )
         if (layout or self.layout) != "NHWC" or not (raw := self.raw(graph)):
             return samples
         return [
@@ -67,17 +73,22 @@ def _from_nhwc(misread: LazyValue) -> LazyValue:
 
 
 def choose_samples(
-    graph: Graph, given: GivenInputs, dumps: Sequence[Dump], runner: Runner, sides: Sequence[Spec]
+    graph: Graph,
+    given: GivenInputs,
+    dumps: Mapping[SideName, Dump],
+    corrections: Corrections,
+    runner: Runner,
+    sides: Sequence[Spec],
 ) -> tuple[list[Sample], list[Sample], list[str]]:
     """As `telling_samples`, so generated values are those that the other commands start with. A dump has one sample."""
 
     def misfit(sample: Sample) -> tuple[float, float]:
-        return _misfit(graph, sample, dumps, runner, Believed.beside(sides).spec)
+        return _misfit(graph, sample, dumps, corrections, runner, Believed.beside(sides).spec)
 
-    held = [] if given.has_values else [sample for dump in dumps for sample in _in_dump(graph, dump, given)]
+    held = [] if given.has_values else [sample for dump in dumps.values() for sample in _in_dump(graph, dump, given)]
     samples = [min(held, key=misfit)] if held[1:] else held or given.read(graph)
     if dumps and samples[1:]:
-        raise UsageError(f"A dump is of one run, and --inputs has {len(samples)} samples. Give the one that it is of.")
+        raise UsageError(f"A dump is of one run, and {len(samples)} samples were given. Give the one that it is of.")
     if dumps and given.raw(graph):
         samples = [_in_the_layout_that_fits(graph, given, samples[0], misfit)]
     return telling_samples(graph, samples, runner, sides)
@@ -98,55 +109,50 @@ def _in_the_layout_that_fits(
     return replace(other, source=f"{other.source}, read as {layout}", notes=(*other.notes, note))
 
 
-def _misfit(graph: Graph, sample: Sample, dumps: Sequence[Dump], runner: Runner, spec: Spec) -> tuple[float, float]:
+def _misfit(
+    graph: Graph, sample: Sample, dumps: Mapping[SideName, Dump], corrections: Corrections, runner: Runner, spec: Spec
+) -> tuple[float, float]:
     """How far the dumps are from the model on this sample: the sum of all tensors' digits, and the nearest tensor."""
     try:
         values = expose(graph, graph.operators, sample.feeds, runner, [spec], split_on_error=False)[0]
     except Stuck:
         return math.inf, math.inf
-    gaps = []
-    for dump in dumps:
-        entries = [entry for entry in dump.entries if entry.tensor not in graph.inputs]
-        sources = {entry.source: entry.value for entry in entries}
-        for link in Matcher(graph, values, compared_tensors(graph), "b").match(entries, {}):
-            if link.status == "matched" and (fit := best_fit(sources[link.source], values[link.tensor])):
-                gaps.append(fit.distance)
+    mapper = Mapper(graph, values, compared_tensors(graph), corrections)
+    with tempfile.NamedTemporaryFile(dir=runner.scratch) as spill:
+        mapped = [mapper.map(side, dump.entries, Path(spill.name)).values for side, dump in dumps.items()]
+        gaps = [fit.distance for own in mapped for name in own if (fit := best_fit(own[name], values[name], ""))]
     return float(np.log10(np.clip(gaps, 1e-6, 1) / 2).sum()), min(gaps, default=math.inf)
 
 
-def _named_inputs(graph: Graph, dump: Dump) -> dict[str, LazyValue]:
+def _named_inputs(graph: Graph, dump: Dump) -> dict[str, Entry]:
     matcher = Matcher(graph, {}, list(graph.inputs), "b")
     entries = (entry for entry in reversed(dump.entries) if entry.is_input or entry.tensor)
-    return {name: entry.value for entry in entries for _, names in matcher.readings(entry) for name in names}
+    return {name: entry for entry in entries for _, names in matcher.readings(entry) for name in names}
 
 
 def _in_dump(graph: Graph, dump: Dump, given: GivenInputs) -> Iterator[Sample]:
     """The inputs that a dump holds, in each layout that the model's declared shapes allow."""
-    forms = {name: found for name, value in _named_inputs(graph, dump).items() if (found := _forms(graph, name, value))}
+    forms = {name: found for name, entry in _named_inputs(graph, dump).items() if (found := _forms(graph, name, entry))}
     for k in range(max(map(len, forms.values()), default=0)):
         arrays = {name: found[min(k, len(found) - 1)] for name, found in forms.items()}
         with suppress(UsageError):
             yield replace(resolve_inputs(graph, arrays, given.shapes, given.seed)[0], source="those in the dump")
 
 
-def _forms(graph: Graph, name: str, value: LazyValue) -> list[np.ndarray]:
-    if not isinstance(value, TENSOR) or not graph.inputs[name].type.HasField("tensor_type"):
+def _forms(graph: Graph, name: str, entry: Entry) -> list[np.ndarray]:
+    if not isinstance(value := entry.value, TENSOR) or not graph.inputs[name].type.HasField("tensor_type"):
         return []
     array, dims = fetch_tensor(value), dims_of(graph.inputs[name])
     if dims and all(isinstance(dim, int) for dim in dims) and array.ndim != len(dims):  # a device drops dims of 1
         like = np.zeros(tuple(map(int, dims)), dtype_of(graph.inputs[name]))
         return [fetch_tensor(fitted(array, like, ""))] if best_fit(array, like) else []
     forms = [array, np.ascontiguousarray(np.moveaxis(array, -1, 1))] if array.ndim > 2 else [array]
-    return [form for form in forms if dims is None or _has_dims(form, dims)]
-
-
-def _has_dims(array: np.ndarray, dims: Sequence[int | str]) -> bool:
-    fixed = {k: dim for k, dim in enumerate(dims) if isinstance(dim, int)}
-    return len(dims) == array.ndim and all(array.shape[k] == dim for k, dim in fixed.items())
+    forms = {"NCHW": forms[:1], "NHWC": forms[-1:]}.get(entry.layout, forms)
+    return [form for form in forms if has_dims(form.shape, dims)]
 
 
 def inputs_in(graph: Graph, dump: Dump, like: Mapping[str, LazyValue]) -> dict[str, LazyValue]:
     """The inputs that a dump holds, in the layout that is nearest to `like`."""
-    named = _named_inputs(graph, dump)
+    named = {name: entry.value for name, entry in _named_inputs(graph, dump).items()}
     fits = {name: best_fit(value, like[name]) for name, value in named.items()}
     return {name: fetch(fitted(named[name], like[name], fit.layout)) for name, fit in fits.items() if fit}

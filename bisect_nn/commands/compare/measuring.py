@@ -9,9 +9,10 @@ from bisect_nn.backends.spec import Spec
 from bisect_nn.commands.compare.results import Row
 from bisect_nn.core.metrics import measure
 from bisect_nn.core.results import Node, SideName
-from bisect_nn.core.store import TENSOR, LazyValue, fetch, fetch_tensor
+from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, compare, error_of, errors_between
 from bisect_nn.graph.index import Graph, Nodes
+from bisect_nn.graph.scores import same_winners
 from bisect_nn.onnx_search.probe.replay import replay
 from bisect_nn.workers.runner import Runner
 
@@ -155,6 +156,12 @@ def row_of(name: str, node: Node | None, held_a: LazyValue, held_b: LazyValue, t
     if not isinstance(a, np.ndarray) or not isinstance(b, np.ndarray) or "O" in a.dtype.kind + b.dtype.kind:
         return row
     return replace(row, metrics=measure(a, b)) if a.shape == b.shape else row
+
+
+def top1_agreement(graph: Graph, a: Values, b: Values) -> dict[str, float]:
+    tensors = (name for name in a if isinstance(a[name], TENSOR) and isinstance(b[name], TENSOR))
+    rows = {name: same_winners(graph, name, fetch_tensor(a[name]), fetch_tensor(b[name])) for name in tensors}
+    return {name: sum(same) / len(same) for name, same in rows.items() if same}
 
 
 def with_local(row: Row, sides: Mapping[SideName, LocalErrors]) -> Row:

@@ -29,6 +29,10 @@ def module_results(graph: Graph) -> dict[str, list[str]]:
     return dict(results)
 
 
+def module_of(node: onnx.NodeProto) -> str:
+    return next(reversed(_modules_around(node)), "")
+
+
 def _modules_around(node: onnx.NodeProto) -> Sequence[str]:
     for entry in node.metadata_props:
         if entry.key == _SCOPES:  # a list as Python prints it, whose last item is the op

@@ -1,28 +1,25 @@
 """Describes a comparison, and writes its files."""
 
-import re
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, fields, replace
 from pathlib import Path
 
-import numpy as np
-
 from bisect_nn.commands.compare.corrections import MAPPING, write_mapping
+from bisect_nn.commands.compare.device_files import write_inputs
 from bisect_nn.commands.compare.results import Comparison, Link, Row, Span
+from bisect_nn.core.interface import command
 from bisect_nn.core.metrics import Metrics
-from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
+from bisect_nn.core.store import LazyValue
 from bisect_nn.report import document, text
 from bisect_nn.report.document import Block, ByMedium, Document, Fact, Phrase, Picture, Section, Table
 from bisect_nn.report.files import as_json, write_json, write_text
 from bisect_nn.report.sheets import csv_text
-from bisect_nn.report.templating import as_page
+from bisect_nn.report.templating import write_document
 
 NAMES = ("report.json", "report.html", "tensors.csv", MAPPING)
-ALL_INPUTS = "inputs/inputs.npz"
 LABELS = ("tensor", "node", "op_type", "shape", "dtype")
 NUMBERS = ("local_error", "accumulated_error", "share_over_tolerance", *(f.name for f in fields(Metrics)))
-DETAILS = ("local_error_a", "local_error_b", "divergent", "note", "output_effect", "nodes_replayed", "source")
+DETAILS = ("local_error_a", "local_error_b", "divergent", "note", "output_effect", "nodes_replayed", "source", "module")
 COLUMNS = (*LABELS, *NUMBERS, *DETAILS)
 MOST_LISTED = 5
 _OUTCOMES = {
@@ -39,7 +36,7 @@ def _cells(row: Row) -> list[object]:
     metrics = astuple(row.metrics) if row.metrics else [None] * len(fields(Metrics))
     numbers = [row.local_error, row.accumulated_error, row.share_over_tolerance, *metrics]
     rest = [row.local_error_a, row.local_error_b, int(row.divergent), row.note, row.output_effect, row.nodes_replayed]
-    return [*labels, *numbers, *rest, row.source]
+    return [*labels, *numbers, *rest, row.source, row.module]
 
 
 def write_files(
@@ -55,7 +52,7 @@ def write_files(
     cells = {kind: list(map(_shown, rows)) for kind, rows in tables.items()}
     numbers = NUMBERS[0], "output_effect", *NUMBERS[1:]
     table = Picture("compare.html", {"columns": COLUMNS, "numbers": numbers, "tables": cells, "csv": sheets})
-    write_text(folder / "report.html", as_page(describe(comparison, table)))
+    write_document(folder / "report.html", describe(comparison, table), comparison.out)
     return comparison
 
 
@@ -63,24 +60,6 @@ def _shown(row: Row) -> list[object]:
     """JSON has no infinity, so it travels as text."""
     cells = _cells(row)
     return [text.plain(c, 300) if isinstance(c, str) else str(c) if c and as_json(c) is None else c for c in cells]
-
-
-def write_inputs(folder: Path, feeds: Mapping[str, LazyValue], layout: str | None) -> dict[str, str]:
-    """Writes each input as raw bytes for a device, and all in one file for bisect-nn."""
-    (folder / "inputs").mkdir(parents=True)
-    files = {}
-    with zipfile.ZipFile(folder / ALL_INPUTS, "w") as arrays:  # numpy.savez cannot take every tensor name
-        for k, (name, value) in enumerate(feeds.items()):
-            if not isinstance(value, TENSOR):
-                continue
-            array = fetch_tensor(value)
-            with arrays.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(str) if array.dtype == object else array)
-            if array.dtype != object:
-                array = array.transpose(0, 2, 3, 1) if layout == "NHWC" and array.ndim == 4 else array
-                files[name] = f"inputs/{k}_{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:80]}.bin"
-                (folder / files[name]).write_bytes(np.ascontiguousarray(array).tobytes())
-    return files
 
 
 def describe(comparison: Comparison, every_tensor: Picture | None = None) -> Document:
@@ -106,6 +85,11 @@ def _worst_first(rows: Iterable[Row]) -> list[Row]:
     return sorted(differing, key=lambda row: -row.accumulated_error)
 
 
+def _in_module(row: Row) -> str:
+    """The older exporter's names hold their modules already."""
+    return f" in {row.module}" if row.module and not row.tensor.startswith("/") else ""
+
+
 def _numbers(row: Row) -> dict[str, str]:
     return {
         "effect": text.number(row.output_effect),
@@ -122,7 +106,10 @@ def _table(rows: Sequence[Row]) -> Table:
     lines = []
     for row, shown in zip(rows, numbers, strict=True):
         op = text.plain(row.node.op_type, 24) if row.node else ""
-        cells = [text.plain(row.tensor, 100), op if (row.nodes_replayed or 1) == 1 else f"{row.nodes_replayed} nodes"]
+        cells = [
+            text.plain(row.tensor + _in_module(row), 200),
+            op if (row.nodes_replayed or 1) == 1 else f"{row.nodes_replayed} nodes",
+        ]
         lines.append([Phrase(cell, "bad" if row.divergent else "") for cell in cells + [shown[n] for n in filled]])
     return Table(["tensor", "op", *filled], lines, numbers=len(filled))
 
@@ -150,7 +137,7 @@ def _outputs(errors: dict[str, float]) -> str:
 def _first(row: Row, span: Span) -> Iterable[Fact]:
     source = f" (matched with '{text.plain(row.source, 200)}')" if row.source else ""
     note = f" ({text.plain(row.note, 300)})" if row.note else ""
-    name = f"'{text.plain(row.tensor, 200)}'{source}"
+    name = f"'{text.plain(row.tensor, 200)}'{source or text.plain(_in_module(row), 200)}"
     size = f"an error of its own of {text.number(row.local_error)} on side {row.worse_side}{note}"
     if len(span.nodes) == 1:
         yield Fact("first", f"{name}, from {text.node_label(span.nodes[0])}, with {size}")
@@ -168,6 +155,11 @@ def _facts(comparison: Comparison) -> Iterable[Block]:
         yield Fact("warning", text.plain(f"{unfinished[0].upper()}{unfinished[1:].rstrip('.')}."))
     yield Fact("sizes" if comparison.dims else "branch", text.plain(comparison.elsewhere or "", 800))
     yield Fact("outputs", _outputs(comparison.output_errors))
+    shares = [
+        f"'{text.plain(name, 200)}' has the same largest score in {share:.1%} of its rows"
+        for name, share in comparison.top1_agreement.items()
+    ]
+    yield Fact("top-1", shares[:MOST_LISTED])
     first = next((row for row in comparison.tensors if row.tensor == comparison.first_divergent), None)
     if first and comparison.span:
         yield from _first(first, comparison.span)
@@ -181,7 +173,7 @@ def _facts(comparison: Comparison) -> Iterable[Block]:
         yield Fact("left out", f"{_some(misnamed)}: {why}")
     for side in comparison.hides_fusion:
         what = f"Reading the inner tensors changed the outputs of {comparison.backends[side].spec} on side {side}"
-        why = "a fusion may be at fault that this table cannot show. `bisect-nn MODEL`, without `compare`, finds those."
+        why = f"a fusion may be at fault that this table cannot show. To find one, use {command('bisect', 'MODEL')}."
         yield Fact("warning", f"{what}, so {why}")
     what = f"{text.count(len(comparison.tensors), 'tensor')} of {comparison.model}; inputs: {comparison.inputs}"
     yield Fact("compared", text.plain(what))

@@ -30,6 +30,7 @@ class Row:
     is_rounding: bool = False  # its local error is over tolerance, and rounding moves its nodes as far
     misnamed: bool = False  # on a side, the name stands for another value
     source: str = ""  # what a dump or a second model calls it, if not the same
+    module: str = ""  # of PyTorch's that makes it, where the file says so
 
     @property
     def worse_side(self) -> SideName:
@@ -96,3 +97,4 @@ class Comparison(CommandResult):
     tried: tuple[Tried, ...] = ()  # the sizes at which the outputs were compared
     elsewhere: str | None = None  # when the given inputs agree and others do not: on which, and how
     dims: dict[str, int] | None = None  # the sizes of those
+    top1_agreement: dict[str, float] = field(default_factory=dict)  # of each output that is scores: a share of its rows

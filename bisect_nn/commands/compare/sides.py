@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bisect_nn.backends.spec import Spec
-from bisect_nn.commands.compare.corrections import AS_MAPPED, read_corrections
-from bisect_nn.commands.compare.dumps import Entry
+from bisect_nn.commands.compare.corrections import AS_MAPPED, checked_corrections, read_corrections
+from bisect_nn.commands.compare.dump_names import with_mapped_inputs, without_outer_folders
+from bisect_nn.commands.compare.dumps import Dump, Entry
 from bisect_nn.commands.compare.mapping import Matcher, best_fit, describe, fitted
 from bisect_nn.commands.compare.results import Link
 from bisect_nn.core import store
 from bisect_nn.core.errors import CannotRun, Stuck, UsageError, listing
+from bisect_nn.core.interface import command, setting
 from bisect_nn.core.results import Failure, SideName
 from bisect_nn.core.scope import Scope
 from bisect_nn.core.store import TENSOR, LazyValue
@@ -30,6 +32,7 @@ Improver = Callable[[list[Link]], list[Link]]
 class Tensors:
     values: dict[str, LazyValue] = field(default_factory=dict)
     links: list[Link] = field(default_factory=list)  # empty when the names are the model's own
+    input_links: list[Link] = field(default_factory=list)  # for the model's inputs
     plain_outputs: dict[str, LazyValue] = field(default_factory=dict)  # of a run with nothing exposed
     failure: Failure | None = None  # of that run
     hides_fusion: bool = False
@@ -75,28 +78,39 @@ def fill_from_backend(
             try:
                 tensors.values = expose(graph, part, tensors.values, runner, [spec], split_on_error=False)[0]
             except Stuck as reason:
-                raise CannotRun(
-                    f"{reason}. To find the op at fault, use `bisect-nn MODEL` without `compare`."
-                ) from None
+                raise CannotRun(f"{reason}. To find the op at fault, use {command('bisect', 'MODEL')}.") from None
         tensors.nodes_left = 0
         if plain:
             plain.result()
 
 
 @dataclass(frozen=True)
+class Corrections:
+    """The user's mapping.csv, if there is one, and the sides that it may be for."""
+
+    path: Path | None = None
+    sides: Sequence[SideName] = ()
+
+    def renamed(self, side: SideName, dump: Dump, graph: Graph) -> Dump:
+        dump, arrays = without_outer_folders(dump, graph), {entry.source for entry in dump.entries}
+        rows = read_corrections(self.path, side, self.sides, graph.inputs, arrays)[0] if self.path else {}
+        return with_mapped_inputs(dump, {name: link for name, (_, link) in rows.items() if link.source})
+
+
+@dataclass(frozen=True)
 class Mapper:
     graph: Graph
-    expected: Mapping[str, LazyValue]
+    expected: Mapping[str, LazyValue]  # with the inputs
     tensors: Sequence[str]
-    corrections: Path | None
-    mapped_sides: Sequence[SideName]
+    corrections: Corrections
 
     def map(self, side: SideName, entries: Sequence[Entry], spill: Path, improve: Improver = list) -> Tensors:
         """`improve` may change what the names gave. What the user corrected is not its to change."""
         sources, given, problems = {entry.source: entry.value for entry in entries}, dict[str, Link](), list[str]()
-        if self.corrections:
-            tensors = {name: self.expected[name] for name in self.tensors}
-            given, problems = read_corrections(self.corrections, side, self.mapped_sides, tensors, sources)
+        if path := self.corrections.path:
+            tensors = {name: self.expected[name] for name in (*self.graph.inputs, *self.tensors)}
+            given, problems = checked_corrections(path, side, self.corrections.sides, tensors, sources)
+        entries = [entry for entry in entries if entry.tensor not in self.graph.inputs]
         links = improve(Matcher(self.graph, self.expected, self.tensors, side).match(entries, given))
         links = [given.get(link.tensor, link) for link in links]
         try:
@@ -105,6 +119,11 @@ class Mapper:
             problems = problems or [str(unplaced)]
         links = [replace(k, holds=describe(self.expected[k.tensor] if k.tensor else sources[k.source])) for k in links]
         found = Tensors({}, links)
+        found.input_links = [
+            replace(link, holds=describe(self.expected[name]))
+            for name, link in given.items()
+            if name in self.graph.inputs and link.source
+        ]
         for link in (link for link in links if link.status == "matched"):
             value, expected = sources[link.source], self.expected[link.tensor]
             found.values |= store.read(store.write({link.tensor: fitted(value, expected, link.layout)}, str(spill)))
@@ -156,5 +175,5 @@ def _why_unplaced(entry: Entry, fitting: Sequence[str], outputs: Mapping[str, La
     shown = "; ".join(f"{name!r} is {describe(value)}" for name, value in list(outputs.items())[:4])
     return (
         f"The array {entry.source!r} is {describe(entry.value)}, which fits no output: {shown}. "
-        "If it is an output, give the inputs that it was made from with --inputs."
+        f"If it is an output, give what it was made from as {setting('inputs')}."
     )

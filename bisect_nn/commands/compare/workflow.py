@@ -8,7 +8,7 @@ import onnx
 from bisect_nn.backends.spec import parse_spec
 from bisect_nn.commands.compare import output
 from bisect_nn.commands.compare.comparer import Comparer, CompareRequest
-from bisect_nn.commands.compare.corrections import MAPPING, Unmapped, write_mapping
+from bisect_nn.commands.compare.corrections import MAPPING, Unmapped, where_to_correct, write_mapping
 from bisect_nn.commands.compare.dumps import dump_path
 from bisect_nn.commands.compare.feeds import LAYOUTS, GivenInputs
 from bisect_nn.commands.compare.results import Comparison
@@ -72,7 +72,7 @@ def compare(
             if corrections is None or corrections.resolve() != (run.out / MAPPING).resolve():
                 write_mapping(run.staging / MAPPING, comparer.links)
                 run.finish(None)
-            raise Unmapped(f"{problems}\nCorrect the sources in {run.out / MAPPING}, and give it as --map.") from None
+            raise Unmapped(f"{problems}\nCorrect the sources in {where_to_correct(run.out)}.") from None
         return run.finish(output.write_files(run.staging, found, comparer.links, comparer.sample.feeds, given.layout))
 
 

@@ -13,6 +13,7 @@ from bisect_nn.commands.fix.remedies import Remedy, RemedyFinder, places_of, rem
 from bisect_nn.commands.fix.results import Change, Cost
 from bisect_nn.commands.fix.rewrites.table import OPENING
 from bisect_nn.commands.fix.trial import Cut, SliceTrial, growth
+from bisect_nn.core.interface import setting
 from bisect_nn.core.results import SIDES, Finding, Node, SideName, other
 from bisect_nn.graph import walk
 from bisect_nn.graph.arms import route_to
@@ -72,7 +73,9 @@ def note_on_choice(finding: Finding, pair: Pair, keep: SideName | None, kept: Si
         why = "The votes point to that side, but both sides give its result once the op is rewritten. "
     else:
         why = "Blame is undecided. " if finding.blame == "undecided" else "The votes point to both sides. "
-    choice = "--keep chose it." if keep == kept else f"For that of {rival}, give --keep {other(kept)}."
+    choice = (
+        f"{setting('keep')} chose it." if keep == kept else f"For that of {rival}, give {setting('keep', other(kept))}."
+    )
     return f"{finding.title}: the result of {name} was kept. {why}{choice}"
 
 

@@ -23,6 +23,7 @@ from bisect_nn.onnx_search.session import Session
 from bisect_nn.pytorch.host import exporting
 from bisect_nn.pytorch.messages import FOR_EXCERPTS
 from bisect_nn.pytorch.method import opened, report_of, searched
+from bisect_nn.pytorch.page import write_page
 from bisect_nn.pytorch.request import Request, is_pytorch_side
 from bisect_nn.pytorch.routes.capturing import module_of
 from bisect_nn.pytorch.routes.combined import Combined
@@ -34,7 +35,6 @@ from bisect_nn.pytorch.routes.onnx_runtime import session_on, without_annotation
 from bisect_nn.pytorch.routes.port import Port
 from bisect_nn.pytorch.routes.table import parse_side
 from bisect_nn.pytorch.sides import ModuleSide
-from bisect_nn.report.bisect_page import write_page
 from bisect_nn.run import Run
 from bisect_nn.search.method import RouteSearch
 from bisect_nn.search.stages import Culprit
@@ -65,7 +65,7 @@ def fix_module(run: Run, request: Request, fix_file: Callable[[Session], FixRepo
             with suppress(Stopped, Stuck):  # now, while its compile is at hand
                 seconds = module_of(route.b).seconds(route.a.example)
         found = report_of(route, search, request)
-        write_page(run.staging / "report.html", found)
+        write_page(route, search, replace(found, is_part_of_a_fix=True))
         try:
             if isinstance(route, OnnxExport):
                 made = _Repair(request, first := _Attempt(route, search), first, fix_file).carry_out()

@@ -16,7 +16,7 @@ from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.report import document, text
 from bisect_nn.report.document import Block, ByMedium, Document, Fact, FileLinks, Phrase, Section
 from bisect_nn.report.files import write_json, write_text
-from bisect_nn.report.templating import as_page, render
+from bisect_nn.report.templating import render, write_document
 
 PAGE = "fix.html"
 STYLES: dict[int, document.Style] = {0: "good", 1: "bad", 3: "open"}
@@ -83,7 +83,7 @@ def _path_literal(path: str) -> str:
 
 def write_report(folder: Path, report: FixReport) -> None:
     write_json(folder / "report.json", report)
-    write_text(folder / PAGE, as_page(describe(report)))
+    write_document(folder / PAGE, describe(report), report.out)
 
 
 def describe(report: FixReport) -> Document:

@@ -11,6 +11,7 @@ from bisect_nn.commands.fix.parts import Feeds, Program, ProgramRun, split
 from bisect_nn.commands.fix.patch import Plan, WrongNodes
 from bisect_nn.commands.fix.results import Proof
 from bisect_nn.core.errors import Stuck
+from bisect_nn.core.interface import setting
 from bisect_nn.core.results import SIDES, Mismatch, SideName, other
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.scope import in_parallel
@@ -102,7 +103,9 @@ class Prover:
             return setback
         new = list(self._new_checks(first, seed))
         if not new and self.original.graph.inputs:
-            raise Stuck("the original refuses every new input that was tried. Give a second sample with --inputs")
+            raise Stuck(
+                f"the original refuses every new input that was tried. Give a second sample as {setting('inputs')}"
+            )
         if setback := self._first_setback(self.result, new):
             return setback
         seconds = {side: self.result.seconds(side, first.feeds) or 0.0 for side in SIDES}

@@ -15,6 +15,7 @@ from bisect_nn.commands.fix.results import Change, Proof
 from bisect_nn.commands.fix.searching import search_again
 from bisect_nn.commands.fix.trial import growth
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck, listing
+from bisect_nn.core.interface import setting
 from bisect_nn.core.results import Failure, Finding, SideName, other
 from bisect_nn.core.sample import Dim
 from bisect_nn.core.store import tensors_in
@@ -171,7 +172,9 @@ class Repair:
                     self.plan = work.plan
         for task in tasks:
             if not task.sides:
-                self.uncured.append(f"{task.finding.title}: neither side is right. Choose a result with --keep.")
+                self.uncured.append(
+                    f"{task.finding.title}: neither side is right. Choose a result with {setting('keep')}."
+                )
             elif not task.is_tested:
                 self._note(f"{task.finding.title}: its slice did not show it again, so no change was made for it.")
             elif task.number and all(change.finding != task.number for change in self.plan.changes):
@@ -260,8 +263,10 @@ class Repair:
         for arm in prover.idle_arms:
             where = f"{arm.name} of If {arm.label}"
             if left := sorted(faulty & {node.op_type for node in plan.graph.unfolded(arm.body.node)}):
-                raise Stuck(f"{where} holds {listing(left)} too, and could not be run. Give --inputs that lead there")
-            self._note(f"Not run, so not tested: {where}. Give --inputs that lead there.")
+                raise Stuck(
+                    f"{where} holds {listing(left)} too, and could not be run. Give {setting('inputs')} that lead there"
+                )
+            self._note(f"Not run, so not tested: {where}. Give {setting('inputs')} that lead there.")
         if untried := [d.label for d in self._open_dims if d.label not in found.other_sizes]:
             self._note(f"The original refused another size for {listing(untried)}, so the result ran at one size only.")
         if prover.met_noise:

@@ -75,7 +75,7 @@ def search_and_fix(session: Session, keep: SideName | None = None) -> FixReport:
     staging = session.run.staging
     with prefetch(session) as guesser:
         ledgers = search_samples(session, FirstSearch(session, guesser), beyond=True)
-    found = write_report(session, ledgers, make_findings(session, ledgers, staging, ()))
+    found = write_report(session, ledgers, make_findings(session, ledgers, staging, ()), is_part_of_a_fix=True)
     made = _make(session, found, staging, keep)
     report = replace(
         FixReport(**{field.name: getattr(found, field.name) for field in fields(Report)}, fix=made),

@@ -14,6 +14,7 @@ from bisect_nn.commands.precision.results import KeptNode, MixedModel, Samples, 
 from bisect_nn.commands.precision.search import NOTHING, KeepSearch
 from bisect_nn.commands.precision.trials import KeepTrial
 from bisect_nn.core.errors import listing
+from bisect_nn.core.interface import command, reads_files, setting
 from bisect_nn.core.store import LazyValue
 from bisect_nn.graph import walk
 from bisect_nn.graph.index import Graph
@@ -125,8 +126,8 @@ def _why_missed(result: MixedModel, search: KeepSearch, trial: KeepTrial, float3
     a, b = (backend.spec for backend in result.backends.values())
     if float32_error is not None and float32_error > result.max_error:
         return (
-            f"Even the float32 model errs by {number(float32_error)} on {b}. Raise --max-error above that, or find "
-            f"the cause with: bisect-nn MODEL --a {a} --b {b}"
+            f"Even the float32 model errs by {number(float32_error)} on {b}. Raise {setting('max_error')} "
+            f"above that, or find the cause with {command('bisect', f'MODEL --a {a} --b {b}')}."
         )
     if result.stopped:
         return f"The search ended early, since {result.stopped}. Give it more time."
@@ -140,17 +141,19 @@ def _why_missed(result: MixedModel, search: KeepSearch, trial: KeepTrial, float3
         return f"{b} cannot run any converted model that was tried. It says: {trial.failure[-300:]}"
     inexact = [q.name for q in result.outputs if q.error == 1 and q.cosine_similarity is None and not result.metric]
     whole = f" {listing(inexact, most=3)} must match exactly, since it holds no floats." if inexact else ""
-    metric = "" if result.metric else " or measure your task with --metric"
+    metric = "" if result.metric or not reads_files() else " or measure your task with --metric"
     return (
         f"Every model tried misses the limit unless all of it is float32, and the best errs by {number(result.error)}."
-        f"{whole} Raise --max-error{metric}{_other_formats(result)}."
+        f"{whole} Raise {setting('max_error')}{metric}{_other_formats(result)}."
     )
 
 
 def _other_formats(result: MixedModel) -> str:
-    flags = {"int8": ["--to int8-dynamic"], "int8-dynamic": ["--to int8 --weights-only"]}.get(result.to, [])
-    if result.to != "int8-dynamic" and not result.weights_only and result.narrow_weights is not None:
-        flags.append("--weights-only")
+    flags = [setting("to", "int8-dynamic")] if result.to == "int8" else []
+    if result.to == "int8-dynamic":
+        flags.append(f"{setting('to', 'int8')} with {setting('weights_only')}")
+    elif not result.weights_only and result.narrow_weights is not None:
+        flags.append(setting("weights_only"))
     return f", or try {' or '.join(flags)}" if flags else ""
 
 
@@ -158,7 +161,7 @@ def warnings(result: MixedModel, search: KeepSearch, trial: KeepTrial) -> Iterat
     b, graph, split = result.backends["b"].spec, trial.conversion.graph, search.split
     shares = [result.narrow_weights, None if result.weights_only else result.narrow_arithmetic]
     if max((share for share in shares if share is not None), default=0) < MOSTLY_FLOAT32:
-        yield "The result is nearly all float32, so it gains little. A higher --max-error would convert more."
+        yield f"The result is nearly all float32, so it gains little. To convert more, raise {setting('max_error')}."
     if not result.bytes.is_gain and not result.seconds.is_gain:
         speed = f"no faster on {b}" if result.seconds.after and result.seconds.before else "its speed was not measured"
         yield f"It is no smaller, and {speed}. Keep the float32 model{_other_formats(result)}."

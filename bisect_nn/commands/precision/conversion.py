@@ -18,6 +18,7 @@ from bisect_nn.backends.spec import BELIEVED_SIDE
 from bisect_nn.commands.precision.request import TITLES, PrecisionRequest
 from bisect_nn.commands.precision.results import Cause
 from bisect_nn.core.errors import UsageError
+from bisect_nn.core.interface import command
 from bisect_nn.graph import walk, weights
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
@@ -91,7 +92,8 @@ def require_float32(graph: Graph) -> None:
     if narrow:
         raise UsageError(
             f"The model is already in low precision: it has {' and '.join(narrow[:2])}. Give the float32 model that "
-            "it was made from. To see where the two part, run `bisect-nn compare FLOAT32.onnx --model-b OTHER.onnx`."
+            "it was made from. To see where the two part, "
+            f"use {command('compare', 'FLOAT32.onnx --model-b OTHER.onnx')}."
         )
     if "float" not in names:
         raise UsageError("The model has no float32 inputs, weights or casts to convert. Give a float32 model.")

@@ -11,15 +11,15 @@ from bisect_nn.backends.spec import BELIEVED_SIDE
 from bisect_nn.commands.precision.conversion import TOOLS
 from bisect_nn.commands.precision.request import TITLES
 from bisect_nn.commands.precision.results import BeforeAndAfter, MixedModel, OutputQuality
-from bisect_nn.report import document, terminal, text
+from bisect_nn.report import document, text
 from bisect_nn.report.document import Block, ByMedium, Code, Document, Fact, FileLinks, Phrase, Picture, Section, Table
-from bisect_nn.report.files import write_json, write_text
-from bisect_nn.report.templating import as_page
+from bisect_nn.report.files import write_json
+from bisect_nn.report.templating import write_document
 
 MIXED, NAMED = "mixed.onnx", "float32.onnx"
 NAMES = ("report.json", "report.html", MIXED)
 MOST_EXPLAINED, MOST_OUTPUTS = 12, 6
-CHART_WIDTH, CHART_HEIGHT = 860, 240
+CHART_HEIGHT = 240
 STYLES: dict[bool | None, document.Style] = {True: "good", False: "bad", None: "warn"}
 KEPT_NOTE = (
     '"Alone" is with this node converted and all others in float32, on one sample. "Without it" is the result with '
@@ -28,12 +28,8 @@ KEPT_NOTE = (
 
 
 def write_files(folder: Path, result: MixedModel) -> None:
-    write_text(folder / "report.html", as_page(describe(result)))
+    write_document(folder / "report.html", describe(result), result.out)
     write_json(folder / "report.json", result)
-
-
-def print_result(result: MixedModel) -> None:
-    terminal.show(describe(result))
 
 
 def describe(result: MixedModel) -> Document:
@@ -159,7 +155,7 @@ def _chart(result: MixedModel) -> Picture:
     most = max(1, *(point.kept for point in result.trials))
 
     def x(kept: int) -> float:
-        return round(math.sqrt(kept / most) * CHART_WIDTH, 1)
+        return round(math.sqrt(kept / most) * 100, 2)
 
     def y(error: float) -> float:
         if error == math.inf:
@@ -169,10 +165,9 @@ def _chart(result: MixedModel) -> Picture:
     steps = (1, 2, 5) if high - low < 4 else (1,)
     levels = [step * 10.0**power for power in range(low, high) for step in steps] + [10.0**high]
     chart = {
-        "width": CHART_WIDTH,
         "height": CHART_HEIGHT,
         "rows": [(y(level), f"{level:g}") for level in levels] + [(y(math.inf), "∞")],
-        "columns": [(x(kept), kept) for kept in sorted({round(most * (k / 8) ** 2) for k in range(9)})],
+        "columns": [(x(kept), kept) for kept in sorted({round(most * (k / 6) ** 2) for k in range(7)})],
         "limit": y(result.max_error),
         "points": [(x(point.kept), y(point.error), point) for point in result.trials],
         "result": (x(len(result.keep)), y(result.error or 0)),

@@ -15,6 +15,7 @@ from bisect_nn.core.parts import PART_GAP, scales_over_samples
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor, tensors_in
 from bisect_nn.core.tolerance import is_float, scale_of
 from bisect_nn.graph.index import Graph
+from bisect_nn.graph.scores import same_winners
 
 Values = Mapping[str, LazyValue]
 LEAST_MASK = 30  # a softmax gives nothing for a logit this far below the rest
@@ -99,9 +100,7 @@ class ErrorMeasure:
                         continue
                     metrics = measure(a, b)
                     cosines.append(math.nan if metrics.nonfinite_mismatches else metrics.cosine_similarity)
-                    if _holds_logits(self._graph, name, a):
-                        same = (a.argmax(-1) == b.argmax(-1)) & ~np.isnan(b).any(-1)
-                        agreeing += np.asarray(same)[a.any(-1)].ravel().tolist()
+                    agreeing += same_winners(self._graph, name, a, b)
             cosine = float(np.min(cosines)) if cosines else None
             qualities.append(OutputQuality(name, max(errors), cosine, float(np.mean(agreeing)) if agreeing else None))
         return tuple(qualities)
@@ -163,14 +162,3 @@ def _largest_unmasked(a: np.ndarray, sizes: np.ndarray) -> float:
     largest = scale_of(sizes)
     rest = float(sizes.max(initial=0, where=a > -largest / 2))
     return max(rest, 1.0) if largest >= LEAST_MASK and 0 < rest < largest / PART_GAP else largest
-
-
-def _holds_logits(graph: Graph, name: str, value: np.ndarray) -> bool:
-    """By its name, by the op that makes it, or by being one row of numbers for each item."""
-    if not value.size or not value.ndim or value.shape[-1] < 2:
-        return False
-    op_type = graph.nodes[graph.producer[name]].op_type if name in graph.producer else ""
-    is_other = re.search("embed|hidden|pool|feature|box", name, re.IGNORECASE) or op_type == "Concat"
-    return bool(
-        "Softmax" in op_type or re.search("logit|prob", name, re.IGNORECASE) or (value.ndim <= 2 and not is_other)
-    )

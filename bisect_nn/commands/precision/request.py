@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from bisect_nn.core.errors import UsageError
+from bisect_nn.core.interface import setting
 
 TITLES = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8", "int8-dynamic": "dynamic int8"}
 DEFAULT_LIMITS = {"fp16": 0.01, "bf16": 0.05, "int8": 0.05, "int8-dynamic": 0.05}
@@ -20,9 +21,13 @@ class PrecisionRequest:
 
     def __post_init__(self) -> None:
         if self.to not in DEFAULT_LIMITS:
-            raise UsageError(f"There is no format {self.to!r}. Give --to one of {', '.join(DEFAULT_LIMITS)}.")
+            raise UsageError(
+                f"There is no format {self.to!r}. Give {setting('to')} one of {', '.join(DEFAULT_LIMITS)}."
+            )
         if self.max_error is not None and not 0 <= self.max_error < math.inf:
-            raise UsageError(f"--max-error is {self.max_error}. Give a number that is 0 or more, such as 0.01.")
+            raise UsageError(
+                f"{setting('max_error')} is {self.max_error}. Give a number that is 0 or more, such as 0.01."
+            )
         if self.weights_only and self.to == "int8-dynamic":
             raise UsageError("int8-dynamic computes in int8. For --weights-only, use --to int8.")
 

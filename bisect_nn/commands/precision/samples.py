@@ -7,6 +7,7 @@ from bisect_nn.commands.precision.quality import JudgedSample
 from bisect_nn.commands.precision.ranges import compiled_once
 from bisect_nn.commands.precision.request import LEAST_SAMPLES
 from bisect_nn.core.errors import CannotRun, listing
+from bisect_nn.core.interface import setting
 from bisect_nn.core.store import fetch, identity
 from bisect_nn.core.tolerance import has_numbers
 from bisect_nn.graph.sizes import open_dims
@@ -49,11 +50,12 @@ class Split:
 
 
 def why_no_claim(session: Session) -> str | None:
+    advice = f"Give {LEAST_SAMPLES} or more samples as {setting('inputs')}."
     if any(sample.recipe for sample in session.samples):
-        return f"Inputs were generated, and real ones have other ranges. Give {LEAST_SAMPLES} or more with --inputs."
+        return f"Inputs were generated, and real ones have other ranges. {advice}"
     if len(session.samples) < LEAST_SAMPLES:
         given = count(len(session.samples), "different sample")
-        return f"With {given}, too few can be kept back to test the result. Give {LEAST_SAMPLES} or more with --inputs."
+        return f"With {given}, too few can be kept back to test the result. {advice}"
     return None
 
 
@@ -80,7 +82,7 @@ def run_float32(session: Session) -> Split:
         if result.failure:
             raise CannotRun(
                 f"{a} cannot run the float32 model on {sample.source}: {result.failure.message[:400]}. "
-                "Check the model and its inputs, or give another --a."
+                f"Check the model and its inputs, or give another {setting('a')}."
             )
         examples.append(JudgedSample(sample.source, sample.feeds, result.outputs))
     split = Split(examples, why_no_claim(session))

@@ -19,6 +19,7 @@ from bisect_nn.commands.precision.samples import drop_repeats, note_on_sizes, ru
 from bisect_nn.commands.precision.search import KeepSearch, best_of
 from bisect_nn.commands.precision.trials import KeepTrial
 from bisect_nn.core.errors import CannotRun, Stopped, UsageError
+from bisect_nn.core.interface import command, setting
 from bisect_nn.core.results import SIDES
 from bisect_nn.core.scope import Scope, in_parallel, overtime
 from bisect_nn.core.settings import DEFAULT_TIMEOUT, Settings
@@ -84,7 +85,8 @@ def precision(
             met=None if why_no_claim(session) else False,
             reason=f"No model was tried, since {stopped}. Give it more time."
             if stopped
-            else f"No model could be made: {BELIEVED_SIDE.title}'s quantiser fails on every recipe. Try --to fp16.",
+            else f"No model could be made: {BELIEVED_SIDE.title}'s quantiser fails on every recipe. "
+            f"Try {setting('to', 'fp16')}.",
             stopped=stopped,
             out=run.out,
         )
@@ -127,7 +129,7 @@ def _require_an_error(error_measure: ErrorMeasure, example: JudgedSample, limit:
     if (metric := error_measure.metric) and (least := error_measure.errors(example, example.expected)[0]) > limit:
         raise UsageError(
             f"The metric {metric.name} gives {least:g} for the float32 model's own outputs, which is over "
-            f"--max-error {limit:g}. It must return an error, such as 1 - similarity: lower is better."
+            f"{setting('max_error')} {limit:g}. It must return an error, such as 1 - similarity: lower is better."
         )
 
 
@@ -145,10 +147,10 @@ def _require_side_b_to_work(session: Session, plain: KeepTrial) -> None:
     b, failed = session.pair.b, next((example for example, result in plain.results.items() if result.failure), None)
     if failed and (failure := session.runner.run(b, whole(session.graph, failed.feeds)).failure):
         if failure.kind == "timeout":
-            raise CannotRun(f"{b} gives {failure.message} even on the float32 model. Raise --timeout.")
+            raise CannotRun(f"{b} gives {failure.message} even on the float32 model. Raise {setting('timeout')}.")
         raise CannotRun(
             f"{b} cannot run even the float32 model: {failure.message[:400].rstrip('.')}. Name the backend "
-            f"that will run it with --b, or find the cause with `bisect-nn MODEL --b {b}`."
+            f"that will run it with {setting('b')}, or find the cause with {command('bisect', f'MODEL --b {b}')}."
         )
 
 

@@ -157,6 +157,8 @@ def _from_manifest(path: Path, settings: Settings, finder: Finder) -> list[Task]
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     entries, defaults = content.get("models"), content.get("defaults", {})
+    if not content:
+        raise UsageError(f'{path} is empty. Add a [[models]] table for each model, with path = "MODEL.onnx".')
     if content.keys() - {"models", "defaults"} or not isinstance(entries, list) or not isinstance(defaults, dict):
         raise UsageError(f"{path} has {listing(content)}. A manifest has [[models]] tables, and may have [defaults].")
     tasks = []

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from bisect_nn.core.errors import Stuck
+from bisect_nn.core.interface import setting
 from bisect_nn.core.tolerance import blank_among, has_numbers, is_blank, is_uniform
 from bisect_nn.graph.index import Graph
 from bisect_nn.onnx_search.locate.by_scan import look_inside
@@ -65,6 +66,6 @@ def _judged_inside(search: Search, ledger: Ledger) -> set[int]:
     if tells_nothing and not any(map(was_put_to_work, behind)):
         raise Stuck(
             "the outputs match, but every tensor is empty, NaN or one value throughout, so no fault could have shown. "
-            "Give --inputs that the model responds to"
+            f"Give {setting('inputs')} that the model responds to"
         )
     return telling

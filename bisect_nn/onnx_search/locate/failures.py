@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bisect_nn.core.bisection import gallop, halve, minimise, shortest_prefix
 from bisect_nn.core.errors import Stuck
+from bisect_nn.core.interface import setting
 from bisect_nn.core.results import SideName, other
 from bisect_nn.graph.index import Nodes
 from bisect_nn.onnx_search.locate.by_bisection import nearest_first
@@ -81,7 +82,7 @@ def _bisect(search: Search, ledger: Ledger, side: SideName, symptom: Symptom) ->
     likely = search.scanner.where_it_ended(spec) if search.scanner and symptom.last_stage == "run" else ()
     window = halve(likely if likely and ledger.unpinned.issuperset(likely) and fails(likely) else ledger.region, fails)
     if symptom.kind == "timeout" and len(window) > MOST_NODES_IN_A_HANG:
-        raise Stuck(f"{spec.public} is slow on the model as a whole. Raise --timeout")
+        raise Stuck(f"{spec.public} is slow on the model as a whole. Raise {setting('timeout')}")
     prefix = shortest_prefix(window, fails)
     guesses = paths_from_roots(search, side, prefix) if search.strategy == "auto" else []
     near = next(filter(fails, guesses), None) or gallop(nearest_first(search.graph, prefix), fails)

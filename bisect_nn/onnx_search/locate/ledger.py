@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from bisect_nn.core.interface import setting
 from bisect_nn.core.results import Effect, Node, Noise, Verdict
 from bisect_nn.core.side import Outputs
 from bisect_nn.graph.case import Case
@@ -182,7 +183,10 @@ class Ledger:
         if self.symptom.mismatch and self.symptom.mismatch.failure:
             return Doubt("the failure does not come back when the model is cut")
         if self.blank_outputs and self.harmless:
-            return Doubt("the outputs show nothing, and an op inside differs. Give --inputs that the model responds to")
+            return Doubt(
+                "the outputs show nothing, and an op inside differs. "
+                f"Give {setting('inputs')} that the model responds to"
+            )
         return None
 
 

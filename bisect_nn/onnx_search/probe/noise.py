@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from bisect_nn.core.errors import Stuck
+from bisect_nn.core.interface import setting
 from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import Values
 from bisect_nn.core.tolerance import compare_all
@@ -32,7 +33,7 @@ def draws_of(case: Case, recording: Recording, runner: Runner) -> Draws:
             return []
         result = runner.run(recording.runner, model, repeats=count, reuse=False)
         if result.failure and result.failure.kind in ("timeout", "crash"):
-            fix = " Raise --timeout" if result.failure.kind == "timeout" else ""
+            fix = f" Raise {setting('timeout')}" if result.failure.kind == "timeout" else ""
             raise Stuck(f"the effect of rounding could not be measured ({result.failure.message}).{fix}")
         return result.runs
 

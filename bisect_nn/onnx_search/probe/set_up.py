@@ -4,6 +4,7 @@ import numpy as np
 from onnx import helper
 
 from bisect_nn.core.errors import CannotRun, Stuck
+from bisect_nn.core.interface import setting
 from bisect_nn.core.results import SIDES
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
@@ -20,7 +21,7 @@ def require_comparable(outcome: Outcome, graph: Graph, pair: Pair) -> None:
         failures = [(pair.spec(side), outcome.results[side].failure) for side in SIDES]
         said = " ".join(f"{spec} says: {failure.message[:400]}." for spec, failure in failures if failure)
         is_slow = any(failure and failure.kind == "timeout" for _, failure in failures)
-        fix = "Raise --timeout." if is_slow else "Check the model and its inputs."
+        fix = f"Raise {setting('timeout')}." if is_slow else "Check the model and its inputs."
         raise CannotRun(f"Neither side can run the model, so there is nothing to compare. {said} {fix}")
     if outcome.mismatch and outcome.mismatch.kind in ("error", "crash", "timeout"):
         _require_some_model_to_work(Symptom.of(outcome.mismatch), graph, pair)
@@ -36,7 +37,9 @@ def _require_some_model_to_work(symptom: Symptom, graph: Graph, pair: Pair) -> N
         if not symptom.matches_failure(pair.runner.run(spec, case, symptom.last_stage).failure):
             return
     if symptom.kind == "timeout":
-        raise CannotRun(f"{spec} gives {symptom.failure.message} even for a lone Relu or Add node. Raise --timeout.")
+        raise CannotRun(
+            f"{spec} gives {symptom.failure.message} even for a lone Relu or Add node. Raise {setting('timeout')}."
+        )
     try:
         require_steady(pair, case, symptom)
     except Stuck:  # it fails only now and then, which the search reports

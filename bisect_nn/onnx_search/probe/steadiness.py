@@ -1,6 +1,7 @@
 """A failure is an op's fault only if it comes every time, and a hang only if more time does not end it."""
 
 from bisect_nn.core.errors import Stuck
+from bisect_nn.core.interface import setting
 from bisect_nn.core.results import SIDES
 from bisect_nn.core.scope import in_parallel
 from bisect_nn.graph.case import Case
@@ -19,7 +20,9 @@ def require_steady(pair: Pair, case: Case, symptom: Symptom, attempts: int = ATT
     if symptom.kind == "timeout":
         longer = max(LEAST_HANG_SECONDS, 2 * runner.timeout)
         if runner.timeout < SURE_HANG_SECONDS and not runner.run_anew(spec, case, 0, timeout=longer).failure:
-            raise Stuck(f"{spec.public} does not hang, but takes longer than {runner.timeout:g} s. Raise --timeout")
+            raise Stuck(
+                f"{spec.public} does not hang, but takes longer than {runner.timeout:g} s. Raise {setting('timeout')}"
+            )
     elif symptom.kind != "unsupported":
         results = in_parallel(lambda k: runner.run_anew(spec, case, k, symptom.last_stage), range(attempts))
         if any(result.failure is None for result in results):

@@ -12,6 +12,7 @@ import onnx
 
 from bisect_nn.backends.spec import Spec
 from bisect_nn.core.errors import Stuck, UsageError, listing
+from bisect_nn.core.interface import setting
 from bisect_nn.core.sample import Recipe, Sample
 from bisect_nn.core.store import LazyValue
 from bisect_nn.core.tolerance import blank_among
@@ -58,7 +59,7 @@ def into_other_branches(
 
 def notes_on(missed: Sequence[Branch]) -> list[str]:
     not_run = listing((f"{branch} of If {label}" for label, branch in missed), most=4)
-    return [f"Not run, so not tested: {not_run}. Give --inputs that lead there."] if missed else []
+    return [f"Not run, so not tested: {not_run}. Give {setting('inputs')} that lead there."] if missed else []
 
 
 class _Chooser:

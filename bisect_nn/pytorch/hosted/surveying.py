@@ -2,7 +2,10 @@
 
 import ast
 import inspect
+import linecache
+import os
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -16,6 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bisect_nn.core.errors import UsageError
+from bisect_nn.core.results import CodeLine
 from bisect_nn.core.side import Outputs, Results
 from bisect_nn.core.store import Values, fetch_tensor
 from bisect_nn.core.trace import Op
@@ -164,3 +168,12 @@ def run_ops(loaded: Loaded, ops: Sequence[Op], values: Values, kept: Sequence[st
 
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         return loaded.results(computed(), "run")
+
+
+def lines_around(_: Loaded, place: CodeLine, count: int) -> list[tuple[int, str]]:
+    """With their numbers. A library's file is named from the folder that it is installed in."""
+    for file in (os.path.join(folder, place.file) for folder in ("", *sys.path)):
+        if os.path.isfile(file) and linecache.getline(file, place.line).strip() == place.code:
+            numbered = enumerate(linecache.getlines(file), 1)
+            return [(number, text.rstrip()) for number, text in numbered if abs(number - place.line) <= count]
+    return []

@@ -144,6 +144,7 @@ class Combined(TwoModules):
     def _add_the_culprits(self, search: RouteSearch, sample: Sample, _: CodeLine | None) -> None:
         self.rounding_on(sample, search.tolerance)
         for side, leg, found in self._on_each_leg():
+            search.found.traces = search.found.traces or found.traces
             for each in found.culprits:
                 own = (
                     each

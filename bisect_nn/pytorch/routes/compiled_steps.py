@@ -83,6 +83,9 @@ class StepSearch:
                 culprit = route.with_excerpt(culprit, self._snippets(run)) if self._is_public(stage) else culprit
                 culprit = culprit.proven("this line" if len(sources) == 1 else "these lines")
                 self._search.found.culprits.append(replace(culprit, lines=sources))
+                if not mismatch.failure:
+                    alone = route.planned(stage.side_of(route.a), only=(min(run), max(run) + 1))
+                    self._search.note_faulty(self._sample, alone, "the module with only the lines at fault compiled")
                 return
         self._search.found.notes.append(f"Not a cause: {step.where} is compiled wrongly only when it is cut out.")
 

@@ -106,6 +106,7 @@ class FewerBits(TwoModules):
         judge = self.rounding_on(sample, search.tolerance)
         search.found.culprits += [judge.culprit(cause) for cause in judge.ranked.causes]
         self.guilty = judge
+        search.note_faulty(sample, self.b, self.noun)
 
 
 ROUTE = FewerBits

@@ -53,6 +53,8 @@ def search_the_file(route: "OnnxExport", search: RouteSearch, sample: Sample, mi
         pairs = search.pair(sample, search.tolerance, side=replace(route.paired, spec=route.judge))  # type: ignore[type-var]
         while pairs.mismatch() and pairs.close_next():  # behind a fault of the export there are no twins yet
             pass
+        if isinstance(route.paired, GraphSide) and not any(each.mismatch.failure for each in report.findings):
+            search.note_faulty(sample, replace(route.paired, spec=route.spec), f"the file on {route.spec.public}")
         for each in report.findings:
             line = _line_of(_first_node(each, session.graph), session.graph, pairs)
             finding = replace(each, stage="runtime", pytorch=line, exported_from=())

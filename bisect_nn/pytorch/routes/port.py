@@ -185,6 +185,7 @@ class Port(TwoModules):
         assert best is not None
         search.found.culprits += best.found.culprits
         search.found.notes += best.found.notes
+        search.found.traces = search.found.traces or best.found.traces
         search.found.noise = best.found.noise or search.found.noise
         if passes and window and best.found.culprits and window[1] < passes.count:
             best.doubts.append(f"the passes behind pass {window[1]} were not searched")

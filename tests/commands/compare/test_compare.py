@@ -71,7 +71,7 @@ def test_ort_against_tvm_on_a_real_fault(compare, tmp_path, open_page):
 def test_it_says_when_exposing_tensors_hides_a_fusion(compare):
     report = compare(*fault("ort_layernorm_pow4"), "--b", "ort:opt=off")
     assert (report["status"], report["first_divergent"], report["hides_fusion"]) == (1, None, ["a"])
-    assert "without `compare`" in report["printed"]
+    assert "use `bisect-nn MODEL`" in report["printed"]
 
 
 def mindspore_dump(folder, model, feeds):

@@ -1,5 +1,6 @@
 """What `compare` concludes from dumps and copies as real tools write them."""
 
+import io
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
+from rich.console import Console
 
 import bisect_nn
 from bisect_nn.commands.compare import output, sides
@@ -329,3 +331,54 @@ def test_two_sizes_for_one_dim_get_a_message(compare):
     with pytest.raises(bisect_nn.UsageError, match="'n' is 2 in 'p' and 3 in 'q'"):
         compare(added, inputs={"p": np.ones(2, "f"), "q": np.ones(3, "f")}, b="ort")
     assert "'n' is 2 in 'p'" in compare(added, inputs={"p": np.ones(2, "f"), "q": np.ones(1, "f")}, b="ort")[1]
+
+
+@pytest.mark.parametrize("side", "ab")
+def test_a_raw_input_gets_its_layout_from_a_mapped_dump_on_either_side(compare, tmp_path, side):
+    net = text_model("g (float[1,3,H,W] x) => (float[1,3,H,W] y) { s = Softmax<axis=1>(x)  y = Sin(s) }")
+    image = rng.normal(size=(1, 3, 4, 10)).astype("f")
+    values = tensors_of(net, {"x": image})
+    np.savez("d.npz", **{f"blob_{name}": values[name].transpose(0, 2, 3, 1) for name in "sy"})
+    image.transpose(0, 2, 3, 1).tofile("x.bin")
+    (tmp_path / "map.csv").write_text("side,tensor,source,layout\nb,s,blob_s,NHWC\nb,y,blob_y,NHWC\n")
+    sides = {"a": "ort", "b": "ort", side: "dump:path=d.npz"}
+    comparison, _ = compare(net, inputs="x.bin", shapes="x:1x3x4x10", map="map.csv", **sides)
+    assert (comparison.verdict, comparison.inputs) == ("agree", "x.bin, read as NHWC")
+
+
+def test_a_folder_around_the_arrays_is_left_out_unless_it_starts_their_names(compare, tmp_path):
+    for number, prefix in enumerate(["", "net/"]):
+        net = model(f'"{prefix}t" = Sin(x)  "{prefix}y" = Exp("{prefix}t")', f'float[4,8] "{prefix}y"')
+        (folder := tmp_path / f"dump{number}" / "run" / prefix).mkdir(parents=True)
+        (tmp_path / f"dump{number}/log.txt").write_text("done")
+        np.save(folder / "t.npy", np.sin(X["x"]))
+        np.save(folder / "y.npy", np.exp(np.sin(X["x"])))
+        comparison, _ = compare(net, f"dump{number}")
+        assert (comparison.verdict, comparison.mapping["b"].matched) == ("agree", 2)
+
+
+def test_an_input_that_the_dump_holds_under_another_name_can_be_mapped(compare, tmp_path):
+    net = model("t = Sin(x)  y = Exp(t)")
+    dump = {"data": X["x"], "t": np.sin(X["x"]), "y": np.exp(np.sin(X["x"]))}
+    assert compare(net, dump, None, seed=1)[0].verdict == "unresolved"
+    written = (tmp_path / "out/mapping.csv").read_text()
+    (tmp_path / "map.csv").write_text(written.replace("b,x,,", "b,x,data,"))
+    comparison, _ = compare(net, dump, None, seed=1, map="map.csv")
+    assert (comparison.verdict, comparison.inputs, comparison.mapping["b"].unused) == ("agree", "those in the dump", ())
+    assert "b,x,data," in (tmp_path / "out/mapping.csv").read_text()
+    with pytest.raises(bisect_nn.UsageError, match="holds only the model's inputs"):
+        compare(net, X)
+
+
+def test_scores_get_their_top_1_agreement_and_a_tensor_its_module(compare, tmp_path):
+    net, name = model("linear_2 = MatMul(x, u)  y = Softmax(linear_2)"), "encoder.layers.11." + "long_name." * 9 + "fc"
+    net.graph.node[0].metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(["", name, "linear_2"]))
+    dump = tensors_of(net, X)
+    dump["linear_2"], dump["y"] = (np.vstack([dump[each][:3], np.roll(dump[each][3], 1)]) for each in ("linear_2", "y"))
+    comparison, printed = compare(net, dump)
+    assert comparison.top1_agreement == {"y": 0.75} and "75.0% of its rows" in printed
+    assert f"'linear_2' in {name}" in printed and f"linear_2 in {name}" in printed
+    show(output.describe(comparison), terminal := Console(file=io.StringIO(), force_terminal=True, width=80))
+    table = terminal.file.getvalue().partition("Worst tensors")[2]
+    assert table.count("long_") == table.count("name.") == 9
+    assert '<a href="./mapping.csv"' in (tmp_path / "out/report.html").read_text()
