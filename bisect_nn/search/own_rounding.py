@@ -95,10 +95,23 @@ class OwnRounding:
         if self._is_far_worse(name, expected, got):
             return False
         margin = MARGIN if compare(name, expected, got, self._tolerance) else MARGIN_IN_A_PART
+        got = self._but_where_nearer(name, expected, got)
         draws = partial(self._drawn, name, batch[batch.index(name) :])
         is_covered = covers({name: expected}, {name: got}, draws, self._tolerance.closer, margin)
         log.debug("rounding %s the difference in %s", "explains" if is_covered else "does not explain", name)
         return is_covered
+
+    def _but_where_nearer(self, name: str, expected: LazyValue, got: LazyValue) -> LazyValue:
+        """Side b's values, but side a's where side b is the nearer to float64. No draw varies rounding inside an op."""
+        exact = self._exact.get(name)
+        if not (isinstance(got, TENSOR) and is_float(got.dtype) and isinstance(exact, TENSOR)):
+            return got
+        own, ours, theirs = (fetch_tensor(each) for each in (exact, expected, got))
+        if not own.shape == ours.shape == theirs.shape or ours.dtype != theirs.dtype:
+            return got
+        with np.errstate(invalid="ignore"):
+            is_nearer = np.abs(widened(theirs) - own) < np.abs(widened(ours) - own)
+        return np.where(is_nearer & np.isfinite(ours), ours, theirs)
 
     def _is_far_worse(self, name: str, expected: LazyValue, got: LazyValue) -> bool:
         """In 16 bits the draws cover errors of some percent, and side a's own is the closer measure."""
