@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ from bisect_nn.report.folder import OutFolder
 from bisect_nn.report.text import plain
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
+from bisect_nn.workers.spare_pool import spare_pool
 
 T = TypeVar("T")
 PathArgument = str | os.PathLike[str]
@@ -71,6 +72,13 @@ def reusing(pool: Pool) -> Iterator[Pool]:
         yield pool
     finally:
         _shared_pool.reset(token)
+
+
+@contextmanager
+def warm_between_calls(jobs: int | None) -> Iterator[None]:
+    outer = _shared_pool.get()
+    with nullcontext(outer) if outer else spare_pool(jobs) as pool, reusing(pool):
+        yield
 
 
 @contextmanager

@@ -139,6 +139,11 @@ class Spec:
         """The files that these options name and that an earlier run may have written. They are never replaced."""
         return [self.backend.records_file] if isinstance(self.backend, Tunable) and self.backend.records_file else []
 
+    @cached_property
+    def is_self_contained(self) -> bool:
+        """Whether it is a built-in runtime of this environment, with no option that names a file or a program."""
+        return self.name in folders() and all(is_harmless(self.name, key, value) for key, value in self.items)
+
     @property
     def is_tuned(self) -> bool:
         """Whether it applies tuning records, so that a fault goes with the exact shapes."""

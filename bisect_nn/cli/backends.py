@@ -1,12 +1,15 @@
 """`bisect-nn backends`: lists the runtimes, their options and the cache of releases."""
 
 import argparse
+from importlib import metadata
+from importlib.util import find_spec
 from itertools import groupby
+from pathlib import Path
 
 from rich.filesize import decimal
 
 from bisect_nn.backends import registry
-from bisect_nn.backends.spec import EVERY_SIDE, find_backend, options_of, parse_spec
+from bisect_nn.backends.spec import EVERY_SIDE, Spec, find_backend, options_of, parse_spec
 from bisect_nn.core.errors import CannotRun, UsageError
 from bisect_nn.core.scope import in_parallel
 from bisect_nn.core.settings import DEFAULT_TIMEOUT
@@ -15,7 +18,6 @@ from bisect_nn.report.files import json_text
 from bisect_nn.report.terminal import say
 from bisect_nn.report.text import count, plain
 from bisect_nn.workers.pool import Pool
-from bisect_nn.workers.runner import Runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _clear_cache(arguments.json)
     cache = release_cache.contents()
     with Pool() as pool:
-        runner = Runner(pool, DEFAULT_TIMEOUT)
-        described = in_parallel(lambda name: _describe(name, runner), registry.names())
+        described = in_parallel(lambda name: _describe(name, pool), registry.names())
     if arguments.json:
         print(json_text({"schema_version": 1, "backends": described, "cache": cache}), end="")
         return 0
@@ -64,7 +65,7 @@ def _clear_cache(as_json: bool) -> int:
     return 0
 
 
-def _describe(name: str, runner: Runner) -> dict:
+def _describe(name: str, pool: Pool) -> dict:
     described = {"name": name, "available": True, "version": None, "problem": None, "install": None, "options": {}}
     described["python"] = None  # the active environment's, where the runtime is taken from there
     try:
@@ -72,9 +73,31 @@ def _describe(name: str, runner: Runner) -> dict:
         described["install"] = found.install or None
         described["options"] = {row.key: row.description for row in options_of(found)}
         spec = parse_spec(name)
-        described |= {"version": runner.version(spec), "python": spec.options.get("python")}
+        described |= {
+            "version": _installed_version(spec) or _loaded_version(spec, pool),
+            "python": spec.options.get("python"),
+        }
     except CannotRun as error:
         described |= {"available": False, "problem": str(error)}
     except UsageError:  # it needs an option before it has a version, as cmd does
         pass
     return described
+
+
+def _installed_version(spec: Spec) -> str | None:
+    """Spares the seconds that a runtime takes to load. None for a plugin, a source build or another environment."""
+    backend = spec.backend
+    if spec.items or not backend.package or spec.name not in registry.folders():
+        return None
+    if (module := find_spec(top := backend.package.partition(".")[0])) is None:
+        raise CannotRun(f"It is not installed. Install it with: {backend.install}")
+    for found in metadata.distributions(name=spec.distribution.name if backend.distribution else top):
+        if module.origin and Path(module.origin).parent == found.locate_file(top):
+            return found.version
+    return None
+
+
+def _loaded_version(spec: Spec, pool: Pool) -> str:
+    from bisect_nn.workers.runner import Runner
+
+    return Runner(pool, DEFAULT_TIMEOUT).version(spec)

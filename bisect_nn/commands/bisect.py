@@ -1,5 +1,6 @@
 """`bisect_nn.bisect` and `bisect_nn.assert_agree`."""
 
+import shutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from bisect_nn.pytorch.request import Request
 from bisect_nn.report.folder import BISECT_NAMES
 from bisect_nn.report.summary import describe
 from bisect_nn.report.terminal import as_text
-from bisect_nn.run import Listener, PathArgument, open_run
+from bisect_nn.run import Listener, PathArgument, open_run, warm_between_calls
 
 
 def bisect(
@@ -59,10 +60,14 @@ def bisect(
 
 def assert_agree(model: ModelArgument | Any, *arguments: Any, **flags: Any) -> Report:
     """Raises AssertionError unless the sides agree, or differ only by rounding. It is for test suites, and takes the
-    arguments of `bisect`. A tolerance of your own is held to in either case.
+    arguments of `bisect`. A tolerance of your own is held to in either case. A call that passes leaves
+    files only in `out`.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    report = bisect(model, *arguments, **flags)
-    if report.exit_code == 0:
-        return report
-    raise AssertionError(as_text(describe(report)).rstrip())
+    with warm_between_calls(flags.get("jobs")):
+        report = bisect(model, *arguments, **flags)
+    if report.exit_code:
+        raise AssertionError(as_text(describe(report)).rstrip())
+    if not flags.get("out"):
+        shutil.rmtree(report.out)
+    return report

@@ -84,6 +84,7 @@ class Pool:
         self._busy: set[Worker] = set()
         self._lock = threading.Lock()
         self._closed = False
+        self.is_self_contained = True  # no worker holds anything from a file that may be edited
         self._releases: ReleaseCache | None = None
 
     def warm(self, specs: Iterable[Spec]) -> None:
@@ -139,6 +140,7 @@ class Pool:
         """An idle worker, for choice one that has this model compiled."""
         self._install(spec)
         with self._lock:
+            self.is_self_contained &= spec.is_self_contained
             idle = self._idle.setdefault(_sharing_key(spec), [])
             if idle and not fresh:
                 worker = next((w for w in idle if compile_key in w.compiled), idle[-1])
