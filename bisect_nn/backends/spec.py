@@ -27,7 +27,7 @@ from bisect_nn.core.errors import CannotRun, UsageError, listing
 from bisect_nn.core.results import Failure, Source
 from bisect_nn.core.settings import BELIEVED, EVALUATOR, PYTORCH_SIDE
 from bisect_nn.environments.active import active_python
-from bisect_nn.environments.distribution import Distribution, Release
+from bisect_nn.environments.distribution import Distribution, Release, is_in_the_cache
 
 EVERY_SIDE = (
     Option(
@@ -168,7 +168,9 @@ class Spec:
     @property
     def public(self) -> str:
         """The spec without the folders of this machine, for files that get passed on."""
-        return str(self.with_options({key: self._last_telling_part(key, value) for key, value in self.items}))
+        # Without its rewriter, a side stays in the environment that was installed for a release of that.
+        own = ((key, value) for key, value in self.items if key != "python" or not is_in_the_cache(value))
+        return str(self.with_options({key: self._last_telling_part(key, value) for key, value in own}))
 
     def _path_kind(self, key: str) -> str:
         return row.names if (row := self.option(key)) else ""

@@ -70,3 +70,7 @@ def cache_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("bisect-nn").absolute() / "releases"
+
+
+def is_in_the_cache(path: str) -> bool:
+    return Path(path).is_relative_to(cache_folder())

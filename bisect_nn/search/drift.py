@@ -27,15 +27,17 @@ class Traces:
 def drift(traces: Traces, faults: Collection[CodeLine]) -> list[tuple[CodeLine, float]]:
     a, b, places = traces.a, traces.b, {line.position for line in faults}
     first_fault = next((k for k, op in enumerate(a.ops) if op.where.position in places), len(a.ops))
+    outputs = dict(zip(a.outputs, b.outputs, strict=False))
     ours, theirs = _results_by_line(a), _results_by_line(b)
     alikes, points = None, []
     for op in _ends_of_calls(a, places):
         line, name = a.line(op), a.writes[op][0]
         own, others = a.values[name], theirs.get(line, ())
-        if len(others) == len(ours[line]) and is_same_kind(own, other := b.values[others[ours[line].index(name)]]):
+        twin = others[ours[line].index(name)] if len(others) == len(ours[line]) else ""
+        if is_same_kind(own, other := b.values.get(outputs.get(name, twin))):
             points.append((line, _error(own, other)))
             continue
-        alikes = alikes or LookAlikes({each: b.values[each] for names in theirs.values() for each in names})
+        alikes = alikes or LookAlikes({each: value for each, value in b.values.items() if not b.weights.get(each)})
         for nearest in alikes.of(own, EQUAL if op < first_fault else RESEMBLING)[:1]:
             points.append((line, _error(own, b.values[nearest])))
     return points
@@ -46,7 +48,11 @@ def _error(own: LazyValue, other: LazyValue) -> float:
 
 
 def _computing(trace: Trace) -> list[int]:
-    firsts = ((k, op.writes[0]) for k, op in enumerate(trace.ops) if op.writes and not op.is_view)
+    firsts = (
+        (k, op.writes[0])
+        for k, op in enumerate(trace.ops)
+        if op.writes and (not op.is_view or op.writes[0] in trace.outputs)
+    )
     held = ((k, trace.values.get(name)) for k, name in firsts if name not in trace.constant)
     return [k for k, value in held if isinstance(value, TENSOR) and value.size and is_float(value.dtype)]
 
@@ -65,4 +71,5 @@ def _ends_of_calls(trace: Trace, places: Collection[tuple[str, int]]) -> list[in
     lines = [[*run][-1] for _, run in groupby(ops, lambda k: (trace.line(k).module, trace.line(k).position))]
     ends = calls if len(calls) >= LEAST_CALLS else lines
     at_fault = [k for k in lines if trace.line(k).position in places][:MOST_POINTS]
-    return sorted({*ends[:: len(ends) // MOST_POINTS + 1], *ends[-1:], *at_fault})
+    outputs = [k for k in ops if trace.writes[k][0] in trace.outputs][:MOST_POINTS]
+    return sorted({*outputs, *ends[:: len(ends) // MOST_POINTS + 1], *ends[-1:], *at_fault})

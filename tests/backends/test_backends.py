@@ -229,6 +229,7 @@ def test_disable_reaches_a_pass_that_is_called_directly(bisect):
 
 def test_openvino(bisect):
     assert bisect(*cnn(), b="openvino:device=CPU,precision=f32").verdict == "agree"
+    assert bisect(*cnn(1), b="openvino:device=AUTO,precision=f32").verdict == "agree"
     model = text_model("m (int64[2] x, float[1] unused) => (int64[2] y) { t = Neg(x)  [add] y = Add(t, t) }")
     report = bisect(model, {"x": np.array([2**30 + 5, 1])}, b="openvino")  # it computes int64 in 32 bits
     assert (named(report), report.findings[0].blame) == ([["add"]], "b")

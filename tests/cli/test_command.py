@@ -19,6 +19,8 @@ import pytest
 import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.cli.main import main
+from bisect_nn.core.progress import Progress
+from bisect_nn.report import terminal
 from bisect_nn.report.folder import OutFolder
 from tests.conftest import COMMAND
 from tests.models import FIXTURES, chain, save
@@ -319,3 +321,30 @@ def test_check_leads_git_bisect_to_the_commit_that_broke_it(bisect, tmp_path):
     )
     assert git("log", "-1", "--format=%s", "refs/bisect/bad").strip() == "commit 5"
     assert "# skip: " in git("bisect", "log")
+
+
+def test_assert_agree_keeps_its_workers_and_leaves_nothing_when_it_passes(tmp_path, monkeypatch):
+    def servers():
+        return {child.pid for child in psutil.Process().children()} - before
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    model, before = chain(2, {1: "Sin"})[0], {child.pid for child in psutil.Process().children()}
+    bisect_nn.assert_agree(model, "ort:opt=off", "ort")
+    first = servers()
+    bisect_nn.assert_agree(model, "ort", "ort:opt=basic")
+    assert servers() == first and len(first) == 1 and not any(tmp_path.iterdir())
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    bisect_nn.assert_agree(model, "ort:opt=off", "ort")
+    assert len(servers() - first) == len(servers()) == 1
+    bisect_nn.assert_agree(model, "ort", "planted")  # a plugin's code may be edited
+    assert not servers() and not any(tmp_path.iterdir())
+
+
+def test_a_long_wait_shows_how_far_the_work_is(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "PLAIN_LINE_SECONDS", 0.01)
+    with terminal.ProgressLine() as line:
+        line(Progress("compare", 0, 2, "input 3"))
+        said = ""
+        while "compare" not in said:
+            said += capsys.readouterr().err
+    assert "compare: input 3, 2 compiles" in said

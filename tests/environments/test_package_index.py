@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from bisect_nn.core.errors import CannotRun
+from bisect_nn.environments import package_index
 from bisect_nn.environments.package_index import PackageIndex, Refused, Unreachable
 from bisect_nn.environments.release_cache import ReleaseCache
 from tests.toy_index import GOOD, ToyIndex
@@ -101,3 +102,12 @@ def test_an_index_that_is_down_is_passed_over_as_pip_does(index, server):
 def test_a_refused_login_is_named(index, server, status):
     with pytest.raises(Refused, match=f"{status} .*check your login"):
         listed(index, f"index-url = {server.url}/{status}")
+
+
+def test_the_certificates_that_pip_trusts_are_trusted(index, monkeypatch):
+    index.settings.write_text("[global]\ncert = from-pip.pem")
+    for name in "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT":
+        monkeypatch.delenv(name, raising=False)
+    assert package_index._pip_settings().for_uv["SSL_CERT_FILE"] == "from-pip.pem"
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", "company.pem")
+    assert package_index._pip_settings().for_uv["SSL_CERT_FILE"] == "company.pem"

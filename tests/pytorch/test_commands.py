@@ -1,6 +1,7 @@
 """The commands on a PyTorch module: `bisect-nn FILE.py:FUNCTION`, `fix`, `check`, `triage` and `assert_agree`."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.graph.load import load_graph
-from tests.models import FIXTURES, chain, save
+from tests.models import FIXTURES, ROOT, chain, save
 from tests.pytorch.models import ANY_SIZE, LOG, POOL, RELAX, TRACED, TRACED_AT_ANY_SIZE, built, image, marked, net
 
 torch = pytest.importorskip("torch")
@@ -187,3 +188,15 @@ def test_releases_of_onnxscript(tmp_path):
     history = bisect_nn.releases(report.out / "finding-1/repro.py", python=sys.executable, out=tmp_path / "history")
     assert history.package == "onnxscript" and history.first_bad
     assert "### Releases" in (report.out / "finding-1/issue.md").read_text()
+
+
+def test_the_manuals_decoder_with_a_cache_agrees_from_an_empty_cache_on(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 100}
+    config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "tiny")
+    step, example, options = runpy.run_path(str(ROOT / "docs/examples/decoder_with_cache.py"))["build"](
+        tmp_path / "tiny"
+    )
+    report = bisect_nn.assert_agree(step, inputs=example, export_options=options)
+    assert report.verdict == "agree" and any(each.dims.get("past") == 0 for each in report.tried)

@@ -11,6 +11,7 @@ import pytest
 import bisect_nn
 from bisect_nn.core.errors import UsageError
 from tests.pytorch.models import built, image, marked, places, small
+from tests.pytorch.test_page import errors_along_the_calls
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.usefixtures("warm"), pytest.mark.filterwarnings("ignore")]
@@ -298,3 +299,9 @@ def test_inductors_own_random_ops_must_keep_their_dtype(search):
         small("return torch.normal(x.half(), torch.zeros_like(x))", "{}", x="R(1)"), b=INDUCTOR, shapes={"x": (1,)}
     )
     assert report.verdict == "unresolved" and "dtype" in report.unresolved.reason
+
+
+def test_the_page_shows_the_error_from_the_line_at_fault_on(search):
+    report = search(planted(f"{FUSED}return x * 2"))
+    errors = errors_along_the_calls(report.out / "report.html")
+    assert errors[0] == 0 and errors[-1] > 0.01

@@ -87,13 +87,14 @@ class Prover:
         plan: Plan,
         known: Callable[[], Known],
         result: Program,
+        given_pair: Pair,
         allows_noise: bool,
         on_step: Callable[[], None],
     ) -> None:
         """`known` is of the plan. `allows_noise` is for a result in which a search has found nothing but rounding."""
         self.original, self.plan, self.result, self.pair = original, plan, result, result.pair
         self._known, self._allows_noise, self._on_step, self._error = known, allows_noise, on_step, 0.0
-        self.met_noise = False
+        self._given_pair, self.met_noise = given_pair, False  # the result's own pair may lack a rewriter
         self.idle_arms: list[Arm] = []  # those that could not be run
 
     def prove(self, guiding: Sequence[Feeds], seed: int) -> Setback | Proof:
@@ -125,7 +126,7 @@ class Prover:
                 return setback
         sizes = tuple(dims for dims, _ in resized)
         at_first = {dim.label: dim.size for dim in dynamic_dims(self.original.graph, first.feeds)}
-        as_given = Program(split(self.original.graph, {}, first.feeds), self.original.graph.folder, self.pair)
+        as_given = Program(split(self.original.graph, {}, first.feeds), self.original.graph.folder, self._given_pair)
         return Proof(
             against=self.original.label,
             guiding_inputs=len(given),

@@ -252,6 +252,7 @@ class Repair:
             plan,
             lambda: self._knowledge_of(plan.graph, samples[0]).under(plan.pins),
             Program(pieces, plan.graph.folder, self.pair),
+            self._session.pair,
             self._allows_noise,
             lambda: self._session.progress.update("run the whole result", len(plan.graph.operators)),
         )

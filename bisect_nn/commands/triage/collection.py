@@ -5,6 +5,7 @@ import glob
 import hashlib
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -48,7 +49,7 @@ class Task:
     @property
     def folder(self) -> str:
         """Its folder within the output. The hash keeps apart names that differ only in unsafe characters."""
-        digest = hashlib.sha256(os.fsencode(self.name)).hexdigest()[:8]
+        digest = hashlib.sha256(self.name.encode(errors="surrogateescape")).hexdigest()[:8]
         return f"models/{re.sub(r'[^A-Za-z0-9_-]+', '_', self.name).strip('_-')[-80:]}-{digest}"
 
 
@@ -189,7 +190,7 @@ def _from_entry(entry: dict[str, Any], base: Path, settings: Settings, finder: F
     given = entry.get("inputs", [])
     given = [f"{name}={file}" for name, file in given.items()] if isinstance(given, dict) else given
     inputs = tuple(_located(item, base) for item in ([given] if isinstance(given, str) else given))
-    text = entry["path"].replace("\\", "/")
+    text = _as_a_path(entry["path"])
     # A model that has gone costs its own row, not the night.
     found = list(finder.models(text, base)) or [(text, base / text)]
     tasks = [_task((entry.get("name") or name) if len(found) == 1 else name, model, own) for name, model in found]
@@ -198,8 +199,14 @@ def _from_entry(entry: dict[str, Any], base: Path, settings: Settings, finder: F
 
 def _located(item: str, base: Path) -> str:
     """FILE or NAME=FILE, with the file taken from the manifest's folder."""
-    name, equals, file = ("", "", item) if (base / item).exists() else item.rpartition("=")
-    return name + equals + os.path.abspath(base / Path(file.replace("\\", "/")).expanduser())
+    name, equals, file = ("", "", item) if (base / _as_a_path(item)).exists() else item.rpartition("=")
+    return name + equals + os.path.abspath(base / Path(_as_a_path(file)).expanduser())
+
+
+def _as_a_path(text: str) -> str:
+    """A manifest may come from Windows. Under an ASCII locale the names on disk are still in UTF-8."""
+    text = text.replace("\\", "/")
+    return os.fsdecode(text.encode()) if sys.getfilesystemencoding() == "ascii" else text
 
 
 def _is_output(folder: Path) -> bool:

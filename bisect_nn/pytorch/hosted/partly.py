@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -89,7 +90,8 @@ def _compiled_on_first_call(part: GraphModule, examples: list[Any], backend: Bac
 
     def compiled_part(*values: Any) -> Any:
         if not compiled:
-            with torch._guards.tracing(torch._guards.TracingContext(fake_mode) if is_symbolic and fake_mode else None):
+            context = torch._guards.TracingContext(fake_mode) if is_symbolic and fake_mode else None
+            with _disable_current_modes(), torch._guards.tracing(context):  # a recorder must not see the compiler work
                 compiled.append(backend(part, examples if is_symbolic and fake_mode else list(values)))
         return compiled[0](*values)
 

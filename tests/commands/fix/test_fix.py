@@ -13,6 +13,7 @@ import pytest
 from onnx import helper
 
 import bisect_nn
+from bisect_nn.backends.spec import parse_spec
 from bisect_nn.commands.fix import output, remedies, repair, workflow
 from bisect_nn.commands.fix.output import headline
 from bisect_nn.commands.fix.site import always, rewrite
@@ -273,6 +274,16 @@ def test_a_rewriter_is_run_without_its_wrong_pass(fix):
     assert report.findings[0].passes[0] in report.fix.changes[0].summary
     assert [node.op_type for node in fixed.graph.node] == ["Conv", "Mul", "Tanh"]  # its other passes have run
     assert_same(model, fixed, {name: normal(2, 4, 4, 4) for name in b.feeds})
+
+
+def test_a_side_whose_rewriter_failed_has_no_time_before_and_no_folder_in_its_name(fix):
+    pytest.importorskip("onnxslim")
+    b = models.Builder()
+    y = b.op("Conv", b.input((1, 2, 2, 2)), b.const(normal(2, 2, 1, 1)))
+    model = b.model(b.op("Tanh", b.op("Mul", y, b.const(normal(1, 1, 2, 1, 1)))))
+    report = fix(model, a=PLAIN, b="ort:rewrite=onnxslim")
+    assert (used(report), report.fix.proof.seconds_before["b"]) == (["leave_out_passes"], None)
+    assert parse_spec("ort:rewrite=onnxslim,version=0.1.77").without_rewriter.public == "ort"
 
 
 BRANCHES = """g (float[8] x) => (float[8] y) <float far = {1e6}> {

@@ -363,3 +363,15 @@ def test_a_stored_baseline_of_format_1_still_opens(triage, tmp_path):
     shutil.copy(FIXTURES / "faults/resize_fractional_linear.onnxtxt", tmp_path)
     result = triage("resize_fractional_linear.onnxtxt", "--baseline", FIXTURES / "baseline-v1")
     assert (result["status"], bugs_of(result)) == (0, [("Resize", "known", 1)])
+
+
+def test_a_manifest_may_have_accents_under_an_ascii_locale_but_may_not_be_empty(cli, tmp_path):
+    save(*chain(1, {}), tmp_path / "modèles")
+    manifest = tmp_path / "list.toml"
+    manifest.write_text('[[models]]\npath = "modèles/model.onnx"\ninputs = "modèles/model.npz"\nname = "été"')
+    plain = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    done = cli("triage", manifest, "--b", "ort:opt=off", "--json", env=plain)
+    assert [(row["name"], row["verdict"]) for row in json.loads(done.stdout)["models"]] == [("été", "agree")]
+    manifest.write_text("# nothing yet")
+    with pytest.raises(UsageError, match=r"list.toml is empty. Add a \[\[models\]\] table"):
+        collect([str(manifest)], Settings())
