@@ -22,6 +22,8 @@ FIRST_ELEMENTS, MOST_NAMED = 1 << 22, 4
 # Where float64 gives less than this share of side a's values, those are a residue. Side b's may be so much larger.
 RESIDUE, LARGER_RESIDUE = 1e-3, 30
 AS_NEAR, FAR_WORSE, LEAST_MEASURED = 3, 4, 16
+# An element may be this many times over the tolerance, if that is less than side a's mean error in the tensor.
+SLIGHTLY_OVER = 10
 
 
 class OwnRounding:
@@ -95,14 +97,17 @@ class OwnRounding:
         if self._is_far_worse(name, expected, got):
             return False
         margin = MARGIN if compare(name, expected, got, self._tolerance) else MARGIN_IN_A_PART
-        got = self._but_where_nearer(name, expected, got)
+        got = self._but_where_excused(name, expected, got)
         draws = partial(self._drawn, name, batch[batch.index(name) :])
         is_covered = covers({name: expected}, {name: got}, draws, self._tolerance.closer, margin)
         log.debug("rounding %s the difference in %s", "explains" if is_covered else "does not explain", name)
         return is_covered
 
-    def _but_where_nearer(self, name: str, expected: LazyValue, got: LazyValue) -> LazyValue:
-        """Side b's values, but side a's where side b is the nearer to float64. No draw varies rounding inside an op."""
+    def _but_where_excused(self, name: str, expected: LazyValue, got: LazyValue) -> LazyValue:
+        """Side b's values, with side a's in the place of those that float64 excuses.
+
+        No draw varies the rounding inside an op, as where GELU's gradient cancels far below 0.
+        """
         exact = self._exact.get(name)
         if not (isinstance(got, TENSOR) and is_float(got.dtype) and isinstance(exact, TENSOR)):
             return got
@@ -110,8 +115,11 @@ class OwnRounding:
         if not own.shape == ours.shape == theirs.shape or ours.dtype != theirs.dtype:
             return got
         with np.errstate(invalid="ignore"):
-            is_nearer = np.abs(widened(theirs) - own) < np.abs(widened(ours) - own)
-        return np.where(is_nearer & np.isfinite(ours), ours, theirs)
+            a, b = (np.abs(widened(each) - own).reshape(-1) for each in (ours, theirs))
+            errors = errors_between(ours, theirs, by_parts=True)
+            slight = np.minimum(a.mean(), SLIGHTLY_OVER * self._tolerance.closer.allowed(errors, theirs))
+            is_excused = np.isfinite(a) & np.isfinite(b) & ((b < a) | (errors.absolute <= slight))
+        return np.where(is_excused.reshape(ours.shape), ours, theirs)
 
     def _is_far_worse(self, name: str, expected: LazyValue, got: LazyValue) -> bool:
         """In 16 bits the draws cover errors of some percent, and side a's own is the closer measure."""

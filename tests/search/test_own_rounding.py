@@ -26,7 +26,7 @@ class Eager(Side):
         return off_by(0.001, 0.1 * (-1) ** seed, 0, 0)
 
 
-@pytest.mark.parametrize(("third_row", "unexplained"), [(0, []), (0.01, ["y"])])
+@pytest.mark.parametrize(("third_row", "unexplained"), [(0, []), (0.00024, []), (0.0005, ["y"])])
 def test_each_element_may_have_an_excuse_of_its_own(third_row, unexplained):
     a, sample = Eager(), Sample({})
     got = off_by(0, 0.05, third_row, 0)
