@@ -278,6 +278,7 @@ class Report(CommandResult):
     out: Path = field(metadata={"json": False})
     schema_version: int = SCHEMA_VERSION
     warnings: tuple[str, ...] = ()  # to be read before the verdict
+    subject: str = ""  # with findings in a file: a hash by which `fix` knows the same model, inputs and settings
     is_part_of_a_fix: bool = field(default=False, metadata={"json": False})
     is_narrow: bool = False  # the model is 16-bit or quantised
     tried: tuple[Tried, ...] = ()

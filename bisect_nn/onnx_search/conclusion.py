@@ -59,6 +59,7 @@ def write_report(
         out=out,
         warnings=(*_hand_over_sorted_copy(session, staging, out), *_clashes(session)),
         tried=tuple(session.tried),
+        subject=session.digest if found and session.subject.files else "",
         is_part_of_a_fix=is_part_of_a_fix,
         is_narrow=ops.is_narrow(session.graph.model),
     )

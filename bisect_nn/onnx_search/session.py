@@ -1,5 +1,6 @@
 """What every command starts with: the two backends, the model and its inputs."""
 
+import hashlib
 import math
 import os
 from collections.abc import Mapping
@@ -16,12 +17,14 @@ from bisect_nn.core.results import SIDES, BackendInfo, SideName, Tried
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.scope import Scope, in_parallel
 from bisect_nn.core.shapes import ShapesArgument
+from bisect_nn.core.store import content_of
 from bisect_nn.core.tolerance import Tolerance, largest_error
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.inputs import InputsArgument, input_files, resolve_inputs
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.sizes import open_dims
 from bisect_nn.graph.slicing import whole
+from bisect_nn.graph.weights import weight_files
 from bisect_nn.onnx_search.diagnose.annotations import find_stale
 from bisect_nn.onnx_search.probe.accepted_inputs import accepted_sample
 from bisect_nn.onnx_search.probe.pair import Outcome, Pair
@@ -42,13 +45,14 @@ class GivenModel:
     name: str
     graph: Graph
     samples: tuple[Sample, ...]
+    files: tuple[object, ...] = ()  # what changes with the files that it was read from, if there are any
 
 
 class Session:
     """What two sides have shown of one subject so far."""
 
     def __init__(self, run: Run, subject: GivenModel) -> None:
-        self.run, self.name, self.graph = run, subject.name, subject.graph
+        self.run, self.subject, self.name, self.graph = run, subject, subject.name, subject.graph
         self.settings, self.runner, self.scope, self.progress = run.settings, run.runner, run.scope, run.progress
         a, b = parse_spec(run.settings.a), parse_spec(run.settings.b)
         self.pair = Pair(run.runner, a, b, Tolerance(run.settings.rtol, run.settings.atol))
@@ -77,7 +81,19 @@ class Session:
         run.progress.update("load")
         name, source = ("model", model) if isinstance(model, onnx.ModelProto) else (Path(model).name, Path(model))
         graph = load_graph(source, run.runner.scratch)
-        return cls(run, GivenModel(name, graph, tuple(resolve_inputs(graph, inputs, shapes, run.settings.seed))))
+        samples = tuple(resolve_inputs(graph, inputs, shapes, run.settings.seed))
+        is_apart = not graph.folder.is_relative_to(run.runner.scratch)
+        files = (
+            [source, *(weight_files(graph.model, graph.folder) if is_apart else ())] if isinstance(source, Path) else []
+        )
+        return cls(run, GivenModel(name, graph, samples, tuple((s.st_ino, s.st_ctime_ns) for s in map(os.stat, files))))
+
+    @property
+    def digest(self) -> str:
+        """A hash of all that the user gave, but for the limits on time and cores."""
+        settings = replace(self.settings, timeout=1, budget=None, jobs=None)
+        samples = [(content_of(each.feeds), sorted(each.pinned)) for each in self.subject.samples]
+        return hashlib.sha256(repr((self.subject.files, samples, settings)).encode()).hexdigest()
 
     def start_backends(self) -> None:
         """Raises UsageError for a backend that is missing or cannot serve its options. The samples are then final."""

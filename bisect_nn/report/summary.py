@@ -129,6 +129,7 @@ def _conclusion(report: Report) -> Block:
     if report.unresolved and (folder := report.unresolved.slice):
         size = f"The smallest failing slice so far has {text.count(len(report.unresolved.nodes), 'node')}: "
         lines.append(FileLinks(report.out / folder, folder, ["model.onnx"], before=size))
-    lines += [f"Next: {command} {does}." for command, does in text.next_steps(report)]
+    steps = [f"Next: {command} {does}." for command, does in text.next_steps(report)]
+    lines.append(ByMedium(terminal=steps, page=Section("", steps, id="next")))
     table = Table(("where", "what", "effect"), rows[:MOST_ROWS], id="harmless")
     return [Section("", lines), ByMedium(page=Section("Differences that are no cause", table))]

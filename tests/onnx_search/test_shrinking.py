@@ -224,5 +224,5 @@ def test_cropping_gives_up_on_a_large_case_that_no_crop_helps():
     problem = Problem(Outcome(case, {}, None), refuse, lambda _: None, 1)
     with problem.while_it_pays():
         shrink_dims(problem)
-    assert (len(tried), problem.case) == (MOST_FRUITLESS_NODES // 200, case)
+    assert (len({each.key for each in tried}), problem.case) == (MOST_FRUITLESS_NODES // 200, case)
     assert not problem.runs(case)  # the passes that follow are not held back

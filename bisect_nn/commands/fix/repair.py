@@ -60,7 +60,7 @@ class Repair:
         # New inputs are made from the first, so that they reach what was changed.
         samples = [session.sample, *session.samples, *(each.sample for each in session.rounds)]
         self._guiding: list[Feeds] = list({id(sample.feeds): sample.feeds for sample in samples}.values())
-        self._allows_noise = self.was_stopped = False
+        self._allows_noise = self.was_stopped = self.has_lost_a_fault = False
         self._knowledge: dict[tuple[Graph, int], Knowledge] = {}
         still_open = [dim for dim in self._dims if dim not in pins | self.pinned_by_user]
         self.plan = Plan(with_plain_dim_names(graph, still_open) if self.pair.symbolic else graph)
@@ -176,6 +176,7 @@ class Repair:
                     f"{task.finding.title}: neither side is right. Choose a result with {setting('keep')}."
                 )
             elif not task.is_tested:
+                self.has_lost_a_fault = True
                 self._note(f"{task.finding.title}: its slice did not show it again, so no change was made for it.")
             elif task.number and all(change.finding != task.number for change in self.plan.changes):
                 self._note(f"Finding {task.number} went away with the changes for another.")

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bisect_nn.commands.fix import output
+from bisect_nn.commands.fix.earlier_search import copy_its_files, earlier_search
 from bisect_nn.commands.fix.patch import Plan
-from bisect_nn.commands.fix.repair import repaired
+from bisect_nn.commands.fix.repair import Repair, repaired
 from bisect_nn.commands.fix.results import EXIT_CODES, Fix, FixReport
 from bisect_nn.commands.fix.searching import FirstSearch
 from bisect_nn.core.errors import UsageError
@@ -73,10 +74,8 @@ def fix(
 
 def search_and_fix(session: Session, keep: SideName | None = None) -> FixReport:
     staging = session.run.staging
-    with prefetch(session) as guesser:
-        ledgers = search_samples(session, FirstSearch(session, guesser), beyond=True)
-    found = write_report(session, ledgers, make_findings(session, ledgers, staging, ()), is_part_of_a_fix=True)
-    made = _make(session, found, staging, keep)
+    found, repair = _search_and_repair(session, keep)
+    made = _make(session, found, repair, staging)
     report = replace(
         FixReport(**{field.name: getattr(found, field.name) for field in fields(Report)}, fix=made),
         exit_code=EXIT_CODES[made.status],
@@ -89,10 +88,22 @@ def search_and_fix(session: Session, keep: SideName | None = None) -> FixReport:
     return report
 
 
-def _make(session: Session, found: Report, staging: Path, keep: SideName | None) -> Fix:
-    if not found.findings:
+def _search_and_repair(session: Session, keep: SideName | None) -> tuple[Report, Repair | None]:
+    staging = session.run.staging
+    if (found := earlier_search(session)) is not None:
+        repair = repaired(session, found.findings, keep)
+        if not repair.has_lost_a_fault:
+            copy_its_files(found, staging)
+            return found, repair
+    with prefetch(session) as guesser:
+        ledgers = search_samples(session, FirstSearch(session, guesser), beyond=True)
+    found = write_report(session, ledgers, make_findings(session, ledgers, staging, ()), is_part_of_a_fix=True)
+    return found, repaired(session, found.findings, keep) if found.findings else None
+
+
+def _make(session: Session, found: Report, repair: Repair | None, staging: Path) -> Fix:
+    if repair is None:
         return Fix("unresolved" if found.verdict == "unresolved" else "not_needed")
-    repair = repaired(session, found.findings, keep)
     options = tuple(
         f"With no change to the model, the slice of finding {k} agrees with {finding.workaround}"
         for k, finding in enumerate(found.findings, 1)

@@ -42,7 +42,8 @@ def problem_for(
         quick = [recording.runner]
 
     def run_quickly(case: Case) -> list[Result]:
-        return [pair.runner.run(spec, case) for spec in quick]
+        first = [pair.runner.run(spec, case) for spec in quick[:1]]
+        return first + [pair.runner.run(spec, case) for spec in quick[1:] if not first[0].failure]
 
     def has_symptom(case: Case) -> bool:
         """Spares the stages after the one that failed."""

@@ -1,6 +1,6 @@
 """`--strategy auto`: explains a difference with one run of a slow side, and leaves the rest to bisection."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from bisect_nn.backends.spec import Spec
@@ -18,6 +18,7 @@ from bisect_nn.onnx_search.locate.scanner import Scan, Scanner, noise_site
 from bisect_nn.onnx_search.locate.search import Search
 from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.onnx_search.probe.recording import Recording
+from bisect_nn.search.values import is_finite
 from bisect_nn.workers.runner import Result
 
 # A fault that shows at a node but needs more of its ancestors than this is left to bisection.
@@ -142,7 +143,9 @@ def _confirm(search: Search, region: set[int], group: dict[int, float]) -> tuple
     is_real = prober.differs(beyond_rounding=True)
     candidates = list(dict.fromkeys([min(group), max(group, key=lambda node: group[node])]))
     if any(is_real([node]) for node in candidates):
-        return Fault(tuple((node,) for node in sorted(group))), True
+        spared = _spared_a_nan(search, region, group)
+        hidden = [node for k, node in enumerate(spared) if is_real([node], *([each] for each in spared[k + 1 : k + 9]))]
+        return Fault(tuple((node,) for node in sorted([*group, *hidden]))), True
     if all(prober.probe([node]).differs for node in candidates):
         return None, True  # by rounding alone
     node = candidates[-1]
@@ -151,6 +154,18 @@ def _confirm(search: Search, region: set[int], group: dict[int, float]) -> tuple
         return None, False
     places = failing_places(prober, nodes, region, is_real)
     return Fault(places), group.keys() <= {i for place in places for i in place}
+
+
+def _spared_a_nan(search: Search, region: set[int], group: Collection[int]) -> list[int]:
+    """An op that swallows a NaN keeps it from the later ones of its kind, which the scan then sees to be right."""
+    graph, values = search.graph, search.recording.values
+
+    def is_given_a_nan(node: int) -> bool:
+        return not is_finite({name: values[name] for name in graph.reads[node] if name in values})
+
+    kind = signature(graph, min(group), values)
+    later = graph.descendants(group, region) if any(map(is_given_a_nan, group)) else ()
+    return [k for k in sorted(later) if k not in group and signature(graph, k, values) == kind and is_given_a_nan(k)]
 
 
 def _unjudged_agree(search: Search, ledger: Ledger, scans: Sequence[Scan]) -> bool:

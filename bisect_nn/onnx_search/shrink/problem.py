@@ -23,8 +23,9 @@ from bisect_nn.workers.runner import Result
 Edit = Callable[[Case], Iterable[Case | None]]
 # Other values can keep a loop from ending. Such a candidate is given up long before the probe's timeout.
 MOST_LOOP_SECONDS = 10.0
-# A pass gives up once its candidates since the last gain have had this many nodes in all.
-MOST_FRUITLESS_NODES = 10_000
+# A pass gives up once its candidates since the last gain have had this many nodes in all. Each counts for a
+# good many at least, since ONNX's checks stop none whose op they do not know, and each then costs a compile.
+MOST_FRUITLESS_NODES, LEAST_NODES_COUNTED = 10_000, 125
 
 
 class _Fruitless(Exception):
@@ -45,7 +46,7 @@ class Problem(Reducer[Case, Outcome]):
         self.run_quickly = run_quickly
         self.renamed = False
         self._variants: Edit = lambda _: ()
-        self._endless: set[str] = set()
+        self._endless, self._tried = set[str](), set[str]()
         self._nodes_left = self._patience = math.inf
 
     @property
@@ -81,7 +82,9 @@ class Problem(Reducer[Case, Outcome]):
         self.best, self._nodes_left = result, self._patience
 
     def runs(self, case: Case) -> bool:
-        self._nodes_left -= sum(1 for _ in edit.all_nodes(case.model))
+        if case.key not in self._tried:
+            self._tried.add(case.key)
+            self._nodes_left -= max(LEAST_NODES_COUNTED, sum(1 for _ in edit.all_nodes(case.model)))
         if self._nodes_left < 0:
             raise _Fruitless
         runs = (self.run_in_time(each) for each in (case, *filter(None, self._variants(case))))

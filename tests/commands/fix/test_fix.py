@@ -23,7 +23,7 @@ from bisect_nn.report.terminal import show
 from bisect_nn.run import reusing
 from tests import models
 from tests.commands.fix.test_fix_rewrites import run as run_unoptimised
-from tests.conftest import open_session
+from tests.conftest import open_session, run_script
 from tests.models import text_model
 from tests.plain_run import run_ort, run_tvm
 
@@ -476,3 +476,28 @@ def test_names_stay_plain_text(planted, open_page, capsys):
     assert "[red]\\x1b" in capsys.readouterr().out
     assert "<script>" in open_page(report.out / "fix.html").inner_text("#changes")
     compile((report.out / report.fix.script).read_text(), "run.py", "exec")
+
+
+def test_ops_that_hide_a_nan_from_each_other_are_all_cured_in_one_round(fix):
+    model = text_model("g (float[3] x) => (float[3] y) { a = Relu(x) b = Sin(a) c = Relu(b) d = Cos(c) y = Relu(d) }")
+    report = fix(model, {"x": np.float32([1, np.nan, -1])})
+    assert [len(finding.places) for finding in report.findings] == [3]
+    assert (report.fix.status, [change.finding for change in report.fix.changes]) == ("fixed", [1, 1, 1])
+
+
+def test_it_starts_from_the_findings_of_a_search_of_the_same_model_and_inputs(warm, tmp_path):
+    model, inputs = models.save(*models.fault("ort_layernorm_pow4"), tmp_path)
+    flags = {"a": PLAIN, "b": "ort", "inputs": inputs, "out": tmp_path / "out"}
+
+    def is_searched(**changes):
+        bisect_nn.bisect(model, **flags)
+        stages = []
+        report = bisect_nn.fix(model, **flags | changes, progress=lambda progress: stages.append(progress.stage))
+        assert report.fix.status == "fixed" and run_script(report.out / "finding-1").returncode == 1
+        assert "Next:" not in (report.out / "report.html").read_text()
+        return "confirm" in stages
+
+    assert not is_searched()
+    assert is_searched(rtol=0.01)
+    feeds = {name: 2 * value for name, value in np.load(inputs).items()}
+    assert is_searched(inputs=feeds)
