@@ -10,6 +10,8 @@ from bisect_nn.backends.protocol import Backend
 from bisect_nn.core.settings import Settings
 
 PLUGIN_GROUP = "bisect_nn.backends"
+# The idle threads of NumPy's BLAS would spin on the cores that the other processes start on.
+NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 @cache
@@ -44,7 +46,7 @@ def telemetry_setup() -> str:
 
 
 def child_environment() -> dict[str, str]:
-    return os.environ | telemetry_off()
+    return NO_SPINNING | os.environ.copy() | telemetry_off()
 
 
 def _dump_writers() -> list[WritesDumps]:

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -27,7 +27,7 @@ from bisect_nn.backends.protocol import Backend, Job, Option, Options, Run, Scri
 from bisect_nn.backends.registry import telemetry_setup
 from bisect_nn.backends.rewriter import Rewriter, rewriter_named, rewriter_names
 from bisect_nn.core.errors import UsageError, listing
-from bisect_nn.environments.distribution import Distribution
+from bisect_nn.environments.distribution import Distribution, installed_version
 
 if TYPE_CHECKING:
     import onnx
@@ -64,7 +64,7 @@ class Rewritten(Backend):
     def version(self) -> str:
         if self.skipped:
             require_passes(self.tool.name, self.skipped, self.tool.passes())
-        return f"{self.runtime.version()}, after {self.tool.name} {metadata.version(self.tool.distribution.name)}"
+        return f"{self.runtime.version()}, after {self.tool.name} {installed_version(self.tool.distribution.name)}"
 
     def rewritten(self, job: Job) -> Path:
         """A new file with the model as the runtime gets it. Only past 1 GB are its weights in a file beside it."""
@@ -176,8 +176,8 @@ class _BesideRuntime(Distribution):
         if not self.runtime:
             return self
         runtime = (Distribution(self.runtime) if isinstance(self.runtime, str) else self.runtime).for_options(options)
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            release = runtime.release(metadata.version(runtime.name))
+        with contextlib.suppress(ModuleNotFoundError):
+            release = runtime.release(installed_version(runtime.name))
             return replace(self, needs=(f"{release.package}=={release.version}", *release.companions))
         return replace(self, needs=(runtime.name,))
 

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 
+from bisect_nn.backends.registry import NO_SPINNING
 from bisect_nn.cli import commands
 from bisect_nn.cli.arguments import COMMANDS, parser_for
 from bisect_nn.cli.streams import GuardedStream, guarded_streams
@@ -23,6 +25,8 @@ ABORT_GIT_BISECT = 255
 
 def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # Python's last collections take a tenth of a second
+    gc.set_threshold(50_000)  # and so do those while it imports
+    os.environ.update(NO_SPINNING | os.environ.copy())
     with guarded_streams() as stdout:
         return _run(list(sys.argv[1:] if argv is None else argv), stdout)
 

@@ -8,7 +8,7 @@ from bisect_nn.commands.check_result import Check
 from bisect_nn.commands.repro_folder import ModelOrRepro, ReproFolder
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck
 from bisect_nn.core.results import SIDES, Mismatch
-from bisect_nn.core.settings import DEFAULT_TIMEOUT
+from bisect_nn.core.settings import DEFAULT_TIMEOUT, SKIP_COMMIT
 from bisect_nn.core.shapes import ShapesArgument
 from bisect_nn.core.tolerance import has_numbers
 from bisect_nn.graph.inputs import InputsArgument
@@ -19,12 +19,10 @@ from bisect_nn.onnx_search.probe.noise import look_closer
 from bisect_nn.onnx_search.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
 from bisect_nn.onnx_search.session import ModelArgument, Session
 from bisect_nn.pytorch.request import Request
-from bisect_nn.pytorch.script import require_nothing_beside
 from bisect_nn.report.files import write_json
 from bisect_nn.run import Listener, PathArgument, open_run
 from bisect_nn.search.verdict import Judgement
 
-SKIP_COMMIT = 125
 RESULT = "check.json"
 
 
@@ -61,6 +59,7 @@ def check(
     flags = {"a": a, "b": b, "seed": seed, "rtol": rtol, "atol": atol, "timeout": timeout, "python": python}
     if request.is_pytorch:
         from bisect_nn.commands import check_pytorch
+        from bisect_nn.pytorch.script import require_nothing_beside
 
         require_nothing_beside(model, b=b, inputs=inputs, shapes=shapes, rtol=rtol, atol=atol)
         flags |= dict(zip(SIDES, request.sides(a, b), strict=True))

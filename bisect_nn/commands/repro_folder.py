@@ -16,7 +16,7 @@ from packaging.version import VERSION_PATTERN
 from bisect_nn.backends import registry
 from bisect_nn.backends.spec import find_backend, is_harmless, spec_text
 from bisect_nn.core.errors import UsageError
-from bisect_nn.core.results import SIDES, Kind, Mismatch, SideName, other
+from bisect_nn.core.results import REPRO_VERSION, SIDES, Kind, Mismatch, SideName, other
 from bisect_nn.core.settings import Settings
 from bisect_nn.core.shapes import ShapesArgument, parse_shapes
 from bisect_nn.environments.active import active_python
@@ -24,7 +24,6 @@ from bisect_nn.graph.case import Case, names_in
 from bisect_nn.graph.inputs import InputsArgument
 from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.onnx_search.probe.symptom import Symptom
-from bisect_nn.onnx_search.repro.folder import REPRO_VERSION
 from bisect_nn.onnx_search.session import ModelArgument, Session
 from bisect_nn.report.files import read_stored
 from bisect_nn.run import Run

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 SCHEMA_VERSION = 1
+REPRO_VERSION = 2  # of repro.json
 
 SideName = Literal["a", "b"]
 Blame = Literal["a", "b", "both", "undecided"]

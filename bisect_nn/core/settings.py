@@ -10,6 +10,7 @@ DEFAULT_TRIAGE_BUDGET = 1800.0  # for each model
 BELIEVED = "ort:opt=off"  # gives the values that slices are fed with, unless a run is given another
 EVALUATOR = "reference"  # votes on which side is wrong
 PYTORCH_SIDE = "pytorch"  # runs a module, and no file
+SKIP_COMMIT = 125  # the exit code for `git bisect run`
 STRATEGIES = ("auto", "bisect")
 
 

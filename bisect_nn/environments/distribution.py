@@ -74,3 +74,9 @@ def cache_folder() -> Path:
 
 def is_in_the_cache(path: str) -> bool:
     return Path(path).is_relative_to(cache_folder())
+
+
+def installed_version(name: str) -> str:
+    from importlib.metadata import version
+
+    return version(name)

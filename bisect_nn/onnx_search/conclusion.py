@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bisect_nn.core.errors import listing
 from bisect_nn.core.results import Harmless, Report, Unresolved, Verdict
@@ -11,20 +12,21 @@ from bisect_nn.environments.machine import environment
 from bisect_nn.graph import ops, weights
 from bisect_nn.graph.sizes import open_dims
 from bisect_nn.graph.slicing import whole
-from bisect_nn.onnx_search.findings import Verified
 from bisect_nn.onnx_search.locate.ledger import Ledger, verdict_of
 from bisect_nn.onnx_search.probe.pair import Outcome
-from bisect_nn.onnx_search.repro.folder import write_case
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.report.bisect_page import ErrorSeries, FindingPicture, write_page
 from bisect_nn.report.files import write_json
 from bisect_nn.search.verdict import exit_code_of
 
+if TYPE_CHECKING:
+    from bisect_nn.onnx_search.findings import Verified
+
 SORTED_COPY = "sorted.onnx"
 
 
 def write_report(
-    session: Session, ledgers: Sequence[Ledger], found: Sequence[Verified], is_part_of_a_fix: bool = False
+    session: Session, ledgers: Sequence[Ledger], found: Sequence["Verified"], is_part_of_a_fix: bool = False
 ) -> Report:
     staging, out = session.run.staging, session.run.out
     verdict = verdict_of(ledgers)
@@ -91,6 +93,8 @@ def _save_open_slice(ledgers: Sequence[Ledger], staging: Path) -> Unresolved | N
                 failing = ledger.graph.describe(ledger.graph.operators), symptom.case
             if failing is None:
                 return Unresolved(doubt.reason)
+            from bisect_nn.onnx_search.repro.folder import write_case
+
             write_case(staging / "unresolved", failing[1], None)
             return Unresolved(doubt.reason, failing[0], "unresolved")
     return None
@@ -111,7 +115,7 @@ def _clashes(session: Session) -> Iterator[str]:
         yield f"{clash} The model runs all the same, so they were taken for two dims. Check the inputs."
 
 
-def _notes(session: Session, ledger: Ledger, found: Sequence[Verified], verdict: Verdict) -> Iterator[str]:
+def _notes(session: Session, ledger: Ledger, found: Sequence["Verified"], verdict: Verdict) -> Iterator[str]:
     graph = session.graph
     yield from session.untested
     if not graph.was_sorted and not session.refuse_the_file:

@@ -11,14 +11,11 @@ from bisect_nn.core.interface import setting
 from bisect_nn.core.results import Dims, Mismatch, Report
 from bisect_nn.core.scope import Scope, overtime, raise_if_stopped
 from bisect_nn.onnx_search import rounds
-from bisect_nn.onnx_search.conclusion import write_report
-from bisect_nn.onnx_search.findings import make_findings
 from bisect_nn.onnx_search.locate import causes
 from bisect_nn.onnx_search.locate.agreement import hidden_faults
 from bisect_nn.onnx_search.locate.ledger import Doubt, Ledger, verdict_of
 from bisect_nn.onnx_search.locate.method import locate_faults
 from bisect_nn.onnx_search.locate.search import Guesser, Search
-from bisect_nn.onnx_search.prefetch import prefetch
 from bisect_nn.onnx_search.probe.noise import draws_of, look_closer
 from bisect_nn.onnx_search.probe.pair import Outcome
 from bisect_nn.onnx_search.probe.steadiness import require_no_chance_failure
@@ -33,8 +30,16 @@ log = logging.getLogger(__name__)
 
 def find_faults(session: Session, known: Collection[str] = ()) -> Report:
     """Writes the report and the repros. Bugs with a `known` fingerprint are not shrunk."""
+    # `judge` needs none of these, and a model that agrees needs no findings. Their imports take as long as its runs.
+    from bisect_nn.onnx_search.conclusion import write_report
+    from bisect_nn.onnx_search.prefetch import prefetch
+
     with prefetch(session, known) as guesser:
         ledgers = search_samples(session, guesser, beyond=True)
+    if verdict_of(ledgers) == "agree":
+        return write_report(session, ledgers, ())
+    from bisect_nn.onnx_search.findings import make_findings
+
     found = make_findings(session, ledgers, session.run.staging, known)  # diagnose, shrink, verify
     return write_report(session, ledgers, found)  # the verdict follows from the ledgers alone
 

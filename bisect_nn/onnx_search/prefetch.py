@@ -6,6 +6,7 @@ Nothing here writes to a ledger, so a wrong guess costs time only, and without i
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from importlib import import_module
 
 from bisect_nn.backends.spec import REFERENCE, Spec
 from bisect_nn.core.errors import Stuck, UsageError
@@ -13,8 +14,6 @@ from bisect_nn.core.progress import ProgressLog
 from bisect_nn.core.scope import NOT_NEEDED, Scope, result_of
 from bisect_nn.graph.index import Nodes
 from bisect_nn.graph.slicing import cut, whole
-from bisect_nn.onnx_search.diagnose.diagnosis import diagnose
-from bisect_nn.onnx_search.findings import shrink_diagnosed
 from bisect_nn.onnx_search.locate import by_scan
 from bisect_nn.onnx_search.locate.by_bisection import unsteady_side
 from bisect_nn.onnx_search.locate.causes import settle_place
@@ -43,6 +42,11 @@ def prefetch(session: Session, known: Collection[str] = ()) -> Iterator[Guesser]
         prefetcher.scope.stop(NOT_NEEDED)
 
 
+def _prepare_for_findings() -> None:
+    import_module("bisect_nn.onnx_search.findings")
+    precompile_for_findings()
+
+
 class _WatchKeeper(Guesser):
     """The runner passes on what a run showed only while its watch is kept."""
 
@@ -61,7 +65,8 @@ class _Prefetcher(Guesser):
         self._deferred = self.scope.child()
         self._keeper = _WatchKeeper()
         self._begun: set[Hashable] = set()
-        self.scope.start(precompile_for_findings)
+        if session.pair.slow:
+            self.scope.start(_prepare_for_findings)
         self._early = self.scope.child()
         self._early.start(self._run_quick_sides)
 
@@ -172,6 +177,9 @@ class _Prefetcher(Guesser):
                 self._finish(settled)
 
     def _finish(self, cause: Settled) -> None:
+        from bisect_nn.onnx_search.diagnose.diagnosis import diagnose
+        from bisect_nn.onnx_search.findings import shrink_diagnosed
+
         with suppress(Stuck):
             diagnosis = diagnose(cause)
             is_wanted = self.session.settings.shrink and diagnosis.fingerprint not in self.known

@@ -25,7 +25,6 @@ from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.sizes import open_dims
 from bisect_nn.graph.slicing import whole
 from bisect_nn.graph.weights import weight_files
-from bisect_nn.onnx_search.diagnose.annotations import find_stale
 from bisect_nn.onnx_search.probe.accepted_inputs import accepted_sample
 from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.onnx_search.probe.recording import Believed
@@ -126,8 +125,8 @@ class Session:
         self.notes = self.notes or outcome.notes
         if sample.clash and not outcome.agrees and self.runner.run(self.pair.believed.spec, outcome.case).failure:
             raise UsageError(f"{sample.clash} Give inputs in which it has one size.")
-        if not outcome.testable and (stale := find_stale(outcome, self.pair)):
-            raise CannotRun(f"Neither side can run the model. {stale.sentence} Both run it without those annotations.")
+        if not outcome.testable:
+            self._require_true_annotations(outcome)
         require_comparable(outcome, self.graph, self.pair)
         if not self.graph.was_sorted and sample is self.samples[0]:
             self._try_unsorted(outcome)
@@ -138,6 +137,12 @@ class Session:
         elif sample is self.samples[-1]:
             self.require_tested()
         return outcome
+
+    def _require_true_annotations(self, outcome: Outcome) -> None:
+        from bisect_nn.onnx_search.diagnose.annotations import find_stale
+
+        if stale := find_stale(outcome, self.pair):
+            raise CannotRun(f"Neither side can run the model. {stale.sentence} Both run it without those annotations.")
 
     def note_tried(self, each: Round, outcome: Outcome | None) -> None:
         """One entry for each size, with the largest error at it."""

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 from collections.abc import Collection, Sequence
-from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
@@ -24,7 +23,7 @@ from bisect_nn.backends.protocol import (
     source_of,
 )
 from bisect_nn.core.errors import UsageError
-from bisect_nn.environments.distribution import Distribution
+from bisect_nn.environments.distribution import Distribution, installed_version
 
 if TYPE_CHECKING:
     import onnx
@@ -103,7 +102,7 @@ class Iree(Backend):
         import iree.runtime  # noqa: F401
 
     def version(self) -> str:
-        return metadata.version("iree-base-compiler")
+        return installed_version("iree-base-compiler")
 
     def compile(self, job: Job) -> Run:
         job.stage("import")

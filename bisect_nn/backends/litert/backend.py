@@ -8,7 +8,6 @@ import re
 import sys
 import tempfile
 from collections.abc import Sequence
-from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from bisect_nn.backends.issue_form import Draft, IssueForm, paragraphs
@@ -16,7 +15,7 @@ from bisect_nn.backends.litert.layouts import channel_axes, output_layouts, with
 from bisect_nn.backends.protocol import DIMS, Backend, Coverage, Job, Option, Options, Run, Script, source_of
 from bisect_nn.backends.registry import telemetry_off, telemetry_setup
 from bisect_nn.core.errors import listing
-from bisect_nn.environments.distribution import Distribution
+from bisect_nn.environments.distribution import Distribution, installed_version
 
 if TYPE_CHECKING:
     import onnx
@@ -71,7 +70,7 @@ class LiteRt(Backend):
         import onnx2tf.onnx2tf  # noqa: F401
 
     def version(self) -> str:
-        return f"{metadata.version('ai-edge-litert')}, after onnx2tf {metadata.version('onnx2tf')}"
+        return f"{installed_version('ai-edge-litert')}, after onnx2tf {installed_version('onnx2tf')}"
 
     def compile(self, job: Job) -> Run:
         job.stage("import")

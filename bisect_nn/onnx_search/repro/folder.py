@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bisect_nn.core.results import SIDES, Blame, SideName, other
+from bisect_nn.core.results import REPRO_VERSION, SIDES, Blame, SideName, other
 from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import fetch
 from bisect_nn.graph import weights
@@ -17,8 +17,6 @@ from bisect_nn.onnx_search.probe.pair import Outcome, Sides
 from bisect_nn.onnx_search.repro.script import ScriptWriter
 from bisect_nn.report.files import write_json, write_text
 from bisect_nn.report.repro import LOCAL_PATHS
-
-REPRO_VERSION = 2
 
 
 @dataclass(frozen=True)
