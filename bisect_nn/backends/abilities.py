@@ -151,7 +151,6 @@ class Unseen(Exception):
 @dataclass(frozen=True)
 class WatchedJob(Job):
     names: Collection[str]  # the tensors to show
-    threads: int  # that the compile may use
 
 
 @dataclass(frozen=True)

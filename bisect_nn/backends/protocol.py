@@ -56,6 +56,7 @@ class Job:
     note: Callable[[str], None]  # call with something that the user should know about this compile
     scratch: Path  # for temporary files; removed when the run ends
     cover: Callable[[Coverage], None] = field(default=lambda _: None, kw_only=True)
+    threads: int = field(default=1, kw_only=True)  # that the compile may use
 
     def model(self) -> onnx.ModelProto:
         """The model with all its weights in memory."""
@@ -135,6 +136,7 @@ class Traits:
     telemetry_off: Mapping[str, str] = field(default_factory=dict)  # variables to set before it is imported
     shares_process: bool = False  # it is known to live beside the others that do, which saves importing onnx again
     varying_words: str = ""  # a regular expression for the parts of its errors that tell no fault apart
+    module: str = ""  # that it needs, where a program of its own imports that, and no worker does
 
 
 class Backend:

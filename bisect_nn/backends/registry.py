@@ -7,11 +7,9 @@ from pathlib import Path
 
 from bisect_nn.backends.abilities import DumpedTensor, WritesDumps
 from bisect_nn.backends.protocol import Backend
-from bisect_nn.core.settings import Settings
+from bisect_nn.core.settings import NO_SPINNING, Settings
 
 PLUGIN_GROUP = "bisect_nn.backends"
-# The idle threads of NumPy's BLAS would spin on the cores that the other processes start on.
-NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 @cache

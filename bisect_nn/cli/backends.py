@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from bisect_nn.backends import registry
 from bisect_nn.backends.spec import EVERY_SIDE, Spec, find_backend, options_of, parse_spec
 from bisect_nn.core.errors import CannotRun, UsageError
-from bisect_nn.core.scope import in_parallel
+from bisect_nn.core.scope import Scope, in_parallel
 from bisect_nn.core.settings import DEFAULT_TIMEOUT
 from bisect_nn.environments import release_cache
 from bisect_nn.report.files import json_text
@@ -29,9 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.clear_cache:
         return _clear_cache(arguments.json)
-    cache = release_cache.contents()
-    with Pool() as pool:
+    with Pool() as pool, Scope() as scope:
+        measuring = scope.start(release_cache.contents)
         described = in_parallel(lambda name: _describe(name, pool), registry.names())
+        cache = measuring.result()
     if arguments.json:
         print(json_text({"schema_version": 1, "backends": described, "cache": cache}), end="")
         return 0
@@ -87,9 +88,10 @@ def _describe(name: str, pool: Pool) -> dict:
 def _installed_version(spec: Spec) -> str | None:
     """Spares the seconds that a runtime takes to load. None for a plugin, a source build or another environment."""
     backend = spec.backend
-    if spec.items or not backend.package or spec.name not in registry.folders():
+    top = (backend.package or backend.traits.module).partition(".")[0]
+    if spec.items or not top or spec.name not in registry.folders():
         return None
-    if (module := find_spec(top := backend.package.partition(".")[0])) is None:
+    if (module := find_spec(top)) is None:
         raise CannotRun(f"It is not installed. Install it with: {backend.install}")
     for found in metadata.distributions(name=spec.distribution.name if backend.distribution else top):
         if module.origin and Path(module.origin).parent == found.locate_file(top):

@@ -5,22 +5,25 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import bisect_nn
-from bisect_nn.backends.spec import BELIEVED_SIDE, parse_spec
 from bisect_nn.cli.arguments import add_budget, add_grad, add_model, add_out, add_search, add_sides, add_tolerance
 from bisect_nn.commands.precision.request import DEFAULT_LIMITS
 from bisect_nn.core.errors import Interrupted, UsageError
-from bisect_nn.core.results import SIDES
 from bisect_nn.core.settings import DEFAULT_TRIAGE_BUDGET, Settings
-from bisect_nn.pytorch.request import is_pytorch
-from bisect_nn.workers.pool import Pool
+from bisect_nn.pytorch.request import DEFAULT_SIDE, is_pytorch
+
+if TYPE_CHECKING:
+    from bisect_nn.workers.pool import Pool
 
 
 @contextmanager
-def warming(command: str, flags: Mapping[str, Any]) -> Iterator[Pool]:
+def warming(command: str, flags: Mapping[str, Any]) -> Iterator["Pool"]:
     """The workers import their runtimes while this process imports the command."""
+    from bisect_nn.backends.spec import BELIEVED_SIDE, parse_spec
+    from bisect_nn.workers.pool import Pool
+
     with Pool(flags.get("jobs")) as pool:
         if command not in ("releases", "triage") and not is_pytorch(flags["model"]) and not flags["model"].is_dir():
             given = {"b": flags.get("a", Settings.a)} if "model_b" in flags else {}
@@ -62,7 +65,7 @@ def _show(command: str, result: Any, as_json: bool) -> None:
 
 def _bisect(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "an .onnx or .onnxtxt file, or FILE.py:FUNCTION that returns a PyTorch (module, args)")
-    add_sides(parser, f"{Settings.b}, or {BELIEVED_SIDE.name} for a PyTorch module")
+    add_sides(parser, f"{Settings.b}, or {DEFAULT_SIDE} for a PyTorch module")
     add_tolerance(parser)
     add_search(parser)
     add_budget(parser)
@@ -76,7 +79,7 @@ def _bisect(parser: argparse.ArgumentParser) -> None:
 
 def _fix(parser: argparse.ArgumentParser) -> None:
     _bisect(parser)
-    parser.add_argument("--keep", choices=SIDES, help="the side whose result to keep where blame is undecided")
+    parser.add_argument("--keep", choices=("a", "b"), help="the side whose result to keep where blame is undecided")
     parser.epilog = "exit codes: 0 fixed, split or not needed, 1 not fixed, 2 bad usage or input, 3 unresolved"
 
 

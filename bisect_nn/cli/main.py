@@ -11,12 +11,12 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 
-from bisect_nn.backends.registry import NO_SPINNING
 from bisect_nn.cli import commands
 from bisect_nn.cli.arguments import COMMANDS, parser_for
 from bisect_nn.cli.streams import GuardedStream, guarded_streams
 from bisect_nn.core.errors import InSeveralLines, UsageError, full_disk_explained
-from bisect_nn.report.text import plain
+from bisect_nn.core.printable import plain
+from bisect_nn.core.settings import NO_SPINNING
 
 BAD_USAGE, OWN_FAULT, INTERRUPTED, CLOSED_PIPE = 2, 4, 130, 141
 # For `git bisect run`, where any other code below 128 would mark the commit as bad.

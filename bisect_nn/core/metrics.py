@@ -1,11 +1,13 @@
 """Measures of how far tensor b is from tensor a, in float64. docs/compare.md gives the formulas."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 # Keeps the KL divergence finite where one side is zero, as a share of the mean magnitude.
 KL_FLOOR = 1e-12
+PIECE = 12_000  # elements, whose temporaries stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -28,41 +30,66 @@ class Metrics:
 
 def measure(a: np.ndarray, b: np.ndarray) -> Metrics:
     """Over the elements that are finite on both sides. The others are counted where they differ."""
-    x, y = a.reshape(-1).astype(np.float64), b.reshape(-1).astype(np.float64)
-    finite = np.isfinite(x) & np.isfinite(y)
-    mismatches = int((~(finite | (x == y) | (np.isnan(x) & np.isnan(y)))).sum())
-    x, y = x[finite], y[finite]
-    if np.array_equal(x, y):
+    a, b = (each.reshape(-1) if each.dtype.kind == "f" else each.reshape(-1).astype(np.float64) for each in (a, b))
+    finite, mismatches = np.isfinite(a) & np.isfinite(b), 0
+    if not finite.all():
+        mismatches = int((~(finite | (a == b) | (np.isnan(a) & np.isnan(b)))).sum())
+        a, b = a[finite], b[finite]
+    if np.array_equal(a, b):
         return Metrics(nonfinite_mismatches=mismatches)
-    unit = float(2.0 ** (np.frexp(max(np.abs(x).max(), np.abs(y).max()))[1] - 1))  # so that squares cannot overflow
-    x, y = x / unit, y / unit
-    error = np.abs(y - x)
+    largest = max(abs(float(end)) for each in (a, b) for end in (each.min(), each.max()))
+    unit = float(2.0 ** (np.frexp(largest)[1] - 1))  # so that squares cannot overflow
+
+    def pieces() -> Iterator[list[np.ndarray]]:
+        for start in range(0, a.size, PIECE):
+            yield [np.divide(each[start : start + PIECE], unit, dtype=np.float64) for each in (a, b)]
+
     with np.errstate(all="ignore"):
-        relative = error[x != 0] / np.abs(x[x != 0])
-        norm_x, norm_y, norm_error = (np.sqrt(_dot(v, v)) for v in (x, y, error))
-        p, q = _distribution(x), _distribution(y)
+        means = np.sum([(np.abs(x).sum(), np.abs(y).sum(), (y - x).sum()) for x, y in pieces()], 0) / a.size
+        sums, maxima = zip(*(_terms(x, y, means, a.size) for x, y in pieces()), strict=True)
+        xx, yy, xy, squares, absolute, relative, nonzero, deviations, divergence = np.sum(sums, 0)
+        largest_error, largest_relative = np.max(maxima, 0)
+        norm_x, norm_y, norm_error = np.sqrt([xx, yy, squares])
         return Metrics(
-            cosine_similarity=float(np.clip(_dot(x, y) / (norm_x * norm_y), -1, 1)) if norm_x * norm_y else 0.0,
+            cosine_similarity=float(np.clip(xy / (norm_x * norm_y), -1, 1)) if norm_x * norm_y else 0.0,
             relative_euclidean_distance=float(norm_error / norm_x),
-            max_absolute_error=float(error.max()) * unit,
-            mean_absolute_error=float(error.mean()) * unit,
-            rmse=float(norm_error / np.sqrt(x.size)) * unit,
-            max_relative_error=float(relative.max(initial=0)),
-            mean_relative_error=float(relative.mean()) if relative.size else 0.0,
-            accumulated_relative_error=float(relative.sum()),
-            error_standard_deviation=float(np.std(y - x)) * unit,
-            kl_divergence=max(0.0, float(_dot(p, np.log(p / q)))),
+            max_absolute_error=float(largest_error) * unit,
+            mean_absolute_error=float(absolute / a.size) * unit,
+            rmse=float(norm_error / np.sqrt(a.size)) * unit,
+            max_relative_error=float(largest_relative),
+            mean_relative_error=float(relative / nonzero) if nonzero else 0.0,
+            accumulated_relative_error=float(relative),
+            error_standard_deviation=float(np.sqrt(deviations / a.size)) * unit,
+            kl_divergence=max(0.0, float(divergence)),
             sqnr_db=float(20 * np.log10(norm_x / norm_error)),
             nonfinite_mismatches=mismatches,
         )
 
 
-def _dot(x: np.ndarray, y: np.ndarray) -> np.float64:
+def _terms(x: np.ndarray, y: np.ndarray, means: np.ndarray, count: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """One piece's sums, and its maxima. `means` are those of |x|, |y| and y - x over all `count` elements."""
+    signed, size, is_zero = y - x, np.abs(x), x == 0
+    error = np.abs(signed)
+    relative = error / (size + is_zero) * ~is_zero
+    signed -= means[2]
+    p, q = _shares(size, means[0], count), _shares(np.abs(y), means[1], count)
+    squares = _dot(x, x), _dot(y, y), _dot(x, y), _dot(error, error)
+    sums = (
+        *squares,
+        error.sum(),
+        relative.sum(),
+        float(np.count_nonzero(x)),
+        _dot(signed, signed),
+        _dot(p, np.log(p / q)),
+    )
+    return sums, (error.max(), relative.max())
+
+
+def _dot(x: np.ndarray, y: np.ndarray) -> float:
     """Without BLAS, whose threads wait long for a core while the backends run."""
     return np.einsum("i,i->", x, y)
 
 
-def _distribution(values: np.ndarray) -> np.ndarray:
-    magnitudes = np.abs(values)
-    magnitudes += KL_FLOOR * (magnitudes.mean() or 1)
-    return magnitudes / magnitudes.sum()
+def _shares(magnitudes: np.ndarray, mean: float, count: int) -> np.ndarray:
+    floor = KL_FLOOR * (mean or 1)
+    return (magnitudes + floor) * (1 / ((mean + floor) * count))

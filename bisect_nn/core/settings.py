@@ -11,6 +11,8 @@ BELIEVED = "ort:opt=off"  # gives the values that slices are fed with, unless a 
 EVALUATOR = "reference"  # votes on which side is wrong
 PYTORCH_SIDE = "pytorch"  # runs a module, and no file
 SKIP_COMMIT = 125  # the exit code for `git bisect run`
+# The idle threads of NumPy's BLAS would spin on the cores that the other processes start on.
+NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 STRATEGIES = ("auto", "bisect")
 
 

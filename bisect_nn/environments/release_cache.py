@@ -1,6 +1,7 @@
 """An environment for each release, in the user's cache folder. Any number of runs may share it."""
 
 import shutil
+import subprocess
 import tempfile
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -149,13 +150,12 @@ def _version_in(folder: Path) -> Version:
 
 
 def contents() -> CacheContents:
-    root, sizes = cache_folder(), {}
-    for path in root.rglob("*"):
-        with suppress(OSError):  # another run is at work
-            status = path.lstat()
-            sizes[status.st_ino] = 512 * status.st_blocks  # environments are hard links to the downloads
+    root = cache_folder()
+    # It counts hard links once, as from the environments to the downloads, in a fifth of the time that Python takes.
+    used = subprocess.run(["du", "-sk", root], capture_output=True).stdout.split()
     found = sorted({(folder.parent.name, _version_in(folder)) for folder in root.glob("environments/*/[!.]*-*")})
-    return CacheContents(str(root), sum(sizes.values()), tuple(f"{name} {version}" for name, version in found))
+    size = 1024 * int(used[0]) if used and any(root.glob("*")) else 0
+    return CacheContents(str(root), size, tuple(f"{name} {version}" for name, version in found))
 
 
 def clear() -> CacheContents:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from bisect_nn.backends.spec import find_backend
 from bisect_nn.core.interface import command
+from bisect_nn.core.printable import plain, printable
 from bisect_nn.core.results import (
     RESULT_OF,
     SEEN,
@@ -26,17 +27,6 @@ from bisect_nn.core.results import (
 from bisect_nn.core.settings import PYTORCH_SIDE
 
 Backends = Mapping[SideName, BackendInfo]
-
-
-def printable(text: str) -> str:
-    """Spells out control and direction characters."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def plain(text: object, most: int = 2000) -> str:
-    """Makes text from a model or a backend printable, and cuts it short."""
-    whole = str(text)
-    return printable(whole) if len(whole) <= most else f"{printable(whole[:most])}…"
 
 
 def markdown(text: object) -> str:

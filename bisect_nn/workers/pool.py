@@ -94,8 +94,8 @@ class Pool:
             with self._lock:
                 if spec.backend.slow or _sharing_key(spec) in self._idle:
                     _post(self._server(spec), Order(spec.target))
-                else:  # forked now, it can work while the same server still imports a slow backend
-                    self._idle[_sharing_key(spec)] = [self._fork(spec)]
+                else:  # forked now, they can work while the same server still imports a slow backend
+                    self._idle[_sharing_key(spec)] = [self._fork(spec) for _ in range(min(self.jobs, 2))]
 
     def _install(self, spec: Spec) -> None:
         if spec.release:

@@ -177,7 +177,7 @@ class Runner:
         # A pool outlives a run, and weight files can be written again under the same name.
         stamps = [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, files)]
         key = f"{spec} {case.compile_key} {stamps}{' large' if size > _LARGE_BYTES else ''}"
-        watching = Watching(watch.groups, inner.path, self.pool.jobs) if watch else None
+        watching = Watching(watch.groups, inner.path) if watch else None
 
         def on_seen(entries: Entries | None) -> None:
             assert watch
@@ -249,7 +249,7 @@ class Runner:
     def _on_disk(self, case: Case) -> Iterator[OnDisk]:
         model, feeds = self._new_pack(), self._new_pack()
         Path(model.path).write_bytes(case.model.SerializeToString())
-        yield OnDisk(Path(model.path), case.folder, store.write(case.feeds, feeds.path))
+        yield OnDisk(Path(model.path), case.folder, store.write(case.feeds, feeds.path), self.pool.jobs)
 
     def _exchange(
         self,

@@ -45,13 +45,13 @@ class OnDisk:
     model: Path
     folder: Path
     feeds: Entries
+    threads: int  # that a compile may use
 
 
 @dataclass(frozen=True)
 class Watching:
     groups: Sequence[Sequence[str]]
     out: str
-    threads: int
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ class _Compiled(NamedTuple):
     run: Run
     outputs: list[str]
     said: list[str | Coverage]  # by the backend, while it compiled
+    seconds: float
 
 
 _compiled: OrderedDict[str, _Compiled] = OrderedDict()
@@ -168,7 +169,7 @@ def _job(case: OnDisk, until: str = "run", say: Callable[[str | Coverage], None]
     feeds = store.read(case.feeds)
     shapes = {name: tuple(value.shape) for name, value in feeds.items() if isinstance(value, store.TENSOR)}
     skeleton = onnx.ModelProto.FromString(case.model.read_bytes())
-    return Job(skeleton, case.folder, shapes, stage, say, case.model.parent.parent, cover=say)
+    return Job(skeleton, case.folder, shapes, stage, say, case.model.parent.parent, cover=say, threads=case.threads)
 
 
 def run_and_forget(backend: Backend, *args: Any, **kwargs: Any) -> list[tuple[Entries, float]]:
@@ -199,7 +200,7 @@ def run(
     if until != "run":
         return []
     tell(StageBegun("run"))
-    compiled, names, _ = _compiled[key]
+    compiled, names, *_ = _compiled[key]
     results = []
     for repeat in range(repeats):
         began = time.perf_counter()
@@ -226,12 +227,15 @@ def _compile(backend: Backend, case: OnDisk, key: str, until: str, watching: Wat
     job = _job(case, until, say)
     if watching:
         names = [name for group in watching.groups for name in group]
-        job = WatchedJob(**vars(job), names=names, threads=watching.threads)
+        job = WatchedJob(**vars(job), names=names)
     # Only small models are worth their memory once the search has moved on.
-    for old in [k for n, k in enumerate(reversed(_compiled)) if k.endswith("large") or n + 1 >= KEPT_COMPILES]:
+    dearest = max(_compiled, key=lambda k: _compiled[k].seconds, default=None)
+    stale = [k for n, k in enumerate(reversed(_compiled)) if n + 1 >= KEPT_COMPILES and k != dearest]
+    for old in {*stale, *(k for k in _compiled if k.endswith("large"))}:
         del _compiled[old]
     tell(StageBegun("compile", is_new_compile=True))
-    _compiled[key] = _Compiled(backend.compile(job), [entry.name for entry in job.skeleton.graph.output], said)
+    began, names = time.perf_counter(), [entry.name for entry in job.skeleton.graph.output]
+    _compiled[key] = _Compiled(backend.compile(job), names, said, time.perf_counter() - began)
 
 
 def _feeds(case: OnDisk) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from bisect_nn.backends.protocol import (
     Options,
     Run,
     Script,
+    Traits,
     content_id,
     require_a_relu,
     source_of,
@@ -46,6 +47,7 @@ class MindSporeLite(Backend):
     name = "mslite"
     title = "MindSpore Lite"
     issue_form = _IssueForm()
+    traits = Traits(module="mindspore_lite")
     slow = True
     install = "pip install mindspore-lite numpy, under Python 3.7, and give mslite:interpreter=THAT/bin/python"
     dump_format = "MindSpore Lite's .bin files"

@@ -201,7 +201,10 @@ class Tvm(Backend):
         if isinstance(job, WatchedJob):
             return self._compile_watched(job)
         module = self._import(job)
-        return self._load(self.build(module, job), module, job)[1]
+        is_stock = self.on_cpu and self.pipeline == "default" and not self.tuning
+        with codegen.on_threads(job.threads if is_stock else 1):
+            built = self.build(module, job)
+        return self._load(built, module, job)[1]
 
     def _compile_watched(self, job: WatchedJob) -> Run:
         tracer = Tracer()

@@ -34,7 +34,7 @@ from bisect_nn.core.interface import setting
 from bisect_nn.core.progress import Progress
 from bisect_nn.core.results import SIDES, BackendInfo, Dims, Failure, SideName, Tried
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.scope import in_parallel, overtime, raise_if_stopped
+from bisect_nn.core.scope import Scope, in_parallel, overtime, raise_if_stopped, result_of
 from bisect_nn.core.store import LazyValue
 from bisect_nn.core.tolerance import Tolerance, compare_all, error_of
 from bisect_nn.graph.index import Graph
@@ -195,9 +195,10 @@ class Comparer:
         if sample.clash:
             self.notes.append(f"{sample.clash} The model runs all the same. Check the inputs.")
         self._collect(recording)
-        with overtime():
+        with overtime(), Scope() as scope:
+            replays = {side: scope.start(self._local_errors, side, recording) for side in SIDES}
             self._measure()
-            reach = self._find_divergent(recording)
+            reach = self._find_divergent(recording, {side: result_of(replays[side]) for side in SIDES})
         self._rank(reach)
         self.is_noise = bool(self.mapped) and self._differs() and self._rounding_explains(recording)
 
@@ -283,13 +284,14 @@ class Comparer:
             reader = graph.describe(graph.consumers.get(name, [])[:1])
             self.weights.append(row_of(name, next(iter(reader), None), ours, theirs, tolerance))
 
-    def _find_divergent(self, recording: Recording) -> Reach:
+    def _local_errors(self, side: SideName, recording: Recording) -> LocalErrors:
+        return LocalErrors(
+            self.graph, {**self.sample.feeds, **self.sides[side].values}, self.runner, recording, self._tolerance()[0]
+        )
+
+    def _find_divergent(self, recording: Recording, local: Mapping[SideName, LocalErrors]) -> Reach:
         """The rows change only at the end: a local error that nothing has checked names no op."""
         self.stage, graph, tolerance = "run each node again", self.graph, self._tolerance()[0]
-        local = {
-            side: LocalErrors(graph, {**self.sample.feeds, **tensors.values}, self.runner, recording.runner, tolerance)
-            for side, tensors in self.sides.items()
-        }
         for side in self.mapped:
             local[side].drop_misnamed()
         rows = {name: with_local(row, local) for name, row in self.rows.items()}

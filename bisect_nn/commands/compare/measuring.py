@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bisect_nn.backends.spec import Spec
 from bisect_nn.commands.compare.results import Row
 from bisect_nn.core.metrics import measure
 from bisect_nn.core.results import Node, SideName
-from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch, fetch_tensor
+from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch, fetch_tensor, identity
 from bisect_nn.core.tolerance import Tolerance, compare, error_of, errors_between
 from bisect_nn.graph.index import Graph, Nodes
 from bisect_nn.graph.scores import same_winners
+from bisect_nn.onnx_search.probe.recording import Recording
 from bisect_nn.onnx_search.probe.replay import replay
 from bisect_nn.workers.runner import Runner
 
@@ -89,11 +89,16 @@ class LocalError:
 
 class LocalErrors:
     def __init__(
-        self, graph: Graph, given: Mapping[str, LazyValue], runner: Runner, believed: Spec, tolerance: Tolerance
+        self, graph: Graph, given: Mapping[str, LazyValue], runner: Runner, recording: Recording, tolerance: Tolerance
     ) -> None:
-        self.graph, self.runner, self.believed, self.tolerance = graph, runner, believed, tolerance
+        self.graph, self.runner, self.believed, self.tolerance = graph, runner, recording.runner, tolerance
         self.given = dict(given)
-        self.found = self._replay([i for i in graph.operators if i not in graph.random])
+        nodes = [i for i in graph.operators if i not in graph.random]
+        made = [name for i in nodes for name in graph.used_writes(i)]
+        if all(name in given and identity(given[name]) == identity(recording.values.get(name)) for name in made):
+            self.found = {name: LocalError(0.0, False, given[name], span_of(graph, name, given)) for name in made}
+        else:  # it is not the recording itself
+            self.found = self._replay(nodes)
         self.misnamed: list[str] = []
 
     def _replay(self, nodes: Sequence[int]) -> dict[str, LocalError]:

@@ -5,7 +5,7 @@ from bisect_nn.graph.case import Case
 from bisect_nn.workers.runner import Runner
 
 # A long run is not repeated. Short ones are, for about this long in all.
-LONG_SECONDS, ENOUGH_SECONDS, MOST_REPEATS = 1.0, 0.2, 50
+LONG_SECONDS, ENOUGH_SECONDS, MOST_REPEATS = 1.0, 0.05, 50
 
 
 def seconds_per_run(runner: Runner, spec: Spec, case: Case) -> float | None:
