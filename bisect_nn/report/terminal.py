@@ -44,7 +44,7 @@ class ProgressLine:
         progress, seconds = self._progress, time.monotonic() - self._started
         parts = [f"{text.count(progress.nodes_left, 'node')} left"] if progress.nodes_left else []
         parts += [progress.detail] if progress.detail else []
-        parts += [text.count(progress.compiles, "compile")] if progress.compiles else []
+        parts += [text.count(progress.compiles, "compile")] if progress.compiles or progress.nodes_left else []
         parts += [f"{seconds:.0f} s so far"] if seconds >= PLAIN_LINE_SECONDS else []
         return Text(
             text.plain(

@@ -1,6 +1,6 @@
-"""A comparison's mapping, as rows to correct. The next run gets every pair just as it is shown."""
+"""A comparison's mapping, as rows to correct. The next run gets the user's own rows, and matches the rest anew."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,9 +23,11 @@ class MappingEditor:
         self.corrections = run.corrections
         self.sources = sorted({link.source for link in links if link.source and link.status != "wrong"})
         self.unused = [link for link in links if link.status == "unused"]
-        # An empty layout would be chosen again by the values, which may undo the user's choice.
+        # A layout that the values chose is shown as "auto", since other inputs may show it to be wrong.
         self.rows = [
-            replace(k, layout=k.layout or ("NCHW" if k.status == "matched" else "")) for k in links if k.tensor
+            replace(k, layout=self.corrections.get(f"{k.side}:{k.tensor}", ("", ""))[1], note=_with_layout(k))
+            for k in links
+            if k.tensor
         ]
         self.open = sum(row.status != "matched" for row in self.rows)
 
@@ -38,32 +40,32 @@ class MappingEditor:
 
     def apply(self, form: Mapping[str, str], store: Store, run: StoredRun) -> StoredRun:
         """`run` with the mapping in `form`, whose fields go by row number and hold names as the page spells them."""
-        spelled, corrections, rows = {plain(source): source for source in self.sources}, dict(self.corrections), []
+        spelled, corrections = {plain(source): source for source in self.sources}, dict(self.corrections)
         for k, row in enumerate(self.rows):
             text, layout = form.get(f"source.{k}", plain(row.source)), form.get(f"layout.{k}", row.layout)
             if (text, layout) != (plain(row.source), row.layout):
-                source = spelled.get(text, text.strip())
-                row = Link(row.side, row.tensor, source, "matched" if source else "unmatched", layout)
-                corrections[f"{row.side}:{row.tensor}"] = source, layout
-            if row.source or f"{row.side}:{row.tensor}" in corrections:  # the others may match once inputs are mapped
-                rows.append(row)
-        return _with_map(store, replace(run, corrections=corrections), [*rows, *self.unused])
+                corrections[f"{row.side}:{row.tensor}"] = spelled.get(text, text.strip()), layout
+        return _with_map(store, run, corrections)
 
 
-def _with_map(store: Store, run: StoredRun, links: Iterable[Link]) -> StoredRun:
-    path = store.folder(run) / MAP
-    path.parent.mkdir(exist_ok=True)
-    write_mapping(path, links)
-    return replace(run, arguments=run.arguments | {"map": str(path)})
+def _with_layout(link: Link) -> str:
+    return f"{link.note}, read as NHWC" if link.status == "matched" and link.layout == "NHWC" else link.note
 
 
-def carried_over(store: Store, earlier: StoredRun, run: StoredRun, sides: Sequence[SideName]) -> StoredRun:
-    """`run` with the user's own rows, so that all others are matched anew. `sides` are those that it maps."""
-    corrections = earlier.corrections
-    if len(sides) == 1 and not any(key[0] == sides[0] for key in corrections):  # the dump has changed sides
-        corrections = {sides[0] + key[1:]: correction for key, correction in corrections.items()}
-    rows = [
+def _with_map(store: Store, run: StoredRun, corrections: dict[str, tuple[str, str]]) -> StoredRun:
+    links = [
         Link("a" if key[0] == "a" else "b", key[2:], source, "matched" if source else "unmatched", layout)
         for key, (source, layout) in corrections.items()
     ]
-    return _with_map(store, replace(run, corrections=corrections), rows)
+    path = store.folder(run) / MAP
+    path.parent.mkdir(exist_ok=True)
+    write_mapping(path, links)
+    return replace(run, corrections=corrections, arguments=run.arguments | {"map": str(path)})
+
+
+def carried_over(store: Store, earlier: StoredRun, run: StoredRun, sides: Sequence[SideName]) -> StoredRun:
+    """`sides` are those that `run` maps."""
+    corrections = earlier.corrections
+    if len(sides) == 1 and not any(key[0] == sides[0] for key in corrections):  # the dump has changed sides
+        corrections = {sides[0] + key[1:]: correction for key, correction in corrections.items()}
+    return _with_map(store, run, corrections)

@@ -97,7 +97,7 @@ def test_the_summary_and_the_page_show_origin_warnings_and_next_steps(bisect, ca
         assert [part for part in parts if part not in shown] == []
 
     def commands(**changes):
-        return [command.split()[1] for command, _ in text.next_steps(replace(report, **changes))]
+        return [command.strip("`").split()[1] for command, _ in text.next_steps(replace(report, **changes))]
 
     lossy = (replace(finding, precision_loss=Precision(0.0, 0.1)),)
     assert commands(findings=lossy, is_narrow=True) == ["fix", "precision"]

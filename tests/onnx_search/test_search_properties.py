@@ -16,7 +16,7 @@ from bisect_nn.core.errors import Stopped
 from bisect_nn.core.scope import Scope, in_parallel, overtime, raise_if_stopped
 from bisect_nn.core.settings import Settings
 from bisect_nn.graph.load import load_graph
-from bisect_nn.onnx_search import method
+from bisect_nn.onnx_search import prefetch
 from bisect_nn.onnx_search.diagnose import diagnosis
 from bisect_nn.onnx_search.locate.ledger import Ledger, State, verdict_of
 from bisect_nn.onnx_search.locate.search import Guesser
@@ -79,7 +79,7 @@ def test_neither_strategy_nor_jobs_nor_prefetching_changes_a_result(bisect, one_
     usual = results()
     assert results(strategy="bisect", pool=one_job) == usual
     with monkeypatch.context() as patch:
-        patch.setattr(method, "prefetch", lambda *_: contextlib.nullcontext(Guesser()))
+        patch.setattr(prefetch, "prefetch", lambda *_: contextlib.nullcontext(Guesser()))
         assert results() == usual
 
 

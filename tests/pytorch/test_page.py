@@ -31,7 +31,7 @@ def test_a_demo_shows_the_lines_around_its_fault_and_the_error_behind_it(demo, o
     side, lines = DEMOS[demo]
     bisect_nn.bisect(f"{FIXTURES}/{demo}", b=side, shrink=False, out=tmp_path)
     page = open_page(tmp_path / "report.html")
-    assert [each.strip() for each in page.locator(".source .fault .code").all_inner_texts()] == lines
-    assert page.locator(".source tr").count() > 8 * len(lines)
+    assert [each.strip() for each in page.locator(".excerpt .fault .code").all_inner_texts()] == lines
+    assert page.locator(".excerpt tr").count() > 8 * len(lines)
     first, *_, last = errors_along_the_calls(tmp_path / "report.html")
     assert last > 0.05 and (first < 0.005 or side == PORT)

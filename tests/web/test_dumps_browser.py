@@ -165,3 +165,23 @@ def test_the_page_names_fields_and_jobs_and_can_be_read_on_a_phone(page):
     assert start(page) == "1 finding"
     expect(page.frame_locator("iframe").locator("body")).to_contain_text("Next: the job Fix")
     assert not re.search("--[a-z]|bisect-nn [a-z]|/runs/", words(page))
+
+
+def test_a_layout_that_was_guessed_on_other_inputs_is_not_kept(page, tmp_path):
+    model = text_model("g (float[1,4,4,4] x) => (float[1,4,4,4] y) { s = Sin(x) c = Cos(s) y = Exp(c) }")
+    upload(page, model, "Compare")
+    page.get_by_label("Side b", exact=True).select_option("ort")
+    assert start(page) == "agree"
+    generated = np.load(
+        zipfile.ZipFile(download(page, "Download its inputs", tmp_path)).extract("inputs.npz", tmp_path)
+    )["x"]
+    x = np.ascontiguousarray(generated.transpose(0, 2, 3, 1)) + rng.normal(0, 0.3, generated.shape).astype("f")
+    page.get_by_role("link", name="Change and run again").click()
+    choose_a_dump(page, "b", npz("dump.npz", data=x, **tensors_of(model, {"x": x})))
+    start(page)
+    page.get_by_text("Check the mapping").click()
+    expect(page.locator("#mapping")).to_contain_text("read as NHWC")
+    page.get_by_label("Array for x", exact=True).fill("data")
+    page.get_by_role("button", name="Run again with this mapping").click()
+    expect(page.locator("h1 .badge")).to_have_text("agree")
+    expect(page.locator("#mapping")).not_to_contain_text("read as NHWC")

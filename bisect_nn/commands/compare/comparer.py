@@ -12,7 +12,7 @@ import onnx
 from bisect_nn.backends.spec import Spec
 from bisect_nn.commands.compare.corrections import Unmapped, where_to_correct
 from bisect_nn.commands.compare.dumps import read_dump
-from bisect_nn.commands.compare.feeds import FITTING, GivenInputs, choose_samples, inputs_in
+from bisect_nn.commands.compare.feeds import GivenInputs, choose_samples, inputs_in
 from bisect_nn.commands.compare.mapping import best_fit, compared_tensors, describe, fitted
 from bisect_nn.commands.compare.measuring import (
     LocalErrors,
@@ -24,6 +24,7 @@ from bisect_nn.commands.compare.measuring import (
     with_local,
 )
 from bisect_nn.commands.compare.modules import module_of
+from bisect_nn.commands.compare.other_inputs import doubt_on, fits_nothing_generated, unblamed
 from bisect_nn.commands.compare.plain_runs import PlainRun, PlainRuns, at_the_sizes_of
 from bisect_nn.commands.compare.reach import Reach, ranked
 from bisect_nn.commands.compare.results import Comparison, Link, MatchedShare, Row, Span
@@ -99,6 +100,7 @@ class Comparer:
         self.span: Span | None = None
         self.doubts: list[str] = []  # why even a whole table proves nothing
         self.stop_reason: str | None = None  # set when the table is not whole
+        self._other_inputs = ""  # why a dump may be of other inputs, so that only an op's own error counts
         self._second: SecondModel | None = None
 
     @property
@@ -223,7 +225,7 @@ class Comparer:
             held = inputs_in(graph, dump, self.sample.feeds)
             if compare_all(held, self.sample.feeds, Tolerance(factor=HALF_FACTOR)):
                 self.sides[side].values |= held  # or the first op would be blamed for them
-                self.notes.append(f"The dump of side {side} holds other inputs than those that you gave.")
+                self._other_inputs = f"the dump of side {side} holds other inputs than those that you gave"
         self._require_mapping()
 
         def run_side(side: SideName) -> None:
@@ -295,6 +297,9 @@ class Comparer:
         for side in self.mapped:
             local[side].drop_misnamed()
         rows = {name: with_local(row, local) for name, row in self.rows.items()}
+        if self.dumps and (cleared := unblamed(graph, self.sample, rows.values(), local)):
+            rows |= {row.tensor: row for row in cleared}
+            self._other_inputs = doubt_on(self.sample)
         reach = Reach(graph, rows, local, recording.values, self.runner, self.believed.spec)
         reach.excuse_harmless(tolerance)
         with suppress(Stuck):
@@ -344,17 +349,6 @@ class Comparer:
                     f"transpose. Say NHWC or NCHW in {where_to_correct()}"
                 )
 
-    def _may_be_of_other_inputs(self) -> bool:
-        """Generated inputs are the dump's own only if the device was given them."""
-        if not self.dumps or self.sample.recipe is None:
-            return False
-        made = set(self.sample.recipe.names)
-        for index in self.graph.operators:
-            if not made.isdisjoint(self.graph.reads[index]):
-                made.update(name for name in self.graph.writes[index] if name not in self.graph.static)
-        rows = [row for row in self.rows.values() if row.tensor in made]
-        return bool(rows) and all(row.accumulated_error > FITTING for row in rows)
-
     def _outputs(self) -> tuple[dict[str, LazyValue], dict[str, LazyValue]]:
         """Those that both sides have."""
         a, b = ({**self.sides[side].values, **self.sides[side].plain_outputs} for side in SIDES)
@@ -376,12 +370,12 @@ class Comparer:
     def _conclude(self) -> Comparison:
         request, sides, rows = self.request, self.sides, self.rows.values()
         (outputs, others), differs = self._outputs(), self._differs() or self.elsewhere is not None
-        if self._may_be_of_other_inputs():
+        if self.dumps and fits_nothing_generated(self.graph, self.sample, rows):
             differs, self.span = False, None
-            self.doubts.append(
-                "the inputs were generated, and nothing in the dump agrees with them. "
-                f"Give those that it was made from as {setting('inputs')}"
-            )
+            self.doubts.append(doubt_on(self.sample))
+        elif self._other_inputs:
+            differs = any(row.divergent for row in rows)
+            self.doubts.append(self._other_inputs)
         verdict = verdict_from(differs and not self.is_noise, bool(self._unresolved()), self.is_noise)
         if self._has_random_ops():
             self.notes.append(

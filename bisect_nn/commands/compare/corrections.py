@@ -61,7 +61,9 @@ def checked_corrections(
     rows, problems = read_corrections(path, side, sides, tensors, arrays)
     links = {name: _checked(link, tensors[name], arrays) for name, (_, link) in rows.items()}
     problems += [(rows[name][0], link.note) for name, link in links.items() if link.status == "wrong"]
-    return links, [f"{path.name}, line {line}: {problem}" for line, problem in sorted(problems)]
+    return links, [
+        f"{path.name}, line {line}: {problem}" if reads_files() else problem for line, problem in sorted(problems)
+    ]
 
 
 def _checked(link: Link, expected: LazyValue, arrays: Mapping[str, LazyValue]) -> Link:

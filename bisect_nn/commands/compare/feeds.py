@@ -85,20 +85,25 @@ def choose_samples(
     def misfit(sample: Sample) -> tuple[float, float]:
         return _misfit(graph, sample, dumps, corrections, runner, Believed.beside(sides).spec)
 
-    held = [] if given.has_values else [sample for dump in dumps.values() for sample in _in_dump(graph, dump, given)]
-    samples = [min(held, key=misfit)] if held[1:] else held or given.read(graph)
+    def completed(own: Sample | None) -> list[Sample]:
+        held = [sample for dump in dumps.values() for sample in _in_dump(graph, dump, given, own)]
+        return [min(held, key=misfit)] if held[1:] else held
+
+    samples = ([] if given.has_values else completed(None)) or given.read(graph)
     if dumps and samples[1:]:
         raise UsageError(f"A dump is of one run, and {len(samples)} samples were given. Give the one that it is of.")
+    if dumps and given.has_values:
+        samples = completed(samples[0]) or samples
     if dumps and given.raw(graph):
-        samples = [_in_the_layout_that_fits(graph, given, samples[0], misfit)]
+        other = given.read(graph, "NCHW" if given.layout == "NHWC" else "NHWC")[0]
+        samples = [_in_the_layout_that_fits(graph, given, samples[0], (completed(other) or [other])[0], misfit)]
     return telling_samples(graph, samples, runner, sides)
 
 
 def _in_the_layout_that_fits(
-    graph: Graph, given: GivenInputs, sample: Sample, misfit: Callable[[Sample], tuple[float, float]]
+    graph: Graph, given: GivenInputs, sample: Sample, other: Sample, misfit: Callable[[Sample], tuple[float, float]]
 ) -> Sample:
-    layout = "NCHW" if given.layout == "NHWC" else "NHWC"
-    other, names = given.read(graph, layout)[0], listing(given.raw(graph))
+    layout, names = "NCHW" if given.layout == "NHWC" else "NHWC", listing(given.raw(graph))
     (own, _), (total, nearest) = misfit(sample), misfit(other)
     if nearest > FITTING or total > own - 1:
         return sample
@@ -130,13 +135,17 @@ def _named_inputs(graph: Graph, dump: Dump) -> dict[str, Entry]:
     return {name: entry for entry in entries for _, names in matcher.readings(entry) for name in names}
 
 
-def _in_dump(graph: Graph, dump: Dump, given: GivenInputs) -> Iterator[Sample]:
-    """The inputs that a dump holds, in each layout that the model's declared shapes allow."""
-    forms = {name: found for name, entry in _named_inputs(graph, dump).items() if (found := _forms(graph, name, entry))}
+def _in_dump(graph: Graph, dump: Dump, given: GivenInputs, own: Sample | None) -> Iterator[Sample]:
+    """The user's `own` inputs, with the others that a dump holds, in each layout that the model allows."""
+    generated = graph.inputs if own is None else own.recipe.names if own.recipe else ()
+    kept = {name: fetch(value) for name, value in own.feeds.items() if name not in generated} if own else {}
+    named = {name: entry for name, entry in _named_inputs(graph, dump).items() if name in generated}
+    forms = {name: found for name, entry in named.items() if (found := _forms(graph, name, entry))}
     for k in range(max(map(len, forms.values()), default=0)):
-        arrays = {name: found[min(k, len(found) - 1)] for name, found in forms.items()}
+        arrays = kept | {name: found[min(k, len(found) - 1)] for name, found in forms.items()}
         with suppress(UsageError):
-            yield replace(resolve_inputs(graph, arrays, given.shapes, given.seed)[0], source="those in the dump")
+            source = f"{own.source} and those in the dump" if own else "those in the dump"
+            yield replace(resolve_inputs(graph, arrays, given.shapes, given.seed)[0], source=source)
 
 
 def _forms(graph: Graph, name: str, entry: Entry) -> list[np.ndarray]:

@@ -137,7 +137,7 @@ class Mapper:
             misfit = next((f" {link.note}." for link in links if link.note), "")
             problems.append(
                 f"None of the {len(entries)} arrays of side {side}, such as {entries[0].source!r}, matches a tensor of "
-                f"the model.{misfit} Check the names and the input shapes."
+                f"the model.{misfit} Check the names, and that the inputs are those of the dump."
             )
         return replace(found, problems=tuple(problems))
 

@@ -247,7 +247,7 @@ def test_no_op_is_blamed_for_a_dump_of_other_inputs(compare):
     unknown, printed = compare(model(LAYERS), values, None, seed=1)
     assert (unknown.verdict, unknown.first_divergent) == ("unresolved", None) and "--inputs" in printed
     known, printed = compare(model(LAYERS), values | X, {"x": -X["x"]})
-    assert (known.verdict, known.first_divergent) == ("diverges", None) and "holds other inputs" in printed
+    assert (known.verdict, known.first_divergent) == ("unresolved", None) and "holds other inputs" in printed
 
 
 def nhwc(array):
@@ -382,3 +382,14 @@ def test_scores_get_their_top_1_agreement_and_a_tensor_its_module(compare, tmp_p
     table = terminal.file.getvalue().partition("Worst tensors")[2]
     assert table.count("long_") == table.count("name.") == 9
     assert '<a href="./mapping.csv"' in (tmp_path / "out/report.html").read_text()
+
+
+def test_no_op_is_blamed_for_an_input_that_the_dump_lacks(compare):
+    net = text_model("g (float[4,8] x, float gain) => (float[4,8] y) { s = Sin(x)  m = Mul(s, gain)  y = Exp(m) }")
+    dump = X | tensors_of(net, X | {"gain": np.array(0.7, "f")})
+    comparison, _ = compare(net, dump, None)
+    assert comparison.verdict == "unresolved" and "generated for 'gain'" in comparison.unfinished
+    assert compare(net, dump | {"y": 2 * dump["y"]}, None)[0].first_divergent == "y"
+    comparison, _ = compare(net, dump, {"gain": np.array(0.7, "f")})
+    assert (comparison.verdict, comparison.inputs) == ("agree", "given arrays and those in the dump")
+    assert compare(net, dump, {"x": 2 * X["x"], "gain": np.array(0.7, "f")})[0].verdict == "unresolved"
