@@ -66,6 +66,11 @@ def test_the_findings_are_exactly_the_planted_ones(bisect, planted):
     assert (named(report), report.rest_agrees) == (culprits, True)
 
 
+def test_a_fault_behind_an_op_that_makes_nan_is_found_by_the_scan_too(bisect):
+    report = bisect(*chain(4, {1: "Sin", 3: "Tanh"}), b="slowplanted:faults=Sin.nan+Tanh.values", shrink=False)
+    assert (named(report), report.rest_agrees) == ([["n1"], ["n3"]], True)
+
+
 @settings(max_examples=4)
 @given(planted_models())
 def test_neither_strategy_nor_jobs_nor_prefetching_changes_a_result(bisect, one_job, monkeypatch, planted):

@@ -49,6 +49,8 @@ def locate(search: Search, ledger: Ledger) -> None:
     is_complete &= len(scans) == len(started) and all(is_explained for _, is_explained in groups)
     # Ops that each only round can still lead to an infinity, which a later op may turn into a number.
     is_complete &= bool(ledger.unsettled) or not any(scan.has_lone_infinity for scan in scans)
+    # Behind a NaN that one side has made or swallowed, the scan saw the nodes on other values than they should get.
+    is_complete &= not any(each.kind == "nonfinite" for scan in scans for each in scan.suspects.values())
     if is_complete and all(_is_faithful(scan, rest, pair) for scan in scans) and _unjudged_agree(search, ledger, scans):
         causes.settle(search, ledger)
         if causes.explain(search, ledger):
