@@ -1,7 +1,6 @@
 import html
 import json
 import math
-import os
 import re
 import signal
 from dataclasses import replace
@@ -489,7 +488,7 @@ def test_ctrl_c_keeps_the_best_model_so_far(tmp_path):
 
     def interrupt(progress):
         if progress.stage == "drop nodes" and signals:  # once, since each compile reports the stage again
-            os.kill(os.getpid(), signals.pop())
+            signal.getsignal(signal.SIGINT)(signals.pop(), None)  # the command's own tests send real signals
 
     with pytest.raises(KeyboardInterrupt):
         model = network("overflow", {1})
