@@ -13,7 +13,7 @@ from bisect_nn.backends.spec import Spec
 from bisect_nn.commands.compare.corrections import Unmapped, where_to_correct
 from bisect_nn.commands.compare.dumps import read_dump
 from bisect_nn.commands.compare.feeds import GivenInputs, choose_samples, inputs_in
-from bisect_nn.commands.compare.mapping import best_fit, compared_tensors, describe, fitted
+from bisect_nn.commands.compare.mapping import best_fit, compared_tensors, fitted
 from bisect_nn.commands.compare.measuring import (
     LocalErrors,
     entrances,
@@ -24,7 +24,7 @@ from bisect_nn.commands.compare.measuring import (
     with_local,
 )
 from bisect_nn.commands.compare.modules import module_of
-from bisect_nn.commands.compare.other_inputs import doubt_on, fits_nothing_generated, unblamed
+from bisect_nn.commands.compare.other_inputs import doubt_on, excuse_rows, fits_nothing_generated
 from bisect_nn.commands.compare.plain_runs import PlainRun, PlainRuns, at_the_sizes_of
 from bisect_nn.commands.compare.reach import Reach, ranked
 from bisect_nn.commands.compare.results import Comparison, Link, MatchedShare, Row, Span
@@ -37,7 +37,7 @@ from bisect_nn.core.results import SIDES, BackendInfo, Dims, Failure, SideName, 
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.scope import Scope, in_parallel, overtime, raise_if_stopped, result_of
 from bisect_nn.core.store import LazyValue
-from bisect_nn.core.tolerance import Tolerance, compare_all, error_of
+from bisect_nn.core.tolerance import Tolerance, compare_all, error_of, is_blank
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.slicing import whole
@@ -223,9 +223,11 @@ class Comparer:
         for side, dump in self.dumps.items():
             self.sides[side] = mapper.map(side, dump.entries, spill)
             held = inputs_in(graph, dump, self.sample.feeds)
+            self.sides[side].held_inputs = set(held)
             if compare_all(held, self.sample.feeds, Tolerance(factor=HALF_FACTOR)):
                 self.sides[side].values |= held  # or the first op would be blamed for them
-                self._other_inputs = f"the dump of side {side} holds other inputs than those that you gave"
+                others = "those that you gave" if self.request.inputs.has_values else "the other dump"
+                self._other_inputs = f"the dump of side {side} holds other inputs than {others}"
         self._require_mapping()
 
         def run_side(side: SideName) -> None:
@@ -297,9 +299,10 @@ class Comparer:
         for side in self.mapped:
             local[side].drop_misnamed()
         rows = {name: with_local(row, local) for name, row in self.rows.items()}
-        if self.dumps and (cleared := unblamed(graph, self.sample, rows.values(), local)):
-            rows |= {row.tensor: row for row in cleared}
-            self._other_inputs = doubt_on(self.sample)
+        for side, dump in self.dumps.items():
+            is_contradicted = bool(self._other_inputs)
+            doubted = excuse_rows(rows, side, dump, self.sides[side], local[side], self.sample, is_contradicted)
+            self._other_inputs = self._other_inputs or (doubt_on(doubted, self.sample) if doubted else "")
         reach = Reach(graph, rows, local, recording.values, self.runner, self.believed.spec)
         reach.excuse_harmless(tolerance)
         with suppress(Stuck):
@@ -337,6 +340,9 @@ class Comparer:
 
     def _doubts_on_outputs(self) -> Iterator[str]:
         """A fault can hide behind a side's last tensor, and a lost transpose can pass for another layout."""
+        outputs, absorbed = self._outputs()[0], [row.tensor for row in self.rows.values() if row.harmless]
+        if self.mapped and absorbed and all(map(is_blank, outputs.values())):
+            yield f"{listing(absorbed)} differs, and on these inputs the outputs are one value throughout. Give others"
         for side in self.mapped:
             values = self.sides[side].values
             if lacking := [name for name in self.graph.outputs if name in self.names and name not in values]:
@@ -372,7 +378,7 @@ class Comparer:
         (outputs, others), differs = self._outputs(), self._differs() or self.elsewhere is not None
         if self.dumps and fits_nothing_generated(self.graph, self.sample, rows):
             differs, self.span = False, None
-            self.doubts.append(doubt_on(self.sample))
+            self.doubts.append(doubt_on(self.graph.inputs, self.sample))
         elif self._other_inputs:
             differs = any(row.divergent for row in rows)
             self.doubts.append(self._other_inputs)
@@ -397,7 +403,7 @@ class Comparer:
             ranking=tuple(row.tensor for row in ranked(rows)[:MOST_RANKED]),
             unfinished=self._unresolved(),
             hides_fusion=tuple(side for side in SIDES if sides[side].hides_fusion),
-            mapping={side: _coverage(sides[side].links) for side in self.mapped if sides[side].links},
+            mapping={side: MatchedShare.of(sides[side].links) for side in self.mapped if sides[side].links},
             skipped=tuple(problem for dump in self.dumps.values() for problem in dump.skipped),
             notes=(
                 *self.sample.notes,
@@ -416,16 +422,12 @@ class Comparer:
     @property
     def links(self) -> list[Link]:
         if self.mapped:
-            return [link for side in self.mapped for link in (*self._input_links(side), *self.sides[side].links)]
+            return [
+                link
+                for side in self.mapped
+                for link in self.sides[side].rows(side, self.sample.feeds if side in self.dumps else {})
+            ]
         return [Link("b", name, name, "matched", note="by name") for name in self.names]
-
-    def _input_links(self, side: SideName) -> list[Link]:
-        """An input that was generated gets a row to fill in, if the dump may hold it under another name."""
-        tensors, recipe = self.sides[side], self.sample.recipe
-        has_spare = side in self.dumps and any(link.status == "unused" for link in tensors.links)
-        lacking = set(recipe.names if recipe and has_spare else ()) - {link.tensor for link in tensors.input_links}
-        held = {name: describe(value) for name, value in self.sample.feeds.items() if name in lacking}
-        return tensors.input_links + [Link(side, n, "", "unmatched", note="an input", holds=held[n]) for n in held]
 
 
 def _name_of(model: Path | onnx.ModelProto) -> str:
@@ -436,11 +438,3 @@ def _info(source: Spec | Path, version: str) -> BackendInfo:
     if isinstance(source, Path):
         return BackendInfo("dump", f"dump:path={source.resolve().name}", "")
     return BackendInfo(source.name, source.public, version)
-
-
-def _coverage(links: Sequence[Link]) -> MatchedShare:
-    def having(status: str) -> tuple[str, ...]:
-        return tuple(link.tensor or link.source for link in links if link.status == status)
-
-    matched, total = len(having("matched")), sum(bool(link.tensor) for link in links)
-    return MatchedShare(matched, total, matched / total, having("unmatched"), having("ambiguous"), having("unused"))

@@ -1,5 +1,6 @@
 """What a comparison found. Its `report.json` is a `Comparison`, field for field."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -67,6 +68,14 @@ class MatchedShare:
     unmatched: tuple[str, ...]  # tensors of the model
     ambiguous: tuple[str, ...]
     unused: tuple[str, ...]  # arrays of the side
+
+    @classmethod
+    def of(cls, links: Sequence[Link]) -> "MatchedShare":
+        def having(status: str) -> tuple[str, ...]:
+            return tuple(link.tensor or link.source for link in links if link.status == status)
+
+        matched, total = len(having("matched")), sum(bool(link.tensor) for link in links)
+        return cls(matched, total, matched / total, having("unmatched"), having("ambiguous"), having("unused"))
 
 
 @dataclass(frozen=True)

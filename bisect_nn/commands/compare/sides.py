@@ -33,6 +33,7 @@ class Tensors:
     values: dict[str, LazyValue] = field(default_factory=dict)
     links: list[Link] = field(default_factory=list)  # empty when the names are the model's own
     input_links: list[Link] = field(default_factory=list)  # for the model's inputs
+    held_inputs: set[str] = field(default_factory=set)  # those that a dump holds
     plain_outputs: dict[str, LazyValue] = field(default_factory=dict)  # of a run with nothing exposed
     failure: Failure | None = None  # of that run
     hides_fusion: bool = False
@@ -42,6 +43,13 @@ class Tensors:
     idle: str = ""  # why its options had no part in that run
     nodes_left: int = 0
     problems: tuple[str, ...] = ()  # with the mapping
+
+    def rows(self, side: SideName, feeds: Mapping[str, LazyValue]) -> list[Link]:
+        """For mapping.csv. Each of the `feeds` gets a row to fill in, if an unused array may be that input."""
+        known = self.held_inputs | {link.tensor for link in self.input_links}
+        lacking = [name for name in feeds if name not in known and any(k.status == "unused" for k in self.links)]
+        empty = [Link(side, name, "", "unmatched", note="an input", holds=describe(feeds[name])) for name in lacking]
+        return [*self.input_links, *empty, *self.links]
 
     def note_fusion(self, tolerance: Tolerance) -> None:
         """Whether exposing the tensors changed the outcome."""

@@ -393,3 +393,15 @@ def test_no_op_is_blamed_for_an_input_that_the_dump_lacks(compare):
     comparison, _ = compare(net, dump, {"gain": np.array(0.7, "f")})
     assert (comparison.verdict, comparison.inputs) == ("agree", "given arrays and those in the dump")
     assert compare(net, dump, {"x": 2 * X["x"], "gain": np.array(0.7, "f")})[0].verdict == "unresolved"
+
+    inner, other = {name: dump[name] for name in "smy"}, {"x": 2 * X["x"], "gain": np.array(0.3, "f")}
+    for held in {"gain": np.array(0.7, "f")}, {"first": X["x"], "second": np.array(0.7, "f")}:
+        assert compare(net, inner | held, other)[0].verdict == "unresolved"
+    right = X | {"gain": np.array(0.7, "f")}
+    wrong = {"s": 2 * inner["s"], "m": 2 * inner["m"], "y": inner["y"] ** 2, "spare": -X["x"]}
+    assert compare(net, wrong, right)[0].first_divergent == "s"
+
+
+def test_outputs_that_show_nothing_do_not_clear_a_second_model(compare):
+    original, other = (model(f"t = {op}(x)  y = Mul(t, zero)", zero=0) for op in ("Sin", "Cos"))
+    assert compare(original, model_b=other)[0].verdict == "unresolved"
