@@ -24,7 +24,7 @@ from bisect_nn.commands.compare.measuring import (
     with_local,
 )
 from bisect_nn.commands.compare.modules import module_of
-from bisect_nn.commands.compare.other_inputs import doubt_on, excuse_rows, fits_nothing_generated
+from bisect_nn.commands.compare.other_inputs import doubt_on, doubted_inputs, fits_nothing_generated, following
 from bisect_nn.commands.compare.plain_runs import PlainRun, PlainRuns, at_the_sizes_of
 from bisect_nn.commands.compare.reach import Reach, ranked
 from bisect_nn.commands.compare.results import Comparison, Link, MatchedShare, Row, Span
@@ -299,10 +299,15 @@ class Comparer:
         for side in self.mapped:
             local[side].drop_misnamed()
         rows = {name: with_local(row, local) for name, row in self.rows.items()}
-        for side, dump in self.dumps.items():
-            is_contradicted = bool(self._other_inputs)
-            doubted = excuse_rows(rows, side, dump, self.sides[side], local[side], self.sample, is_contradicted)
-            self._other_inputs = self._other_inputs or (doubt_on(doubted, self.sample) if doubted else "")
+        doubted = [
+            name
+            for side, dump in self.dumps.items()
+            for name in doubted_inputs(rows.values(), dump, self.sides[side], local[side], self.sample)
+        ]
+        # Behind other inputs even names and layouts may be matched wrongly, since the values decide those.
+        for name in rows.keys() & following(graph, graph.inputs if self._other_inputs else doubted):
+            rows[name] = replace(rows[name], divergent=False, misnamed=False, note="its inputs may have been others")
+        self._other_inputs = self._other_inputs or (doubt_on(doubted, self.sample) if doubted else "")
         reach = Reach(graph, rows, local, recording.values, self.runner, self.believed.spec)
         reach.excuse_harmless(tolerance)
         with suppress(Stuck):
@@ -313,6 +318,9 @@ class Comparer:
             nodes = local[side].found[first.tensor].span
             halving = halving_tensors(graph, nodes, local[side].misnamed) if side in self.dumps else ()
             self.span = Span(graph.describe(nodes), entrances(graph, nodes), halving)
+            lacking = graph.inputs.keys() - self.sides[side].held_inputs if side in self.dumps else set()
+            if read := [name for name in self.span.after if name in lacking]:
+                self.notes.append(f"The dump lacks {listing(read)}. Other values there would give this result too.")
         return reach
 
     def _rank(self, reach: Reach) -> None:

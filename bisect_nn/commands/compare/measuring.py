@@ -110,14 +110,6 @@ class LocalErrors:
                 found[name] = LocalError(error, is_over, value, span_of(self.graph, name, self.given))
         return found
 
-    def is_right_with(self, name: str, other: Values) -> bool:
-        """Whether a tensor follows from its nodes when they read these values in place of the given ones."""
-        varying = [i for i, names in enumerate(self.graph.writes) if not self.graph.constant.issuperset(names)]
-        span = self.found[name].span
-        nodes = sorted({*span, *self.graph.all_ancestors(span, varying)})
-        results = (own for _, own in replay(self.graph, nodes, {**self.given, **other}, self.runner, self.believed))
-        return any(name in own and not compare(name, own[name], self.given[name], self.tolerance) for own in results)
-
     def drop_misnamed(self) -> None:
         """An exporter may fold BatchNormalization into a Conv and keep the Conv's name, which then means two values.
 

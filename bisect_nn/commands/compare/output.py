@@ -163,6 +163,8 @@ def _facts(comparison: Comparison) -> Iterable[Block]:
     first = next((row for row in comparison.tensors if row.tensor == comparison.first_divergent), None)
     if first and comparison.span:
         yield from _first(first, comparison.span)
+        if comparison.model_b:
+            yield Fact("note", "That names the first model's nodes. The second may have other or further ones there.")
     elif comparison.verdict == "diverges" and not (comparison.unfinished or comparison.elsewhere):
         why = "No node's own error is over tolerance and reaches the outputs"
         yield Fact("first", f"{why}, so no op shows as the cause.")

@@ -389,7 +389,10 @@ def test_no_op_is_blamed_for_an_input_that_the_dump_lacks(compare):
     dump = X | tensors_of(net, X | {"gain": np.array(0.7, "f")})
     comparison, _ = compare(net, dump, None)
     assert comparison.verdict == "unresolved" and "generated for 'gain'" in comparison.unfinished
-    assert compare(net, dump | {"y": 2 * dump["y"]}, None)[0].first_divergent == "y"
+    assert (
+        compare(net, dump | {"x": X["x"], "s": dump["s"] + 1, "m": (dump["s"] + 1) * 0.7}, None)[0].first_divergent
+        == "s"
+    )
     comparison, _ = compare(net, dump, {"gain": np.array(0.7, "f")})
     assert (comparison.verdict, comparison.inputs) == ("agree", "given arrays and those in the dump")
     assert compare(net, dump, {"x": 2 * X["x"], "gain": np.array(0.7, "f")})[0].verdict == "unresolved"
@@ -398,10 +401,19 @@ def test_no_op_is_blamed_for_an_input_that_the_dump_lacks(compare):
     for held in {"gain": np.array(0.7, "f")}, {"first": X["x"], "second": np.array(0.7, "f")}:
         assert compare(net, inner | held, other)[0].verdict == "unresolved"
     right = X | {"gain": np.array(0.7, "f")}
-    wrong = {"s": 2 * inner["s"], "m": 2 * inner["m"], "y": inner["y"] ** 2, "spare": -X["x"]}
+    wrong = {"s": 2 * inner["s"], "m": 2 * inner["m"], "y": inner["y"] ** 2, "spare": X["x"]}
     assert compare(net, wrong, right)[0].first_divergent == "s"
 
 
 def test_outputs_that_show_nothing_do_not_clear_a_second_model(compare):
     original, other = (model(f"t = {op}(x)  y = Mul(t, zero)", zero=0) for op in ("Sin", "Cos"))
     assert compare(original, model_b=other)[0].verdict == "unresolved"
+
+
+@pytest.mark.parametrize("name", ["x", "input_1"])
+def test_a_layout_that_the_wrong_sample_suggests_blames_no_op(compare, name):
+    net = text_model("g (float[1,4,4,4] x) => (float[1,4,4,4] y) { s = Sin(x)  c = Cos(s)  y = Exp(c) }")
+    x = rng.normal(size=(1, 4, 4, 4)).astype("f")
+    other = {"x": x.transpose(0, 3, 1, 2) + rng.normal(0, 0.2, x.shape).astype("f")}
+    comparison, _ = compare(net, {name: x} | tensors_of(net, {"x": x}), other)
+    assert (comparison.verdict, comparison.first_divergent) == ("unresolved", None)
