@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -46,16 +47,15 @@ def measure(command, cwd, memory=True):
         return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
     started, main, total, worker = time.perf_counter(), 0, 0, 0
-    process = psutil.Popen(list(map(str, command)), cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while process.poll() is None:
-        try:
-            if memory:
-                main, children = max(main, peak(process)), process.children(recursive=True)
-                worker = max([worker, *map(peak, children)])
-                total = max(total, sum(p.memory_full_info().pss for p in (process, *children)))
-            process.wait(0.25)
-        except (psutil.Error, OSError, IndexError):
-            pass
+    running = subprocess.Popen(list(map(str, command)), cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = psutil.Process(running.pid)
+    while memory and running.poll() is None:
+        with suppress(psutil.Error, OSError, IndexError, subprocess.TimeoutExpired):
+            main, children = max(main, peak(process)), process.children(recursive=True)
+            worker = max([worker, *map(peak, children)])
+            total = max(total, sum(p.memory_full_info().pss for p in (process, *children)))
+            running.wait(0.25)
+    running.wait()
     return Measured(time.perf_counter() - started, main / 1e6, total / 1e6, worker / 1e6)
 
 

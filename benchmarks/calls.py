@@ -1,0 +1,64 @@
+"""Times each way to call bisect-nn, beside the plain program that does least of the same job.
+
+Usage: python -m benchmarks.calls [ROW...]    A ROW is part of a row's name. Each time is the least of three.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.search import PLAIN_RUN, TOOL, header, measure, resnet, row
+from tests import models
+
+IMPORT = [sys.executable, "-c", "import onnx, onnxruntime"]
+ON_ORT = """
+import sys, numpy as np, onnx, onnxruntime as ort
+for _ in range(int(sys.argv[1])):
+    model, feeds, plain = onnx.load("model.onnx").SerializeToString(), dict(np.load("model.npz")), ort.SessionOptions()
+    plain.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    np.allclose(*(ort.InferenceSession(model, options).run(None, feeds)[0] for options in (plain, None)))
+"""
+ASSERTS = (
+    "import bisect_nn\nfor _ in range(30): bisect_nn.assert_agree('model.onnx', 'ort:opt=off', 'ort', 'model.npz')"
+)
+GIVEN = "model.onnx", "--inputs", "model.npz"
+OPTIMISER = *GIVEN, "--a", "ort:opt=off", "--b", "ort"
+ONCE_ON_ORT, ON_TVM = [sys.executable, "-c", ON_ORT, "1"], [*PLAIN_RUN, "model.onnx", "model.npz"]
+
+
+def cnn(*faults):
+    return lambda: models.host(*faults, blocks=18)
+
+
+RESIZE = cnn("resize_fractional_linear")
+# The model, a command to run before each timing, ours, and the plain program.
+ROWS = {
+    "`--help`": (cnn(), None, [*TOOL, "--help"], IMPORT),
+    "`backends`": (cnn(), None, [*TOOL, "backends"], IMPORT),
+    "`check`, on ort": (cnn(), None, [*TOOL, "check", *OPTIMISER], ONCE_ON_ORT),
+    "A search that agrees, on ort": (cnn(), None, [*TOOL, *OPTIMISER], ONCE_ON_ORT),
+    "A search with a fault, on ort": (cnn("ort_transpose_matvec"), None, [*TOOL, *OPTIMISER], ONCE_ON_ORT),
+    "30 calls of `assert_agree`, on ort": (cnn(), None, [sys.executable, "-c", ASSERTS], [*ONCE_ON_ORT[:-1], "30"]),
+    "`compare` of ResNet-50, on ort": (resnet, None, [*TOOL, "compare", *OPTIMISER], ONCE_ON_ORT),
+    "`fix` of one op, on tvm": (RESIZE, [*TOOL, *OPTIMISER], [*TOOL, "fix", *GIVEN], ON_TVM),
+    "`fix` after a search": (RESIZE, [*TOOL, *GIVEN], [*TOOL, "fix", *GIVEN], ON_TVM),
+}
+
+
+def main(root, names):
+    header("Call", "s", "Plain s", "Plain runs")
+    for number, (name, (build, before, ours, plain)) in enumerate(ROWS.items()):
+        if any(part in name for part in names or [""]):
+            folder, turns = models.save(*build()[:2], root / str(number))[0].parent, []
+            for _ in range(3):
+                commands = filter(None, (before, ours, plain))
+                turns.append([measure(command, folder, memory=False).seconds for command in commands][-2:])
+            seconds, floor = map(min, zip(*turns, strict=True))
+            row(name, f"{seconds:.2f}", f"{floor:.2f}", f"{seconds / floor:.1f}")
+
+
+if __name__ == "__main__":
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), sys.argv[1:])
