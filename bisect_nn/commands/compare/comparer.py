@@ -320,7 +320,9 @@ class Comparer:
             self.span = Span(graph.describe(nodes), entrances(graph, nodes), halving)
             lacking = graph.inputs.keys() - self.sides[side].held_inputs if side in self.dumps else set()
             if read := [name for name in self.span.after if name in lacking]:
-                self.notes.append(f"The dump lacks {listing(read)}. Other values there would give this result too.")
+                self.notes.append(
+                    f"No array is matched with {listing(read)}. Other values there would give this result too."
+                )
         return reach
 
     def _rank(self, reach: Reach) -> None:

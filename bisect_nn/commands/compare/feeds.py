@@ -145,7 +145,8 @@ def _in_dump(graph: Graph, dump: Dump, given: GivenInputs, own: Sample | None) -
         arrays = kept | {name: found[min(k, len(found) - 1)] for name, found in forms.items()}
         with suppress(UsageError):
             source = f"{own.source} and those in the dump" if own else "those in the dump"
-            yield replace(resolve_inputs(graph, arrays, given.shapes, given.seed)[0], source=source)
+            sample = resolve_inputs(graph, arrays, given.shapes, given.seed)[0]
+            yield replace(sample, source=source + (", and generated ones" if sample.recipe else ""))
 
 
 def _forms(graph: Graph, name: str, entry: Entry) -> list[np.ndarray]:

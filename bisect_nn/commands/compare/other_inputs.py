@@ -39,7 +39,7 @@ def fits_nothing_generated(graph: Graph, sample: Sample, rows: Iterable[Row]) ->
 def doubted_inputs(rows: Iterable[Row], dump: Dump, tensors: Tensors, local: LocalErrors, sample: Sample) -> list[str]:
     """The inputs that the dump lacks, that a divergent row reads, and that the device may have had other values for.
 
-    That is so if one was generated beside real ones, or if the unused arrays of its shape all hold other values.
+    That is so if one was generated beside real ones, or if an unused array of its shape holds other values.
     """
     graph, generated = local.graph, generated_in(sample)
     spans = (local.found[row.tensor].span for row in rows if row.divergent and row.tensor in local.found)
@@ -48,7 +48,7 @@ def doubted_inputs(rows: Iterable[Row], dump: Dump, tensors: Tensors, local: Loc
 
     def is_doubted(name: str) -> bool:
         fits = (best_fit(entry.value, sample.feeds[name]) for entry in dump.entries if entry.source in unused)
-        is_another = min((fit.distance for fit in fits if fit), default=0) > SAME_INPUT
+        is_another = max((fit.distance for fit in fits if fit), default=0) > SAME_INPUT
         return is_another or (name in generated and len(generated) < len(graph.inputs))
 
     return [name for name in graph.inputs if name in read and name not in tensors.held_inputs and is_doubted(name)]

@@ -417,3 +417,10 @@ def test_a_layout_that_the_wrong_sample_suggests_blames_no_op(compare, name):
     other = {"x": x.transpose(0, 3, 1, 2) + rng.normal(0, 0.2, x.shape).astype("f")}
     comparison, _ = compare(net, {name: x} | tensors_of(net, {"x": x}), other)
     assert (comparison.verdict, comparison.first_divergent) == ("unresolved", None)
+
+
+def test_inputs_that_were_swapped_blame_no_op(compare):
+    net = text_model("g (float[4,8] p, float[4,8] q) => (float[4,8] y) { s = Sin(p)  y = Sub(s, q) }")
+    p, q = X["x"], X["x"] ** 2
+    dump = {"in0": p, "in1": q} | tensors_of(net, {"p": p, "q": q})
+    assert compare(net, dump, {"p": q, "q": p})[0].verdict == "unresolved"
