@@ -139,6 +139,8 @@ def input_sources(folder: Path, inputs: Sequence[str], replaced: Container[str])
     files = sorted((file for file in files_in(folder) if not _repeats_another(file)), key=_in_counting_order)
     tests = dict.fromkeys(file.parent for file in files if re.fullmatch(r"input_\d+\.pb", file.name))
     files = [f for f in files if not (tests and re.fullmatch(r"(in|out)put_\d+\.pb|.*\.onnx", f.name))]
+    for file in (file for file in files if inputs[1:] and file.suffix.lower() not in (*_ONE_ARRAY, ".npz", ".json")):
+        raise UsageError(f"{file.name} is no .npz, .npy, .bin, .pb or .json file. Leave it out.")
     samples = [*tests, *(file for file in files if file.suffix.lower() not in _ONE_ARRAY or not inputs[1:])]
     named = []
     for file in (file for file in files if file not in samples):

@@ -69,7 +69,6 @@ def test_an_input_under_another_name_is_mapped_in_a_zip_with_a_log(page):
     upload(page, model, "Compare")
     choose_a_dump(page, "b", file("dump.zip", zipped(held)))
     assert start(page) == "unresolved"
-    page.get_by_text("Check the mapping").click()
     page.get_by_label("Array for x", exact=True).fill("run 1/data.npy")
     page.get_by_role("button", name="Run again with this mapping").click()
     expect(page.locator("h1 .badge")).to_have_text("agree")
@@ -178,8 +177,7 @@ def test_a_layout_that_was_guessed_on_other_inputs_is_not_kept(page, tmp_path):
     x = np.ascontiguousarray(generated.transpose(0, 2, 3, 1)) + rng.normal(0, 0.3, generated.shape).astype("f")
     page.get_by_role("link", name="Change and run again").click()
     choose_a_dump(page, "b", npz("dump.npz", data=x, **tensors_of(model, {"x": x})))
-    start(page)
-    page.get_by_text("Check the mapping").click()
+    assert start(page) == "unresolved"
     expect(page.locator("#mapping")).to_contain_text("read as NHWC")
     page.get_by_label("Array for x", exact=True).fill("data")
     page.get_by_role("button", name="Run again with this mapping").click()
