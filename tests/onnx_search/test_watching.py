@@ -101,7 +101,8 @@ def test_a_later_sample_is_watched_on_the_same_compile(bisect, tmp_path, no_expo
         (tmp_path / f"test_data_set_{k}").mkdir()
         onnx.save_tensor(onnx.numpy_helper.from_array(np.float32(x)), tmp_path / f"test_data_set_{k}/input_0.pb")
     report = bisect(model, tmp_path, shrink=False)
-    assert (named(report), [step.stage for step in report.steps[1:]]) == ([["relu"]], ["confirm"])
+    # The nodes behind a lost NaN are run once more, on the values that they should get.
+    assert (named(report), [step.stage for step in report.steps[1:]]) == ([["relu"]], ["confirm", "bisect"])
 
 
 def test_a_tensor_that_tvm_never_computes_is_probed(bisect, pool, no_exposing):
