@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bisect_nn.commands.fix.lengths import AxisSize, Formula, Length, seen
-from bisect_nn.commands.fix.size_rules import SHAPE_RULES, VALUE_RULES, Dims, Operands, Underivable
+from bisect_nn.commands.fix.size_rules import SHAPE_RULES, VALUE_RULES, Dims, Operands, Underivable, refused_at_zero
 from bisect_nn.core.sample import Dim
 from bisect_nn.core.scope import raise_if_stopped
 from bisect_nn.core.store import TENSOR, LazyValue, fetch_tensor
@@ -81,6 +81,13 @@ class Known:
 
     def __init__(self, knowledge: Knowledge, pins: Pins) -> None:
         self._knowledge, self._graph = knowledge, knowledge.graph
+        self._needed = set(self._graph.tensors_before(self._graph.outputs))
+        self._never_zero: set[Length] = set()
+        self._derive_all(pins)
+        if self._never_zero:  # what a late node refuses also tells of the earlier ones
+            self._derive_all(pins)
+
+    def _derive_all(self, pins: Pins) -> None:
         self.values = set(self._graph.constant)  # the recorded value is the only one
         self.formulas: dict[str, np.ndarray] = {}  # the elements of integer tensors that follow from open sizes
         self._dims: dict[str, list[Length]] = {}
@@ -156,7 +163,10 @@ class Known:
     def _derive(self, index: int) -> None:
         node = self._graph.nodes[index]
         op_type = node.op_type if node.domain in ("", "ai.onnx") else ""
-        operands, first = Operands(node, self.dims, self.lengths), self._graph.writes[index][0]
+        operands, first = Operands(node, self.dims, self.lengths, self._never_zero), self._graph.writes[index][0]
+        if op_type == "Reshape" and first in self._needed:
+            with suppress(Underivable):
+                self._never_zero.update(refused_at_zero(operands))
         if op_type in SHAPE_RULES:
             with suppress(Underivable):
                 self._learn(first, SHAPE_RULES[op_type](operands))

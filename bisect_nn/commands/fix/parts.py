@@ -25,6 +25,7 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import cut, whole
 from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.onnx_search.probe.timing import seconds_per_run
+from bisect_nn.workers.runner import Result
 
 Feeds = Mapping[str, LazyValue]
 Tied = Mapping[str, SideName]  # by a node's key, the side that must run it
@@ -183,6 +184,14 @@ class ProgramRun:
     values: Outputs  # the inputs, and the outputs of each part that ran
     steps: list[tuple[Spec, Case]] = field(default_factory=list)
     failure: Failure | None = None
+    seconds: float = 0.0
+
+    def add(self, spec: Spec, case: Case, result: Result) -> None:
+        self.steps.append((spec, case))
+        self.failure = result.failure
+        if not result.failure:
+            self.values |= result.outputs
+            self.seconds += result.seconds[0]
 
 
 @dataclass(frozen=True)
@@ -199,18 +208,25 @@ class Program:
 
     def run(self, side: SideName, feeds: Feeds) -> ProgramRun:
         """Run the parts in order. Those that are not tied to a side run on `side`."""
-        ran = ProgramRun(dict(feeds))
+        return self.run_each(side, [feeds])[0]
+
+    def run_each(self, side: SideName, samples: Sequence[Feeds]) -> list[ProgramRun]:
+        """One part runs on all samples before the next, as a worker keeps one large model compiled.
+
+        The list ends with the first run that fails.
+        """
+        runs = [ProgramRun(dict(feeds)) for feeds in samples]
         for piece, seeded in zip(self.pieces, self._seeded, strict=True):
             spec = self.pair.spec(side if piece.home == "both" else piece.home)
-            model, fed = forced(seeded or piece.model, self.route), {name: ran.values[name] for name in piece.inputs}
-            case = (AtAnyShape if spec.is_symbolic else Case)(model, fed, self.folder)
-            result = self.pair.runner.run(spec, case, reuse=seeded is None, timeout=self.timeout)
-            ran.steps.append((spec, case))
-            if result.failure:
-                ran.failure = result.failure
-                break
-            ran.values |= result.outputs
-        return ran
+            model = forced(seeded or piece.model, self.route)
+            for k, ran in enumerate(runs):
+                if not ran.failure:
+                    fed = {name: ran.values[name] for name in piece.inputs}
+                    case = (AtAnyShape if spec.is_symbolic else Case)(model, fed, self.folder)
+                    ran.add(spec, case, self.pair.runner.run(spec, case, reuse=seeded is None, timeout=self.timeout))
+                if ran.failure:
+                    del runs[k + 1 :]
+        return runs
 
     def seconds(self, side: SideName, feeds: Feeds) -> float | None:
         """The time of one run. None when it fails."""

@@ -14,7 +14,7 @@ from bisect_nn.core.errors import Stuck
 from bisect_nn.core.interface import setting
 from bisect_nn.core.results import SIDES, Mismatch, SideName, other
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.scope import in_parallel
+from bisect_nn.core.scope import Scope, in_parallel
 from bisect_nn.core.side import Outputs
 from bisect_nn.core.store import content_of, tensors_in
 from bisect_nn.core.tolerance import compare_all, error_of
@@ -27,6 +27,7 @@ from bisect_nn.onnx_search.probe import noise
 from bisect_nn.onnx_search.probe.other_sizes import other_sizes
 from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.onnx_search.probe.telling_inputs import branches_taken
+from bisect_nn.onnx_search.probe.timing import LONG_SECONDS
 from bisect_nn.search.rounding import amplifies
 from bisect_nn.search.values import drawn_anew, floats_among, is_finite, nudged, redrawn, wider
 from bisect_nn.workers.runner import Result
@@ -78,6 +79,13 @@ class _Check:
     expected: Outputs
 
 
+def _run_slow_sides(stages: Sequence[tuple[Program, Sequence[_Check]]]) -> None:
+    """Ahead of the proof, on an idle core. The runner remembers the results."""
+    for program, checks in stages:
+        for side in set(SIDES).difference(program.pair.quick_sides):
+            program.run_each(side, [check.feeds for check in checks])
+
+
 class Prover:
     """Runs the checks of a proof. Each compile is used up before the next, as a worker keeps one large model."""
 
@@ -102,24 +110,26 @@ class Prover:
         first, *later = given = [self._required(feeds) for feeds in guiding]
         if setback := self._first_setback(self.result, [first]):
             return setback
+        seconds = {side: self._seconds(side, first.feeds) for side in SIDES}
         new = list(self._new_checks(first, seed))
         if not new and self.original.graph.inputs:
             raise Stuck(
                 f"the original refuses every new input that was tried. Give a second sample as {setting('inputs')}"
             )
-        if setback := self._first_setback(self.result, new):
-            return setback
-        seconds = {side: self.result.seconds(side, first.feeds) or 0.0 for side in SIDES}
-        resized = self._resized(first.feeds)
-        sized = [check for _, check in resized]
         symbolic = self.pair.symbolic if dynamic_dims(self.plan.result, first.feeds) else None
         is_large = symbolic and len(self.plan.graph.operators) > MOST_NODES_FOR_EVERY_SIZE
-        stages = [(self.result, later)]
+        resized = self._resized(first.feeds)
+        sized = [check for _, check in resized]
+        stages = [(self.result, [*new, *later])]
         stages += [(replace(self.result, pair=symbolic), [*given, *new, *sized])] if symbolic else []
         stages += [(self.result, sized[:1] if is_large else sized)]
-        for program, checks in stages:
-            if setback := self._first_setback(program, checks):
-                return setback
+        with Scope() as scope:
+            if symbolic and self.pair.runner.pool.jobs > 1:
+                scope.start(_run_slow_sides, stages[1:2])
+                scope.start(_run_slow_sides, stages[::2])
+            for program, checks in stages:
+                if setback := self._first_setback(program, checks):
+                    return setback
         forced = list(self._forced([*given, *new, *sized]))
         for program, checks in forced:
             if setback := self._first_setback(program, checks):
@@ -139,6 +149,12 @@ class Prover:
             compiled_once=tuple(side for side in SIDES if symbolic and symbolic.spec(side).is_symbolic),
             forced_branches=len(forced),
         )
+
+    def _seconds(self, side: SideName, feeds: Feeds) -> float:
+        """A long run of compiled code is not made again only to time it."""
+        taken = self.result.run(side, feeds).seconds
+        is_long = self.pair.spec(side).backend.slow and taken >= LONG_SECONDS
+        return taken if is_long else self.result.seconds(side, feeds) or 0.0
 
     def _required(self, feeds: Feeds) -> _Check:
         if (expected := self.original.outputs(feeds)) is None:
@@ -203,11 +219,16 @@ class Prover:
                 yield _Check(check.feeds, expected)
 
     def _first_setback(self, program: Program, checks: Sequence[_Check]) -> Setback | None:
-        return next(filter(None, (self._setback(program, check.feeds, check.expected) for check in checks)), None)
-
-    def _setback(self, program: Program, feeds: Feeds, expected: Outputs) -> Setback | None:
         self._on_step()
-        runs = dict(zip(SIDES, in_parallel(lambda side: program.run(side, feeds), SIDES), strict=True))
+        on_each_side = in_parallel(lambda side: program.run_each(side, [check.feeds for check in checks]), SIDES)
+        for check, a, b in zip(checks, *on_each_side, strict=False):  # a side ends at a failure, which is a setback
+            if setback := self._setback(program, check.feeds, check.expected, {"a": a, "b": b}):
+                return setback
+        return None
+
+    def _setback(
+        self, program: Program, feeds: Feeds, expected: Outputs, runs: dict[SideName, ProgramRun]
+    ) -> Setback | None:
         for side, ran in runs.items():
             if ran.failure:
                 return Setback(feeds, side, Mismatch(ran.failure.kind, side, failure=ran.failure), runs, program.pair)

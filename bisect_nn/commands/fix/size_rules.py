@@ -1,7 +1,7 @@
 """What the ops of shape arithmetic make of lengths. ONNX's own inference has names for sizes, but no sums of them."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Operands:
     node: onnx.NodeProto
     dims_of: Callable[[str], list[Length] | None]
     lengths_of: Callable[[str], np.ndarray | None]  # an integer tensor's values, as an array of objects
+    never_zero: Collection[Length]  # or the model would not run
 
     def dims(self, slot: int = 0) -> list[Length]:
         return _or_underivable(self.dims_of(self.node.input[slot]))
@@ -118,20 +119,28 @@ def _reshaped(x: Operands) -> Dims:
     target = [x.dims()[k] if n == 0 and copies else n for k, n in enumerate(target)]
     source = x.dims_of(x.node.input[0])
     # A formula that can be negative may mean "the rest" at some size, and one that can be 0 may copy a dim.
-    dims = [None if least(n) < 0 or (copies and _may_copy(source, target, k)) else n for k, n in enumerate(target)]
+    dims = [None if least(n) < 0 or (copies and _may_copy(x, target, k)) else n for k, n in enumerate(target)]
     if source is not None and -1 in target and dims.count(None) == 1:
         dims[target.index(-1)] = exact_quotient(product(source), product(n for n in target if n != -1))
     return dims
 
 
-def _may_copy(source: list[Length] | None, target: list[Length], k: int) -> bool:
-    """Whether `target[k]` can be 0 while the source's dim is not, in a Reshape that then still runs."""
-    if least(n := target[k]) != 0 or source is None:
-        return least(n) == 0
+def _may_copy(x: Operands, target: list[Length], k: int) -> bool:
+    """Whether `target[k]` can be 0 while the source's dim is not, in a model that then still runs."""
+    if least(n := target[k]) != 0 or n in x.never_zero:
+        return False
+    if (source := x.dims_of(x.node.input[0])) is None:
+        return True
     if k >= len(source) or n == source[k] or exact_quotient(source[k], n) is not None:
         return False
     is_empty_then = exact_quotient(product(source), n) is not None
     return not is_empty_then or any(least(other) <= 0 for other in target[:k] + target[k + 1 :])
+
+
+def refused_at_zero(x: Operands) -> list[Length]:
+    """The open sizes of a Reshape that stand where a 0 would have no dim to copy."""
+    beyond = [] if x.setting("allowzero") else x.setting("shape", 1)[len(x.dims()) :]
+    return [n for n in beyond if isinstance(n, Formula)]
 
 
 def broadcast(a: Sequence[Length], b: Sequence[Length]) -> Dims:

@@ -128,6 +128,17 @@ def test_a_computed_size_of_zero_copies_a_dim(c):
     assert compare_all(compiled(model)(feeds), compiled(new)(feeds), EXACT) is None
 
 
+@pytest.mark.parametrize(("last", "is_known"), [("one, one, rest, n", True), ("n, rest", False)])
+def test_a_size_is_no_zero_where_a_later_reshape_would_refuse_one(last, is_known):
+    """As in an export of attention. Left unknown, it cost a decoder one round and one part for each layer."""
+    model = text_model(f"""g (float[a, b] x, float[a, c] z) => (float[?, ?] y, float[] w) {{
+        n = Shape<start=1>(z)  rest = Constant<value_ints=[-1]>()  one = Constant<value_ints=[1]>()
+        target = Concat<axis=0>(n, rest)  y = Reshape(x, target)
+        back = Concat<axis=0>({last})  w = Reshape(y, back) }}""")
+    known = knowledge_of(model, at_sizes(2, 4, 4, np.random.default_rng(0))).under(frozenset())
+    assert (known.dims("y")[0] == known.dims("z")[1]) == is_known
+
+
 NESTED_IF = """y = If<else_branch = e () => (int64[2] q) { q = Shape(x) }, then_branch = t () => (int64[2] p) {
     p = If<then_branch = u () => (int64[2] r) { r = Shape(x) }, else_branch = v () => (int64[2] s) { s = Shape(x) }>(c)
 }>(c)"""
