@@ -58,6 +58,12 @@ class Specialising(Protocol):
 
 
 @runtime_checkable
+class EmulatesHalves(Protocol):
+    def with_native_halves(self) -> Options | None:
+        """Options that should give the same 16-bit values, only faster. The machine may refuse them."""
+
+
+@runtime_checkable
 class ListsOps(Protocol):
     def optimised_ops(self, job: Job) -> list[tuple[str, str]] | None:
         """The domain and type of each node that really runs, or None when that is unknown. Runs in a worker."""

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 import bisect_nn
 from bisect_nn import UsageError
 from bisect_nn.backends import registry
-from bisect_nn.commands.precision import output
+from bisect_nn.backends.spec import parse_spec
+from bisect_nn.commands.precision import output, search
 from bisect_nn.commands.precision.quality import ErrorMeasure, JudgedSample, relative_errors
 from bisect_nn.commands.precision.results import BeforeAndAfter
 from bisect_nn.graph.index import Graph
@@ -180,6 +181,14 @@ def test_a_slow_backend_that_lacks_a_narrow_op_with_samples_of_two_shapes(precis
         and causes(result) == {"t": "unsupported", "sq": "overflow", "r": "overflow"}
     )
     assert "no float16 Tanh" in result.kept[0].why and any("both formats" in note for note in result.notes)
+
+
+def test_a_faster_rehearsal_that_gives_other_values_is_given_up(precision, monkeypatch):
+    model, inputs = network("overflow", {0}, depth=1), samples(2)
+    asked = []
+    monkeypatch.setattr(search, "rehearsing_spec", lambda *_: asked.append(EXACT) or parse_spec(EXACT))
+    result = precision(model, "fp16", 0.02, "tvm", inputs)
+    assert asked == [EXACT] and result.minimal and any("both formats" in note for note in result.notes)
 
 
 def test_int8_outliers_are_kept_and_the_printed_arguments_make_the_model(precision, tmp_path, monkeypatch):

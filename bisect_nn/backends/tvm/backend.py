@@ -97,6 +97,11 @@ class Tvm(Backend):
     def symbolic(self) -> Options | None:
         return None if self.is_symbolic or self.tuning else {**self.options, "dims": "symbolic"}
 
+    def with_native_halves(self) -> Options | None:
+        """That CPU converts float16 itself. It has no fused multiply-add, which would round in another way."""
+        is_generic = self.on_cpu and "mcpu" not in self.options and not self.tuning
+        return {**self.options, "mcpu": "ivybridge"} if is_generic else None
+
     def can_watch(self, op_types: Collection[str]) -> bool:
         """Whether a run's calls are known ahead and match the ops, which takes no branches and no fusion."""
         is_plain = self.on_cpu and self.pipeline == "default" and not self.tuning and not self.is_symbolic

@@ -15,7 +15,7 @@ from bisect_nn.commands.precision.ranges import RangeRecorder, Ranges
 from bisect_nn.commands.precision.request import CLEARLY_LESS, PrecisionRequest
 from bisect_nn.commands.precision.results import RecipeTried
 from bisect_nn.commands.precision.samples import Split
-from bisect_nn.commands.precision.trials import CONVERT, Judge, Keep, KeepTrial, SwitchingJudge
+from bisect_nn.commands.precision.trials import CONVERT, Judge, Keep, KeepTrial, SwitchingJudge, rehearsing_spec
 from bisect_nn.core.bisection import gallop, minimise
 from bisect_nn.core.progress import ProgressLog
 from bisect_nn.core.store import LazyValue
@@ -43,6 +43,7 @@ class KeepSearch:
         self._weights_only = request.weights_only
         self.real = Judge(spec, recorder, error_measure, progress.update)
         self.stand_in: Judge | None = None
+        self._rehearsing: Spec | None = None  # side b, or a faster form of it
         self._switching: SwitchingJudge | None = None
         self.recipes: list[RecipeTried] = []
         self.suspects: dict[str, ranking.Suspect] = {}
@@ -63,7 +64,8 @@ class KeepSearch:
     @property
     def compiles(self) -> int:
         """The number of compiles on side b."""
-        return self._runner.compiles[self.real.spec] + (self._switching.compiles if self._switching else 0)
+        own = sum(self._runner.compiles[spec] for spec in {self.real.spec, self._rehearsing or self.real.spec})
+        return own + (self._switching.compiles if self._switching else 0)
 
     def _calibrate(self, recipe: object) -> None:
         graph = self._recorder.graph
@@ -233,13 +235,21 @@ class KeepSearch:
             self.stand_in = None
         judge = self.stand_in or self.real
         is_refused = any(trial.failure for (own, _), trial in self.real.trials.items() if own is self.conversion)
+        halves = self.conversion if isinstance(self.conversion, HalfNodes) and self.real.spec.backend.slow else None
+        is_first = self._rehearsing is None
+        if halves and not is_refused:
+            self._rehearsing = self._rehearsing or rehearsing_spec(self.real.spec, self._runner)
+            judge = Judge(self._rehearsing, self._recorder, judge.error_measure, self.progress.update)
         self.suspects = ranking.suspects(self.conversion, self._worst, self.values, judge, self._recorder, is_refused)
-        if isinstance(self.conversion, HalfNodes) and self.real.spec.backend.slow:
-            self.progress.update("compile both formats")
-            self._switching = SwitchingJudge(self.real, self.conversion, self._refused, self._cleanup)
-            self.stand_in = self._switching
-            if self.stand_in.measure(self.conversion, self._refused, [self._worst]).failure:
-                self.stand_in = None
+        if not halves:
+            return
+        self.progress.update("compile both formats")
+        self.stand_in = self._switching = SwitchingJudge(self.real, judge.spec, halves, self._refused, self._cleanup)
+        if self.stand_in.measure(halves, self._refused, [self._worst]).failure:
+            self.stand_in = None
+        if is_first and judge.spec != self.real.spec and not self._is_faithful(NOTHING):
+            self._rehearsing, self.suspects = self.real.spec, {}
+            self._rank()
 
     @property
     def _refused(self) -> Keep:

@@ -3,17 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bisect_nn.backends.abilities import EmulatesHalves
 from bisect_nn.backends.spec import Spec
 from bisect_nn.commands.precision.conversion import Conversion
 from bisect_nn.commands.precision.halves import HalfNodes, switch_name
 from bisect_nn.commands.precision.quality import ErrorMeasure, JudgedSample
 from bisect_nn.commands.precision.ranges import RangeRecorder, compiled_once, likely_largest
-from bisect_nn.core.errors import Stuck
+from bisect_nn.core.errors import Stuck, UsageError
 from bisect_nn.core.results import Failure
 from bisect_nn.graph.case import Case
 from bisect_nn.workers.pool import Pool
@@ -124,11 +125,20 @@ class Judge:
             return unconverted(error)
 
 
+def rehearsing_spec(spec: Spec, runner: Runner) -> Spec:
+    """This side without its emulation of 16 bits, where the machine can do without."""
+    if isinstance(spec.backend, EmulatesHalves) and (options := spec.backend.with_native_halves()):
+        with suppress(UsageError):
+            runner.version(native := spec.with_options(options))
+            return native
+    return spec
+
+
 class SwitchingJudge(Judge):
     """A judge for 16 bits on a slow backend: one compile of a switchable model serves every keep set."""
 
-    def __init__(self, real: Judge, conversion: HalfNodes, always: Keep, cleanup: ExitStack) -> None:
-        super().__init__(real.spec, real._recorder, real.error_measure, real._on_trial)
+    def __init__(self, real: Judge, spec: Spec, conversion: HalfNodes, always: Keep, cleanup: ExitStack) -> None:
+        super().__init__(spec, real._recorder, real.error_measure, real._on_trial)
         self._case, self._cleanup = conversion.switchable(always), cleanup
         self._switched = [name for name in conversion.candidates if name not in always]
         self._lanes: dict[object, Runner] = {}
