@@ -124,17 +124,17 @@ class Spec:
     def one_thread(self) -> Switch | None:
         return self.backend.one_thread() if isinstance(self.backend, Threaded) else None
 
-    @property
+    @cached_property
     def symbolic(self) -> "Spec | None":
         """This side with the model's open dims left open. None where that would change nothing."""
         options = self.backend.symbolic() if isinstance(self.backend, Specialising) else None
         return None if options is None else self.with_options(options)
 
-    @property
+    @cached_property
     def is_symbolic(self) -> bool:
         return isinstance(self.backend, Specialising) and self.backend.is_symbolic
 
-    @property
+    @cached_property
     def input_files(self) -> list[Path]:
         """The files that these options name and that an earlier run may have written. They are never replaced."""
         return [self.backend.records_file] if isinstance(self.backend, Tunable) and self.backend.records_file else []
@@ -223,7 +223,8 @@ def harmless_options(name: str) -> dict[str, Option]:
 
 
 def is_harmless(name: str, key: str, value: str) -> bool:
-    row = Spec(name, find_backend(name)[0]).option(key) if name in names() else None
+    is_known = name in folders() or name in plugins()  # the search for plugins reads every package's metadata
+    row = Spec(name, find_backend(name)[0]).option(key) if is_known else None
     return row is not None and bool(re.fullmatch(r"[\w.-]+", key)) and row.is_harmless(value)
 
 

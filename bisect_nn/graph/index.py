@@ -41,7 +41,7 @@ class Graph(Topology):
         self.was_sorted = order == sorted(order)
         self.nodes = [nodes[i] for i in order]
         self.reads = [reads[i] for i in order]
-        self.writes: list[tuple[str, ...]] = [tuple(name for name in node.output if name) for node in self.nodes]
+        self.writes: list[tuple[str, ...]] = [tuple(filter(None, node.output[:])) for node in self.nodes]
         # A Constant that is written as a number or a list is searched like any op, since an importer may refuse it.
         constants = (i for i, node in enumerate(self.nodes) if node.op_type == "Constant" and not node.input)
         self.literals = {i for i in constants if any(a.name == "value" for a in self.nodes[i].attribute)}
@@ -164,13 +164,15 @@ def _sort(nodes: list[onnx.NodeProto], reads: list[tuple[str, ...]], given: set[
     """A topological order that leaves a sorted graph as it is."""
     producer: dict[str, int] = {}
     for i, node in enumerate(nodes):
-        for name in filter(None, node.output):
+        for name in filter(None, node.output[:]):
             if name in producer or name in given:
                 raise UsageError(f"The model defines the tensor {name!r} twice. Give each tensor its own name.")
             producer[name] = i
     used = dict.fromkeys([*(name for names in reads for name in names), *outputs])
     if missing := [name for name in used if name not in producer and name not in given]:
         raise UsageError(f"The model uses {listing(missing)}, which nothing in it defines. Export it again.")
+    if all(producer.get(name, -1) < i for i, names in enumerate(reads) for name in names):
+        return list(range(len(nodes)))
     sorter = TopologicalSorter({i: [producer[n] for n in names if n in producer] for i, names in enumerate(reads)})
     try:
         sorter.prepare()

@@ -96,7 +96,7 @@ def _nesting(model: onnx.ModelProto) -> int:
 
 def _require_text_names(model: onnx.ModelProto, label: str) -> None:
     """Protobuf hands back bytes for a name that is not UTF-8."""
-    names = [x for n in walk.nested_nodes(model.graph.node) for x in (n.name, n.op_type, *n.input, *n.output)]
+    names = [x for n in walk.nested_nodes(model.graph.node) for x in (n.name, n.op_type, *n.input[:], *n.output[:])]
     names += [entry.name for entry in (*model.graph.input, *model.graph.output)]
     if not all(isinstance(name, str) for name in names):
         raise UsageError(f"{label} has a name that is not UTF-8, so the file is damaged. Export it again.")

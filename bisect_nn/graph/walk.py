@@ -5,13 +5,15 @@ from typing import Any
 
 import onnx
 
+# Its type is far quicker to read than an attribute's fields.
+_PLAIN = {getattr(onnx.AttributeProto, name + many) for name in ("INT", "FLOAT", "STRING") for many in ("", "S")}
+
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     found = []
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            found.append(attribute.g)
-        found.extend(attribute.graphs)
+    for attribute in node.attribute[:]:  # a slice is quicker to walk than the field
+        if attribute.type not in _PLAIN:
+            found += [attribute.g] if attribute.HasField("g") else attribute.graphs
     return found
 
 
@@ -34,20 +36,26 @@ def captures(body: onnx.GraphProto) -> list[str]:
 
 def reads(node: onnx.NodeProto) -> tuple[str, ...]:
     """A node's inputs and captures, without omitted ones."""
-    names = [*node.input, *(name for body in subgraphs(node) for name in captures(body))]
-    return tuple(name for name in dict.fromkeys(names) if name)
+    names = node.input[:]
+    for body in subgraphs(node):
+        names += captures(body)
+    return tuple(filter(None, dict.fromkeys(names)))
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     yield from model.graph.initializer
     for holder in (model.graph, *model.functions):
-        for node in nested_nodes(holder.node):
-            for attribute in node.attribute:
-                if attribute.HasField("t"):
-                    yield attribute.t
-                yield from attribute.tensors
-            for body in subgraphs(node):
-                yield from body.initializer
+        yield from _tensors_of(holder.node)
+
+
+def _tensors_of(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for node in nodes:
+        if held := [attribute for attribute in node.attribute[:] if attribute.type not in _PLAIN]:
+            for attribute in held:
+                yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            bodies = subgraphs(node)
+            yield from (tensor for body in bodies for tensor in body.initializer)
+            yield from _tensors_of(inner for body in bodies for inner in body.node)
 
 
 def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -127,9 +127,9 @@ def _rounds_to_search(session: Session, ledgers: Sequence[Ledger], beyond: bool)
     if not beyond or outcome is None:
         return
     if outcome.agrees:
-        yield from _differing(
-            session, ledgers, [[*rounds.second_runs(first, outcome), *rounds.more_draws(first, outcome)]]
-        )
+        yield from _differing(session, ledgers, [[each] for each in rounds.second_runs(first, outcome)])
+    if outcome.agrees and _agree(ledgers):
+        yield from _differing(session, ledgers, [[*rounds.more_draws(first, outcome)]])
     if _agree(ledgers) and first.looks_inside:
         yield from _for_hidden_faults(session, ledgers, first)
     if _agree(ledgers):
