@@ -60,5 +60,6 @@ def main(root, names):
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    del os.environ["PYTHONPATH"]  # the tests' helpers have put their plugins on it
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), sys.argv[1:])

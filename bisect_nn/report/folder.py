@@ -17,6 +17,7 @@ from bisect_nn.core.errors import UsageError, listing
 from bisect_nn.report.files import FileName, read_stored, write_json, write_text
 
 MANIFEST, _LOCK = ".bisect-nn.json", ".bisect-nn.lock"
+MARKS = ".bisect-nn.*"  # a run that was killed at its start has left only the lock
 BISECT_NAMES = ("report.json", "report.html", "backends.log")
 MANIFEST_VERSION = 1
 EARLIER = "earlier"
@@ -170,7 +171,8 @@ class OutFolder:
         """Remove all that bisect-nn wrote, and the folder if that leaves it empty."""
         for name in self._written():
             self._remove(name)
-        (self.path / MANIFEST).unlink(missing_ok=True)
+        for manifest in (self.path / MANIFEST, *self.path.glob(f".{MANIFEST}.*.partial")):
+            manifest.unlink(missing_ok=True)
         self._is_new = True
 
     def _remove(self, name: str) -> None:

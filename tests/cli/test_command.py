@@ -138,12 +138,20 @@ def start(command, **options):
     return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, **options)
 
 
+_WITH_FREQUENT_PROGRESS = """
+from bisect_nn.report import terminal
+terminal.PLAIN_LINE_SECONDS = 0.2
+import bisect_nn.__main__
+"""
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_saves_the_smallest_slice_and_leaves_nothing_behind(tmp_path, number):
     model, _ = save(*chain(64, {0: "Cos", 63: "Sin"}), tmp_path)
     mark, scratch = uuid.uuid4().hex, tmp_path / "tmp"
     scratch.mkdir()
-    command = [*COMMAND, model, "--b", "planted:faults=Sin.hang", "--timeout", "2", "--out", tmp_path / "o"]
+    flags = "--b", "planted:faults=Sin.hang", "--timeout", "2", "--out", tmp_path / "o"
+    command = [sys.executable, "-c", _WITH_FREQUENT_PROGRESS, model, *flags]
     with start(command, env={**os.environ, "MARK": mark, "TMPDIR": str(scratch)}) as run:
         sizes = (int(found[1]) for line in run.stderr if (found := re.search(r"(\d+) nodes? left", line)))
         size = next(size for size in sizes if size < 64)

@@ -59,7 +59,7 @@ def test_a_repro_that_blames_side_b_still_does():
 
 
 def test_the_pytorch_bugs_of_a_baseline_stay_known(tmp_path, monkeypatch):
-    pytest.importorskip("onnxscript")
+    pytest.importorskip("torch")
     monkeypatch.chdir(shutil.copytree(FIXTURES / "stored/ac48bc1", tmp_path / "stored"))
     with OutFolder(Path("module-out")) as folder:
         assert folder.is_whole()

@@ -45,7 +45,7 @@ def test_a_fault_of_several_nodes_on_side_a(bisect, planted):
 
 
 def test_a_hang_is_located_and_its_script_gives_up(bisect):
-    report = bisect(*chain(3, {1: "Sin"}), b="planted:faults=Sin.hang", timeout=3)
+    report = bisect(*chain(3, {1: "Sin"}), b="planted:faults=Sin.hang", timeout=1.5)
     assert (named(report), report.findings[0].kind) == ([["n1"]], "timeout")
 
 

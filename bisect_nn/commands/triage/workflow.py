@@ -25,7 +25,7 @@ from bisect_nn.core.scope import in_parallel, raise_if_stopped
 from bisect_nn.core.settings import DEFAULT_TIMEOUT, DEFAULT_TRIAGE_BUDGET, Settings
 from bisect_nn.onnx_search.probe.recording import Believed
 from bisect_nn.pytorch.request import is_pytorch, is_pytorch_side
-from bisect_nn.report.folder import MANIFEST, OutFolder
+from bisect_nn.report.folder import MARKS, OutFolder
 from bisect_nn.report.text import count
 from bisect_nn.run import Listener, PathArgument, open_run
 from bisect_nn.search.fingerprint import FINGERPRINT_VERSION
@@ -203,7 +203,7 @@ class _Night:
         """Of models that have left the collection. A folder with an edited file stays."""
         out = self.folder.path
         current = {(out / row.report).parent for row in rows if row.report}
-        for folder in {path.parent for path in out.glob(f"models/*/{MANIFEST}")} - current:
+        for folder in {path.parent for path in out.glob(f"models/*/{MARKS}")} - current:
             with suppress(UsageError, OSError), OutFolder(folder) as stale:
                 if not folder.is_symlink():
                     stale.set_last_run_aside(self.folder.aside / folder.relative_to(out))

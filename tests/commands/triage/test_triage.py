@@ -169,6 +169,9 @@ def test_a_stopped_run_shows_no_old_summary_keeps_its_baseline_and_resumes(triag
     shutil.rmtree(models / "last")
     save(*chain(3, {}), models / "group0", "m0")
     (models / "group1/m5.onnx").unlink()
+    (out / "models/killed-at-once").mkdir()
+    for name in ".bisect-nn.lock", "..bisect-nn.json.1.partial":
+        (out / "models/killed-at-once" / name).touch()
     resumed = triage(*arguments, out=out)
     assert (resumed["status"], bugs_of(resumed)) == (0, [("Sin", "known", 2)])
     assert (resumed["log"].count("from the last run"), len(list((out / "models").iterdir()))) == (4, 5)
