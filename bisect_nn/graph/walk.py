@@ -10,7 +10,7 @@ _PLAIN = {getattr(onnx.AttributeProto, name + many) for name in ("INT", "FLOAT",
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    found = []
+    found: list[onnx.GraphProto] = []
     for attribute in node.attribute[:]:  # a slice is quicker to walk than the field
         if attribute.type not in _PLAIN:
             found += [attribute.g] if attribute.HasField("g") else attribute.graphs
