@@ -161,7 +161,7 @@ class Host:
         return self._remembered[key]
 
     def stored(self, values: Values) -> Values:
-        return store.on_disk(values, str(self.scratch / "sent"))
+        return store.on_disk(values, str(self.scratch / f"sent-{id(self)}"))
 
     def feeds(self, sample: Sample) -> Feeds:
         return Feeds(self.stored(sample.feeds), tuple(map(self.stored, sample.earlier)))

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 from bisect_nn.core.results import CodeLine
 from bisect_nn.core.sample import Dim, Sample
@@ -85,7 +85,8 @@ class SizeBreaker:
                     self._too_large.setdefault(test, (dim, math.ceil(root), reading.where))
                     self._missed.add(test)
                 continue
-            others = chain(self._aimed(dim, test, root) if self._is_together else (), self._past(dim, root))
+            past = self._past(dim, root)
+            others = chain(islice(past, 0 if self._is_together else 1), self._aimed(dim, test, root), past)
             if other := next((each for each in others if test in self._turns(self._a.watch(each))), None):
                 log.info("%s turns the test at %s", other.source, reading.where)
                 yield other

@@ -32,12 +32,15 @@ class Passes:
         return (0, min(self.count, fitting)) if first < fitting else (first - 1, first + 1)
 
 
+def with_picks(a: ModuleSide, sample: Sample) -> Outputs | Failure:
+    return a.changed(picking=Picking(only_tokens=True)).outputs(sample)
+
+
 def passes_of(a: ModuleSide, b: ModuleSide, sample: Sample, tolerance: Tolerance) -> Passes | None:
     """None unless both sides pick from scores of one size."""
     if not (a.survey.picks and b.survey.picks):
         return None
-    ours = a.changed(picking=Picking(only_tokens=True)).outputs(sample)
-    if isinstance(ours, Failure):
+    if isinstance(ours := with_picks(a, sample), Failure):
         return None
     picks = {name: each for name, each in ours.items() if name.startswith((SCORES, CHOICE))}
     picking = Picking(picks, DEFAULT_LIMITS["float32"], only_tokens=True)

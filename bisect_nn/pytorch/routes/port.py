@@ -2,7 +2,8 @@
 
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from operator import call
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,12 +12,13 @@ from bisect_nn.backends.spec import Spec
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.results import NO_LINE, CodeLine, Failure, Mismatch, Noise
 from bisect_nn.core.sample import Sample
+from bisect_nn.core.scope import in_parallel
 from bisect_nn.core.side import Outputs, mismatch_of
 from bisect_nn.core.store import tensors_in
 from bisect_nn.core.tolerance import Tolerance, compare
 from bisect_nn.pytorch.matching import matched, share_a_weight
 from bisect_nn.pytorch.messages import SCORES, Picking
-from bisect_nn.pytorch.routes.passes import Passes, pass_of, passes_of, rank_alike
+from bisect_nn.pytorch.routes.passes import Passes, pass_of, passes_of, rank_alike, with_picks
 from bisect_nn.pytorch.routes.port_findings import culprit_of, written_argument
 from bisect_nn.pytorch.routes.two_modules import TwoModules
 from bisect_nn.pytorch.second_module import host_of
@@ -49,7 +51,8 @@ class Port(TwoModules):
         host, given = host_of(a.host.first, spec, run.scope)
         bits = replace(a.subject.bits, dtype="float32" if ModuleSide(host).description.narrow else "")
         b = SecondModule(host, replace(a.subject, bits=bits), "side b")
-        match = matched(a.survey, b.survey, run.settings.grad)
+        surveys = in_parallel(lambda side: side.survey, [a, b]) if host is not a.host else [a.survey, b.survey]
+        match = matched(surveys[0], surveys[1], run.settings.grad)
         a, self.b = (
             side.changed(outputs=outputs, state=state)
             for side, outputs, state in zip((a, b), match.outputs or (None, None), match.state, strict=True)
@@ -68,6 +71,8 @@ class Port(TwoModules):
 
     def is_meant_for(self, sample: Sample) -> bool:
         """A port may be built for less than the reference is, and then says so, or runs out of a table."""
+        if self.is_too_long_to_watch and self.a.host is not self.b.host:  # `look_behind` will ask for the picks
+            in_parallel(call, [partial(with_picks, self.a, sample), partial(self.b.outputs, sample)])
         if not isinstance(failure := self.b.outputs(sample), Failure) or failure.kind != "error":
             return True
         shapes = ((tensors_in(x)[0].shape for x in each.feeds.values()) for each in (sample, self.a.example))
