@@ -49,8 +49,8 @@ class ExportOnly(nn.Module):
 
 class LongInputs(nn.Module):
     def forward(self, x):
-        if x.shape[1] > 6:
-            x = x * 0.8  # fault
+        if x.shape[1] > 6:  # fault
+            x = x * 0.8
         return x
 
 
