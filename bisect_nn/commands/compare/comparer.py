@@ -188,9 +188,6 @@ class Comparer:
     def _tabulate(self, sample: Sample) -> None:
         self.stage, self.sample, self.sides = "run the model", sample, {side: Tensors() for side in SIDES}
         self.rows, self.weights = {}, []
-        ahead = Scope(lets_finish=True)  # the plain runs need no recording
-        for spec in () if self.copy or self.graph.random or self.runner.pool.jobs == 1 else self.specs.values():
-            ahead.start(self.runner.run, spec, whole(self.graph, sample.feeds))
         try:
             recording = self.believed.record(self.graph, sample.feeds, self.runner)
         except Stuck as reason:

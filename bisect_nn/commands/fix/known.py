@@ -52,6 +52,11 @@ class Knowledge:
         names = [name for node in walk.nested_nodes(self.graph.nodes) for name in (*node.input, *node.output)]
         return [name for name in (*names, *self.graph.initializers) if "/fix" in name]
 
+    @cached_property
+    def needed(self) -> set[str]:
+        """The tensors that lead to an output. A runtime may skip the others."""
+        return set(self.graph.tensors_before(self.graph.outputs))
+
     def held(self, name: str) -> LazyValue:
         """A tensor's recorded or literal value. None for one that the run did not record."""
         return self.values[name] if name in self.values else self.graph.literal_value(name)
@@ -81,7 +86,6 @@ class Known:
 
     def __init__(self, knowledge: Knowledge, pins: Pins) -> None:
         self._knowledge, self._graph = knowledge, knowledge.graph
-        self._needed = set(self._graph.tensors_before(self._graph.outputs))
         self._never_zero: set[Length] = set()
         self._derive_all(pins)
         if self._never_zero:  # what a late node refuses also tells of the earlier ones
@@ -164,7 +168,7 @@ class Known:
         node = self._graph.nodes[index]
         op_type = node.op_type if node.domain in ("", "ai.onnx") else ""
         operands, first = Operands(node, self.dims, self.lengths, self._never_zero), self._graph.writes[index][0]
-        if op_type == "Reshape" and first in self._needed:
+        if op_type == "Reshape" and first in self._knowledge.needed:
             with suppress(Underivable):
                 self._never_zero.update(refused_at_zero(operands))
         if op_type in SHAPE_RULES:
