@@ -1,76 +1,43 @@
 """The search along a route: run both ends, and where they differ find each gap, its stage, and its effect."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
 from itertools import chain
 
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.progress import ProgressLog
 from bisect_nn.core.results import (
     NO_LINE,
-    CodeLine,
     Failure,
-    Harmless,
     Mismatch,
     Node,
     Noise,
     Tried,
     Unresolved,
-    Verdict,
 )
 from bisect_nn.core.sample import Sample
 from bisect_nn.core.side import Outputs, Side, mismatch_of, renamed
 from bisect_nn.core.tolerance import Tolerance, is_blank, largest_error
 from bisect_nn.core.trace import Trace
+from bisect_nn.search.closing import close_gaps
 from bisect_nn.search.coverage import FurtherSamples
 from bisect_nn.search.drift import Traces
 from bisect_nn.search.excerpts import Excerpts
-from bisect_nn.search.explaining import Explainer, Rounding
-from bisect_nn.search.filing import Explained, file_gap
+from bisect_nn.search.explaining import Rounding
+from bisect_nn.search.found import Found
 from bisect_nn.search.frozen import frozen_path, frozen_readings, kept_state
 from bisect_nn.search.hidden import behind_labels, can_hide_an_error
 from bisect_nn.search.own_rounding import OwnRounding
-from bisect_nn.search.pairing import Gap, GapSearch
+from bisect_nn.search.pairing import GapSearch
 from bisect_nn.search.refusals import Refusals
 from bisect_nn.search.rounding import amplifies, noise_between
 from bisect_nn.search.stages import Culprit, Route
-from bisect_nn.search.verdict import Judgement, verdict_from
 
 log = logging.getLogger(__name__)
 
-MOST_PLACES, MOST_DISTURBED = 4, 5
-
-
-@dataclass
-class Found:
-    """What is known so far. It stays true when the search is stopped."""
-
-    culprits: list[Culprit] = field(default_factory=list)
-    harmless: list[Harmless] = field(default_factory=list)
-    symptom: Mismatch | None = None
-    noise: Noise | None = None
-    doubt: Unresolved | None = field(default_factory=lambda: Unresolved("the search did not begin"))
-    sample: Sample | None = None  # that the verdict rests on
-    tried: list[Tried] = field(default_factory=list)
-    ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # that are declared for the open dims
-    notes: list[str] = field(default_factory=list)
-    is_unlocated: bool = False  # the symptom is more than rounding, and nobody has asked where it comes from
-    given: int = 0  # how many samples the user gave
-    compared: int = 0  # samples of any kind
-    error: float = 0.0  # the largest relative error of the outputs on any
-    traces: Callable[[], Traces] | None = None  # that show how the first fault's error spreads
-
-    @property
-    def verdict(self) -> Verdict:
-        return verdict_from(bool(self.culprits) or self.is_unlocated, bool(self.doubt), bool(self.noise))
-
-    @property
-    def judgement(self) -> Judgement:
-        symptom = None if self.verdict == "agree" else self.symptom
-        dims = self.sample.dims if self.sample and symptom else None
-        return Judgement(self.verdict, symptom, dims, self.doubt.reason if self.doubt else "")
+MOST_DISTURBED = 5
 
 
 class RouteSearch:
@@ -113,7 +80,7 @@ class RouteSearch:
             self._traced, self._shaken = (sample, self.route.a.trace(sample)), []
         return self._traced[1]
 
-    def _disturbed(self, sample: Sample, count: int) -> list[Trace]:
+    def disturbed(self, sample: Sample, count: int) -> list[Trace]:
         self._trace(sample)
         self._shaken += [
             self.route.a.disturbed(sample, seed) for seed in range(len(self._shaken), min(count, MOST_DISTURBED))
@@ -214,7 +181,7 @@ class RouteSearch:
             return not found.culprits[count:]
         found.sample, found.symptom = sample, symptom or found.symptom
         may_stop = not (self._locates or sample.has_ties) and bool(rounding or route.runs_excerpts)
-        if symptom and may_stop and (rounding or not self._noise_on(sample, route.b)):
+        if symptom and may_stop and (rounding or not self.noise_on(sample, route.b)):
             found.is_unlocated = True
             return False
         tolerance = self.tolerance if symptom else self.tolerance.closer
@@ -274,7 +241,7 @@ class RouteSearch:
             log.info("%s differs from %s, so the last stage is searched", route.b.name, route.paired.name)
             last.search(self, sample, None)
         elif not early:
-            self.found.noise = self._noise_on(sample, route.b)
+            self.found.noise = self.noise_on(sample, route.b)
             if self.found.noise is None and mismatch_of(expected, got, self.tolerance):
                 raise Stuck("each stage stays within the tolerance, but together they do not")
 
@@ -293,62 +260,9 @@ class RouteSearch:
         if culprit:
             self.found.culprits.append(culprit)
         else:
-            self.close_gaps(self.pair(sample, tolerance, labels), symptom)
+            close_gaps(self, self.pair(sample, tolerance, labels), symptom)
 
-    def close_gaps(self, search: GapSearch, symptom: Mismatch) -> None:
-        route, sample, explained = self.route, search.sample, Explained()
-        if search.mismatch() is None:
-            if (whole := route.explain_whole(self, sample, symptom)) is None:
-                raise Stuck(f"each part of {route.noun} is right, and only the whole is not")
-            self.found.culprits.append(whole)
-            return
-        self.found.traces = self.found.traces or partial(Traces, search.a, search.b, route.noun)
-        explainer = Explainer(route, search, lambda count: self._disturbed(sample, count))
-        try:
-            while search.mismatch():
-                gap = search.close_next()
-                if first := route.explain_first(gap, search, symptom):
-                    explained.clear()
-                    self._go_on_from(first, sample)
-                    return
-                if gap is None and (last := route.explain_open_end(search, symptom)):
-                    self.found.culprits.append(last)
-                    break
-                if gap is None:
-                    raise Stuck(_lost(route, search))
-                file_gap(gap, search, explainer, explained)
-        finally:
-            late = self._settle(search, list(explained.values()))
-        if late and (stage := route.stages[-1]).search:
-            stage.search(self, sample, late)
-
-    def _settle(self, search: GapSearch, explained: Sequence[tuple[Culprit | Rounding, list[Gap]]]) -> CodeLine | None:
-        """Keeps the causes. Returns a line that is left to the last stage's own search, if there is one."""
-        route, found, is_mended, late = self.route, self.found, search.mismatch() is None, None
-        causes = sum(isinstance(cause, Culprit) and not cause.is_a_tie for cause, _ in explained)
-        for cause, gaps in explained:
-            others = [gap for other, theirs in explained if other is not cause for gap in theirs]
-            if is_mended and others and not search.is_cause(gaps, others):
-                search.reopen(gaps)
-                found.notes.append(f"Not a cause: {cause.line} differs too, but the outputs do not show it.")
-            elif isinstance(cause, Rounding):
-                found.noise = self._noise_on(search.sample, route.paired, cause) if is_mended else found.noise
-            elif cause.stage and cause.stage.search:
-                late = late or cause.line
-            else:
-                lines = [
-                    line
-                    for line in dict.fromkeys(search.a.first_line(gap.ops_a) for gap in gaps[1:])
-                    if line != cause.line
-                ]
-                lines = lines if route.runs_excerpts else []  # a repeat is put right unseen, and may have been right
-                also = [f"also {line}" for line in lines[:MOST_PLACES]]
-                also += [f"and {len(lines) - MOST_PLACES} more"] if lines[MOST_PLACES:] else []
-                proof = cause.finding.effect.summary or _proof(route, len(gaps), causes, is_mended)
-                found.culprits.append(cause.proven(proof).saying(exported_from=tuple(also)))
-        return late
-
-    def _go_on_from(self, culprit: Culprit, sample: Sample) -> None:
+    def go_on_from(self, culprit: Culprit, sample: Sample) -> None:
         """For a cause that hides all else, such as training mode. The rest is searched without it."""
         assert culprit.then is not None
         position, self.route, self._traced = len(self.found.culprits), culprit.then, None
@@ -364,7 +278,7 @@ class RouteSearch:
         unseen, inner = behind_labels(search)
         if inner and (mismatch := inner.mismatch()):
             log.info("the outputs agree, and the floats that they are picked from do not")
-            self.close_gaps(inner, mismatch)
+            close_gaps(self, inner, mismatch)
             self.found.noise = noise  # it has not reached an output
         elif unseen and has_blanks and not inner:
             raise Stuck(
@@ -372,14 +286,14 @@ class RouteSearch:
                 f"{search.a.line_of(unseen[0])} before it is not found in {self.route.noun}. Give other --inputs"
             )
 
-    def _noise_on(self, sample: Sample, side: Side, shown: Rounding | None = None) -> Noise | None:
+    def noise_on(self, sample: Sample, side: Side, shown: Rounding | None = None) -> Noise | None:
         """Measures how far rounding moves the outputs. None unless that is enough, or each gap was `shown` to be it."""
         expected, got = self.route.a.outputs(sample), side.outputs(sample)
         if isinstance(expected, Failure) or isinstance(got, Failure) or len(got) != len(expected):
             return None
 
         def draws(count: int) -> list[Outputs]:
-            traces = (trace for trace in self._disturbed(sample, count) if len(trace.outputs) == len(expected))
+            traces = (trace for trace in self.disturbed(sample, count) if len(trace.outputs) == len(expected))
             return [expected, *(dict(zip(expected, trace.output_values, strict=True)) for trace in traces)]
 
         if not shown and amplifies(expected, renamed(got, expected), draws, self.tolerance.closer) is None:
@@ -391,17 +305,3 @@ class RouteSearch:
         lines = [shown.before, shown.line] if shown else [op.where for op in self._trace(sample).ops[:1]] or [NO_LINE]
         first, *amplifier = (Node(str(line), line.short_op, ()) for line in dict.fromkeys(lines))
         return noise_between(first, next(iter(amplifier), None), observed, own, self.route.a.name)
-
-
-def _proof(route: Route, places: int, causes: int, is_mended: bool) -> str:
-    how = f"With {route.a.name}'s values put in behind it" + (" each time" if places > 1 else "")
-    how += ", and likewise for the other causes" if causes > 1 else ""
-    result = "the whole model is right" if is_mended else "the operators behind it are right again"
-    return f"{route.noun.capitalize()} is right up to this line. {how}, {result}."
-
-
-def _lost(route: Route, search: GapSearch) -> str:
-    if (first := search.first_in_doubt()) is None:
-        return "no operator of the module leads to the output that differs"
-    line = search.a.line(first)
-    return f"{route.noun} is right up to {line} ({line.short_op}), and no tensor of it stands for what follows"

@@ -7,11 +7,12 @@ import onnx
 
 from bisect_nn.backends.spec import parse_spec
 from bisect_nn.commands.compare import output
-from bisect_nn.commands.compare.comparer import Comparer, CompareRequest
+from bisect_nn.commands.compare.comparer import Comparer
 from bisect_nn.commands.compare.corrections import MAPPING, Unmapped, where_to_correct, write_mapping
 from bisect_nn.commands.compare.dumps import dump_path
 from bisect_nn.commands.compare.feeds import LAYOUTS, GivenInputs
 from bisect_nn.commands.compare.results import Comparison
+from bisect_nn.commands.compare.sources import CompareRequest
 from bisect_nn.core.errors import UsageError
 from bisect_nn.core.results import SIDES
 from bisect_nn.core.settings import DEFAULT_TIMEOUT, Settings
@@ -70,10 +71,12 @@ def compare(
             found = running.result()
         except Unmapped as problems:
             if corrections is None or corrections.resolve() != (run.out / MAPPING).resolve():
-                write_mapping(run.staging / MAPPING, comparer.links)
+                write_mapping(run.staging / MAPPING, comparer.table.links)
                 run.finish(None)
             raise Unmapped(f"{problems}\nCorrect the sources in {where_to_correct(run.out)}.") from None
-        return run.finish(output.write_files(run.staging, found, comparer.links, comparer.sample.feeds, given.layout))
+        return run.finish(
+            output.write_files(run.staging, found, comparer.table.links, comparer.table.sample.feeds, given.layout)
+        )
 
 
 def _as_path(model: PathArgument | onnx.ModelProto) -> Path | onnx.ModelProto:

@@ -124,7 +124,7 @@ class Prover:
         stages += [(replace(self.result, pair=symbolic), [*given, *new, *sized])] if symbolic else []
         stages += [(self.result, sized[:1] if is_large else sized)]
         with Scope() as scope:
-            if symbolic and self.pair.runner.pool.jobs > 1:
+            if symbolic and self.pair.runner.pool.jobs > 1 and not self.plan.graph.random:  # never remembered
                 scope.start(_run_slow_sides, stages[1:2])
                 scope.start(_run_slow_sides, stages[::2])
             for program, checks in stages:

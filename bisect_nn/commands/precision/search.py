@@ -44,7 +44,7 @@ class KeepSearch:
         self.real = Judge(spec, recorder, error_measure, progress.update)
         self.stand_in: Judge | None = None
         self._rehearsing: Spec | None = None  # side b, or a faster form of it
-        self._switching: SwitchingJudge | None = None
+        self._switching: list[SwitchingJudge] = []
         self.recipes: list[RecipeTried] = []
         self.suspects: dict[str, ranking.Suspect] = {}
         self.found: KeepTrial | None = None
@@ -64,8 +64,8 @@ class KeepSearch:
     @property
     def compiles(self) -> int:
         """The number of compiles on side b."""
-        own = sum(self._runner.compiles[spec] for spec in {self.real.spec, self._rehearsing or self.real.spec})
-        return own + (self._switching.compiles if self._switching else 0)
+        specs = {self.real.spec, *(judge.spec for judge in self._switching), self._rehearsing or self.real.spec}
+        return sum(self._runner.compiles[spec] for spec in specs) + sum(judge.compiles for judge in self._switching)
 
     def _calibrate(self, recipe: object) -> None:
         graph = self._recorder.graph
@@ -80,8 +80,7 @@ class KeepSearch:
             assert isinstance(recipe, Int8Recipe)
             self.conversion = self._int8(recipe)
         if self.real.spec.backend.slow and not isinstance(self.conversion, HalfNodes):  # its nodes say how to round
-            believed = self._recorder.believed.spec
-            self.stand_in = Judge(believed, self._recorder, self.real.error_measure, self.progress.update)
+            self.stand_in = self._judge_on(self._recorder.believed.spec)
 
     def _int8(self, recipe: Int8Recipe) -> Int8:
         if recipe not in self._by_recipe:
@@ -178,7 +177,8 @@ class KeepSearch:
         start, self.proof = start.intersection(self.conversion.candidates), self.real
         if not start and self._meets(self.real, NOTHING, self.searched):
             return NOTHING
-        self._rank()
+        if not self.suspects:
+            self._prepare()
         keep: Keep | None = start
         while self.stand_in and keep is not None:
             active = self._rehearsal_samples()
@@ -226,30 +226,37 @@ class KeepSearch:
         ]
         return bool(pairs) and all(not b.failure and not compare_all(a.outputs, b.outputs, EXACT) for a, b in pairs)
 
-    def _rank(self) -> None:
-        if self.suspects:
-            return
-        self.progress.update("rank the nodes")
+    def _prepare(self) -> None:
+        """Ranks the nodes. For 16 bits on a slow backend it also makes the stand-in, on the fastest faithful side."""
         self.values = self._recorder.tensors(self._worst.feeds)
-        if self.stand_in is self._switching:
-            self.stand_in = None
-        judge = self.stand_in or self.real
         is_refused = any(trial.failure for (own, _), trial in self.real.trials.items() if own is self.conversion)
-        halves = self.conversion if isinstance(self.conversion, HalfNodes) and self.real.spec.backend.slow else None
-        is_first = self._rehearsing is None
-        if halves and not is_refused:
+        if not (isinstance(self.conversion, HalfNodes) and self.real.spec.backend.slow):
+            self._rank(self.stand_in or self.real, is_refused)
+        elif is_refused:
+            self._switch_on(self.real, self.conversion, is_refused)
+        else:
+            is_proven = self._rehearsing is not None
             self._rehearsing = self._rehearsing or rehearsing_spec(self.real.spec, self._runner)
-            judge = Judge(self._rehearsing, self._recorder, judge.error_measure, self.progress.update)
+            self._switch_on(self._judge_on(self._rehearsing), self.conversion)
+            if not (is_proven or self._rehearsing == self.real.spec or self._is_faithful(NOTHING)):
+                self._rehearsing = self.real.spec
+                self._switch_on(self._judge_on(self.real.spec), self.conversion)
+
+    def _rank(self, judge: Judge, is_refused: bool) -> None:
+        self.progress.update("rank the nodes")
         self.suspects = ranking.suspects(self.conversion, self._worst, self.values, judge, self._recorder, is_refused)
-        if not halves:
-            return
+
+    def _switch_on(self, judge: Judge, halves: HalfNodes, is_refused: bool = False) -> None:
+        self.stand_in = None
+        self._rank(judge, is_refused)
         self.progress.update("compile both formats")
-        self.stand_in = self._switching = SwitchingJudge(self.real, judge.spec, halves, self._refused, self._cleanup)
+        self.stand_in = SwitchingJudge(self.real, judge.spec, halves, self._refused, self._cleanup)
+        self._switching.append(self.stand_in)
         if self.stand_in.measure(halves, self._refused, [self._worst]).failure:
             self.stand_in = None
-        if is_first and judge.spec != self.real.spec and not self._is_faithful(NOTHING):
-            self._rehearsing, self.suspects = self.real.spec, {}
-            self._rank()
+
+    def _judge_on(self, spec: Spec) -> Judge:
+        return Judge(spec, self._recorder, self.real.error_measure, self.progress.update)
 
     @property
     def _refused(self) -> Keep:
@@ -279,7 +286,7 @@ class KeepSearch:
 
     def _fewest(self, judge: Judge, examples: Sequence[JudgedSample], start: Keep) -> Keep | None:
         """Adds the worst suspects to `start` until the limit is met, and then drops what it can."""
-        order, always = self._order(), self._refused if judge is self._switching else NOTHING
+        order, always = self._order(), self._refused if judge in self._switching else NOTHING
 
         def named(ranks: Sequence[int]) -> Keep:
             return always.union(order[rank] for rank in ranks)

@@ -18,7 +18,8 @@ from bisect_nn.pytorch.routes.fewer_bits import FewerBits, bits_of
 from bisect_nn.pytorch.routes.port import Port
 from bisect_nn.pytorch.routes.two_modules import TwoModules
 from bisect_nn.pytorch.sides import ModuleSide
-from bisect_nn.search.method import Found, RouteSearch
+from bisect_nn.search.found import Found
+from bisect_nn.search.method import RouteSearch
 from bisect_nn.search.stages import Stage
 
 if TYPE_CHECKING:

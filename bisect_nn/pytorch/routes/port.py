@@ -23,6 +23,7 @@ from bisect_nn.pytorch.routes.port_findings import culprit_of, written_argument
 from bisect_nn.pytorch.routes.two_modules import TwoModules
 from bisect_nn.pytorch.second_module import host_of
 from bisect_nn.pytorch.sides import ModuleSide, SecondModule
+from bisect_nn.search.closing import close_gaps
 from bisect_nn.search.explaining import Inherited
 from bisect_nn.search.hidden import can_hide_an_error
 from bisect_nn.search.method import RouteSearch
@@ -179,7 +180,7 @@ class Port(TwoModules):
             gaps = GapSearch(a, route.b, sample, tolerance, labels, b, route._closeness)
             is_coarse = False
             try:
-                attempt.close_gaps(gaps, gaps.mismatch() or Mismatch("values"))
+                close_gaps(attempt, gaps, gaps.mismatch() or Mismatch("values"))
             except Stuck as reason:
                 attempt.doubts.append(str(reason))
                 is_coarse = isinstance(reason, Inherited)
