@@ -7,7 +7,7 @@ import numpy as np
 
 # Keeps the KL divergence finite where one side is zero, as a share of the mean magnitude.
 KL_FLOOR = 1e-12
-PIECE = 12_000  # elements, whose temporaries stay in the CPU's cache
+PIECE = 32_000  # elements, whose temporaries stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,15 @@ def measure(a: np.ndarray, b: np.ndarray) -> Metrics:
         a, b = a[finite], b[finite]
     if np.array_equal(a, b):
         return Metrics(nonfinite_mismatches=mismatches)
-    largest = max(abs(float(end)) for each in (a, b) for end in (each.min(), each.max()))
-    unit = float(2.0 ** (np.frexp(largest)[1] - 1))  # so that squares cannot overflow
+    unit = 1.0
+    if max(a.itemsize, b.itemsize) > 4:  # so that squares cannot overflow
+        largest = max(abs(float(end)) for each in (a, b) for end in (each.min(), each.max()))
+        unit = float(2.0 ** (np.frexp(largest)[1] - 1))
+        a, b = (np.divide(each, unit, dtype=np.float64) for each in (a, b))
 
     def pieces() -> Iterator[list[np.ndarray]]:
         for start in range(0, a.size, PIECE):
-            yield [np.divide(each[start : start + PIECE], unit, dtype=np.float64) for each in (a, b)]
+            yield [each[start : start + PIECE].astype(np.float64) for each in (a, b)]
 
     with np.errstate(all="ignore"):
         means = np.sum([(np.abs(x).sum(), np.abs(y).sum(), (y - x).sum()) for x, y in pieces()], 0) / a.size
@@ -78,7 +81,7 @@ def _terms(x: np.ndarray, y: np.ndarray, means: np.ndarray, count: int) -> tuple
         *squares,
         error.sum(),
         relative.sum(),
-        float(np.count_nonzero(x)),
+        float(x.size - np.count_nonzero(is_zero)),
         _dot(signed, signed),
         _dot(p, np.log(p / q)),
     )

@@ -146,16 +146,22 @@ def _difference(name: str, a: Value, b: Value, tolerance: Tolerance) -> Differen
         return Difference(name, "shape", _layout(a), _layout(b))
     if a.dtype != b.dtype:
         return Difference(name, "dtype", a.dtype.name, b.dtype.name)
-    if not tolerance.is_users and tolerance.factor and (ordinary := _gap_and_scale(a, b)):
+    ordinary = None if tolerance.is_users else _gap_and_scale(a, b)
+    if ordinary:
         gap, scale = ordinary
         least = min(scale, LEAST_PART_SCALE) if tolerance.by_parts else scale
         if gap < 0.99 * tolerance.factor * DEFAULT_LIMITS["float32"] * least:
             return None
-    errors = errors_between(a, b, tolerance.by_parts)
+    if ordinary and not tolerance.by_parts:
+        gaps = a.reshape(-1) - b.reshape(-1)
+        errors = Errors(np.abs(gaps, out=gaps), ordinary[1], None)
+    else:
+        errors = errors_between(a, b, tolerance.by_parts)
     over = errors.absolute > tolerance.allowed(errors, b) if errors.nonfinite is None else errors.nonfinite
     if not over.any():
         return None
-    at = int(np.argmax(over if errors.nonfinite is not None else np.where(over, errors.relative, -1)))
+    relative = errors.relative
+    at = int(np.argmax(over if errors.nonfinite is not None else np.where(over, relative, -1)))
     found = Difference(
         name,
         "nonfinite",
@@ -167,7 +173,7 @@ def _difference(name: str, a: Value, b: Value, tolerance: Tolerance) -> Differen
     )
     if errors.nonfinite is not None:
         return found
-    return replace(found, kind="values", error=float(errors.relative[at]), max_abs=float(errors.absolute.max()))
+    return replace(found, kind="values", error=float(relative[at]), max_abs=float(errors.absolute.max()))
 
 
 def _layout(value: object) -> str:

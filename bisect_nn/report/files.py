@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -20,14 +21,22 @@ FileName = Annotated[str, msgspec.Meta(pattern=r"\A[^\0]+\Z")]
 
 def as_json(value: Any) -> Any:
     """Turns dataclasses into objects, and NaN and infinity, which JSON lacks, into null."""
+    if value is None or isinstance(value, str | int | float):
+        return None if isinstance(value, float) and not math.isfinite(value) else value
     if dataclasses.is_dataclass(value):
-        fields = [f.name for f in dataclasses.fields(value) if f.metadata.get("json", True)]
-        return {name: as_json(getattr(value, name)) for name in sorted(fields, key=lambda n: n != "schema_version")}
+        kind: type = type(value)
+        return {name: as_json(getattr(value, name)) for name in _json_fields(kind)}
     if isinstance(value, Mapping):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return value
+
+
+@cache
+def _json_fields(kind: Any) -> list[str]:
+    names = [field.name for field in dataclasses.fields(kind) if field.metadata.get("json", True)]
+    return sorted(names, key=lambda name: name != "schema_version")
 
 
 def json_text(value: Any) -> str:

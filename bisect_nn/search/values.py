@@ -175,7 +175,7 @@ def nudged(value: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         is_ordered = not value.ndim or (np.diff(value.astype(np.int64)) >= 0).all() or len(np.unique(value)) <= 2
         return value if is_ordered else rng.permuted(value, axis=-1)
     wide = widened(value)
-    if is_uniform(value):  # zeros and ones are the usual examples
+    if is_uniform(value) or not wide.any():  # zeros and ones are the usual examples
         return (wide.flat[0] or 1) * rng.uniform(0.1, 1, value.shape)
     if value.size > 2 and len(np.unique(wide)) == 2:
         return value

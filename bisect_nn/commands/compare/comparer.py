@@ -1,6 +1,6 @@
 """Chooses the inputs to make the table on, looks beyond them where they agree, and gives the verdict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from bisect_nn.core.errors import Stopped
 from bisect_nn.core.progress import Progress
 from bisect_nn.core.results import SIDES, BackendInfo, Dims, Failure, SideName, Tried
 from bisect_nn.core.sample import Sample
-from bisect_nn.core.scope import in_parallel
+from bisect_nn.core.scope import Scope, in_parallel
 from bisect_nn.core.tolerance import Tolerance, error_of
 from bisect_nn.onnx_search.method import judge
 from bisect_nn.onnx_search.session import GivenModel, Session
@@ -63,11 +63,13 @@ class Comparer:
                 sources.graph, sources.request.inputs, sources.dumps, sources.corrections, sources.runner, specs
             )
             self.notes += untested
-            self._tabulate(self._worst_of(samples))
+            worst = self._worst_of(samples)
             if not sources.mapped:
-                self._ask_the_search([*samples, *for_branches])
-            elif not sources.dumps and not sources.has_random_ops:
-                self._look_beyond(for_branches)
+                self._compare_backends((worst, *(each for each in (*samples, *for_branches) if each is not worst)))
+            else:
+                self._tabulate(worst)
+                if not sources.dumps and not sources.has_random_ops:
+                    self._look_beyond(for_branches)
         except Stopped as reason:
             self.table.stop_reason = self.table.stop_reason or str(reason)
         return self._conclude()
@@ -83,13 +85,21 @@ class Comparer:
         self.notes.append(f"The outputs were compared on {len(samples)} samples, to choose the worst for the table.")
         return max(map(self._try, samples), key=lambda attempt: (attempt.differs, attempt.error)).sample
 
-    def _ask_the_search(self, samples: Sequence[Sample]) -> None:
-        """For two backends on one model, where the table shows no cause: the verdict is the main command's."""
-        if self._unresolved() or any(row.divergent for row in self.table.rows.values()):
-            return
-        self.stage, differs, first = "try other sizes", self.table.differs(), self.table.sample
-        ordered = (first, *(sample for sample in samples if sample is not first))
-        session = Session(self._run, GivenModel("", self.sources.graph, ordered))
+    def _compare_backends(self, samples: tuple[Sample, ...]) -> None:
+        """On one model. Where the table shows no cause, the verdict is the main command's."""
+        subject = GivenModel("", self.sources.graph, samples)
+        with Scope() as scope:
+
+            def ask_ahead() -> None:  # the runner remembers the results
+                if self.sources.runner.pool.jobs > 1 and not (self._unresolved() or self.table.differs()):
+                    scope.start(judge, Session(self._run, subject))
+
+            self._tabulate(samples[0], ask_ahead)
+            if not (self._unresolved() or any(row.divergent for row in self.table.rows.values())):
+                self._ask_the_search(Session(self._run, subject))
+
+    def _ask_the_search(self, session: Session) -> None:
+        self.stage, differs = "try other sizes", self.table.differs()
         found = judge(session)
         self.tried, self.table.is_noise = tuple(session.tried), found.verdict == "noise"
         if found.verdict == "unresolved":
@@ -124,10 +134,10 @@ class Comparer:
         if not failures and sample is not self.table.sample:
             self._tabulate(sample)
 
-    def _tabulate(self, sample: Sample) -> None:
+    def _tabulate(self, sample: Sample, on_collected: Callable[[], None] = lambda: None) -> None:
         self.notes += self.table.notes
         self.stage, self.table = None, Table(self.sources, sample, self._tolerance)
-        self.table.fill()
+        self.table.fill(on_collected)
 
     def _unresolved(self) -> str | None:
         """Why agreement has not been shown, whatever the table says."""

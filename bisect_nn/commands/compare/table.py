@@ -1,6 +1,6 @@
 """Every tensor of both sides on one sample, and the nodes whose own error is too large."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -57,7 +57,8 @@ class Table:
         self.other_inputs = ""  # why a dump may be of other inputs, so that only an op's own error counts
         self._second: SecondModel | None = None
 
-    def fill(self) -> None:
+    def fill(self, on_collected: Callable[[], None]) -> None:
+        """`on_collected` is called once both sides have run. The backends are then mostly idle."""
         sample = self.sample
         try:
             recording = self.sources.believed.record(self.graph, sample.feeds, self.runner)
@@ -68,6 +69,7 @@ class Table:
         if sample.clash:
             self.notes.append(f"{sample.clash} The model runs all the same. Check the inputs.")
         self._collect(recording)
+        on_collected()
         with overtime(), Scope() as scope:
             replays = {side: scope.start(self._local_errors, side, recording) for side in SIDES}
             self._measure()

@@ -1,13 +1,14 @@
 """One round of changes: for each place of each finding, the first remedy that cures its slice, or else a split."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
 from onnx import defs, helper, version_converter
 
 from bisect_nn.commands.fix.known import Knowledge
+from bisect_nn.commands.fix.lookalikes import dormant_places, form_of
 from bisect_nn.commands.fix.patch import Patch, Plan, WrongNodes, key_of, patched
 from bisect_nn.commands.fix.remedies import Remedy, RemedyFinder, places_of, remedies_inside, suspects_in
 from bisect_nn.commands.fix.results import Change, Cost
@@ -15,6 +16,7 @@ from bisect_nn.commands.fix.rewrites.table import OPENING
 from bisect_nn.commands.fix.trial import Cut, SliceTrial, growth
 from bisect_nn.core.interface import setting
 from bisect_nn.core.results import SIDES, Finding, Node, SideName, other
+from bisect_nn.core.store import Values
 from bisect_nn.graph import walk
 from bisect_nn.graph.arms import route_to
 from bisect_nn.graph.edit import INVALID
@@ -66,9 +68,10 @@ def _clears(finding: Finding, side: SideName) -> bool:
 
 
 def note_on_choice(finding: Finding, pair: Pair, keep: SideName | None, kept: SideName) -> str | None:
-    if _clears(finding, kept):
-        return None
     name, rival = (pair.spec(side).public for side in (kept, other(kept)))
+    if _clears(finding, kept):
+        why = f"{setting('keep')} does not apply, as {rival} is wrong."
+        return f"{finding.title}: the result of {name} was kept. {why}" if keep == other(kept) else None
     if finding.blame == kept:
         why = "The votes point to that side, but both sides give its result once the op is rewritten. "
     else:
@@ -93,6 +96,8 @@ class CureRound:
         self._graph, self._model = plan.graph, plan.graph.model
         self._patches: list[Patch] = []
         self._opset: int | None = None
+        self._sound_forms: set[Hashable] = set()  # of dormant places
+        self._cured_forms: dict[Hashable, tuple[Remedy, dict[SideName, float]]] = {}
 
     @property
     def plan(self) -> Plan:
@@ -102,20 +107,45 @@ class CureRound:
 
     def cure(self, tasks: Sequence[CureTask]) -> None:
         """Cure each place of these findings in graph order, since a place's slice may hold an earlier place."""
-        places = {
-            (place, task): nodes
-            for task in tasks
-            for nodes in task.finding.places
-            for place in places_of(self._graph, nodes)
-        }
-        for (place, task), nodes in sorted(places.items(), key=lambda item: item[0][0][-1]):
+        places = [(place, task, *how) for task in tasks for place, how in self._places(task).items()]
+        for place, task, nodes, values in sorted(places, key=lambda each: each[0][-1]):
             self._on_step(len(place))
             if not self._unchanged(place):
-                task.is_tested = True
-            elif trial := self._failing_trial(task, place, nodes):
-                is_random = not self._graph.random.isdisjoint(place)
-                if is_random or not (self._rewrite(task, trial, nodes) or self._convert(task, trial)):
-                    self._tie(task, trial)
+                task.is_tested |= not values
+            elif not self._cure_like_an_earlier(task, place):
+                self._cure_by_trial(task, place, nodes, values)
+
+    def _cure_by_trial(self, task: CureTask, place: Nodes, nodes: Sequence[Node], values: Values) -> None:
+        if values and self._form(task, place) in self._sound_forms:
+            return
+        if trial := self._failing_trial(task, place, nodes, values):
+            is_random = not self._graph.random.isdisjoint(place)
+            if is_random or not (self._rewrite(task, trial, nodes) or self._convert(task, trial)):
+                self._tie(task, trial)
+        elif values:
+            self._sound_forms.add(self._form(task, place))
+
+    def _places(self, task: CureTask) -> dict[Nodes, tuple[Sequence[Node], Values]]:
+        """Also those that the search could not see, with values on which they may show the fault."""
+        graph = self._graph
+        seen = {place: nodes for nodes in task.finding.places for place in places_of(graph, nodes)}
+        top = [place for place, nodes in seen.items() if not nodes[0].inside and not task.finding.mismatch.failure]
+        dormant = (each for place in top[:1] for each in dormant_places(self._knowledge, place))
+        others = {place: (graph.describe(place), values) for place, values in dormant if graph.random.isdisjoint(place)}
+        return {**others, **{place: (nodes, {}) for place, nodes in seen.items()}}
+
+    def _form(self, task: CureTask, place: Nodes) -> Hashable:
+        return task, form_of(self._knowledge, place[0]) if len(place) == 1 else place
+
+    def _cure_like_an_earlier(self, task: CureTask, place: Nodes) -> bool:
+        """Its slice would be the same again, and costs two compiles. The proof still runs it."""
+        if (earlier := self._cured_forms.get(self._form(task, place))) is None:
+            return False
+        remedy = self._remedies(task, task.pair).build(earlier[0].rewrite, place)
+        if remedy is None or remedy.pins != self._plan.pins:
+            return False
+        self._apply(task, place, remedy, earlier[1])
+        return True
 
     def _unchanged(self, nodes: Sequence[int]) -> Nodes:
         """Those that are still in the model as they were."""
@@ -138,42 +168,47 @@ class CureRound:
             for keeps_dims_open in [True, False] if has_open_dims and not is_symbolic else [is_symbolic]:
                 yield from (Cut(place, each, fed, keeps_dims_open, way) for each in dict.fromkeys(above))
 
-    def _failing_trial(self, task: CureTask, place: Nodes, nodes: Sequence[Node]) -> SliceTrial | None:
+    def _failing_trial(self, task: CureTask, place: Nodes, nodes: Sequence[Node], values: Values) -> SliceTrial | None:
         is_unsteady = task.finding.kind == "nondeterministic"
         pair = replace(task.pair, repeats=REPEATS_WHEN_UNSTEADY) if is_unsteady else task.pair
         for how in self._cuts(task, place, nodes):
-            trial = SliceTrial(self._knowledge, self._plan.pins, how, pair, self._patches)
+            trial = SliceTrial(self._knowledge, self._plan.pins, replace(how, values=values), pair, self._patches)
             if trial.fails and trial.ran_on(task.sides[0]):
                 task.is_tested = True
                 return trial
             if trial.is_patched and trial.before.agrees:
-                task.is_tested = True
+                task.is_tested |= not values
                 return None
         return None
 
-    def _rewrite(self, task: CureTask, trial: SliceTrial, nodes: Sequence[Node]) -> bool:
-        finding, owner = task.finding, trial.place[0]
-        remedies = RemedyFinder(
+    def _remedies(self, task: CureTask, pair: Pair) -> RemedyFinder:
+        return RemedyFinder(
             self._knowledge,
             self._plan.pins,
-            trial.pair,
+            pair,
             right=task.sides[0],
-            is_chain=finding.mismatch.failure is not None and not task.is_in_a_pass,
+            is_chain=task.finding.mismatch.failure is not None and not task.is_in_a_pass,
             in_optimiser=task.is_in_a_pass,
             first=task.winner,
         )
+
+    def _rewrite(self, task: CureTask, trial: SliceTrial, nodes: Sequence[Node]) -> bool:
+        owner, remedies = trial.place[0], self._remedies(task, trial.pair)
         inner = remedies_inside(remedies, owner, nodes) if nodes[0].inside else ()
         offered = itertools.chain(inner, remedies.at(self._unchanged(trial.place), self._unchanged(trial.feeders)))
         if best := self._best(task, trial, offered):
             remedy, kept = best
             task.winner, task.sides = remedy.rewrite.name, [kept]
-            self._apply(task, trial, remedy, trial.seconds_added(trial.changed(remedy.patches, remedy.pins)))
+            seconds = trial.seconds_added(trial.changed(remedy.patches, remedy.pins))
+            self._apply(task, trial.place, remedy, seconds)
+            if remedy.nodes == self._graph.describe(trial.place) and not trial.is_patched:
+                self._cured_forms[self._form(task, trial.place)] = remedy, seconds
             return True
         # The faulty node then stands at the top level, where the next round finds it.
         for rewrite in OPENING if nodes[0].inside else ():
             opened = remedies.build(rewrite, (owner,)) if rewrite.suits(self._graph.nodes[owner]) else None
             if opened and trial.means_the_same(trial.changed(opened.patches, opened.pins), task.sides[0]):
-                self._apply(task, trial, opened, {})
+                self._apply(task, trial.place, opened, {})
                 return True
         return False
 
@@ -198,12 +233,12 @@ class CureRound:
         task.fails_at_extremes |= not holds_at_extremes
         return remedy, kept
 
-    def _apply(self, task: CureTask, trial: SliceTrial, remedy: Remedy, seconds: dict[SideName, float]) -> None:
+    def _apply(self, task: CureTask, place: Nodes, remedy: Remedy, seconds: dict[SideName, float]) -> None:
         before, self._model = self._model, patched(self._model, remedy.patches)
         self._patches += remedy.patches
         cost, pins = growth(before, self._model, seconds), sorted(dim.label for dim in remedy.pins - self._plan.pins)
         self._plan = replace(self._plan, pins=self._plan.pins | remedy.pins)
-        self._record(task, trial, remedy.rewrite.name, remedy.rewrite.summary, remedy.nodes, cost, pins)
+        self._record(task, place, remedy.rewrite.name, remedy.rewrite.summary, remedy.nodes, cost, pins)
 
     def _convert(self, task: CureTask, trial: SliceTrial) -> bool:
         own = walk.opset_of(self._model)
@@ -216,7 +251,7 @@ class CureRound:
                 cost = growth(self._model, self._model if self._opset else whole, trial.seconds_added(case))
                 self._opset, task.sides = target, [kept]
                 summary = f"converted to opset {target}, as is the whole model"
-                self._record(task, trial, "convert_opset", summary, self._graph.describe(trial.place), cost)
+                self._record(task, trial.place, "convert_opset", summary, self._graph.describe(trial.place), cost)
                 return True
         return False
 
@@ -228,12 +263,12 @@ class CureRound:
         self._plan = replace(self._plan, tied={**self._plan.tied, **{keys[i]: right for i in chosen}})
         summary = f"runs on {task.pair.spec(right).public} alone, in a part of its own"
         cost = Cost(seconds=trial.seconds_of_moving(right))
-        self._record(task, trial, "split", summary, self._graph.describe(chosen), cost)
+        self._record(task, trial.place, "split", summary, self._graph.describe(chosen), cost)
 
     def _record(
         self,
         task: CureTask,
-        trial: SliceTrial,
+        place: Nodes,
         name: str,
         summary: str,
         nodes: tuple[Node, ...],
@@ -244,7 +279,7 @@ class CureRound:
         change = Change(
             name, summary, nodes, finding.title, task.number, kept, cost, tuple(pins), _clears(finding, kept)
         )
-        keys = frozenset(key_of(self._graph.writes[i]) for i in trial.place)
+        keys = frozenset(key_of(self._graph.writes[i]) for i in place)
         fault = WrongNodes(other(kept), keys, finding.origin == "optimiser")
         self._plan = replace(plan, changes=(*plan.changes, change), faults=(*plan.faults, fault))
 

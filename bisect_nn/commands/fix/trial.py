@@ -38,6 +38,7 @@ class Cut:
     fed: Collection[str]  # another part makes these
     keeps_dims_open: bool
     route: Route = field(default_factory=dict)
+    values: Mapping[str, LazyValue] = field(default_factory=dict)  # in place of the recorded ones
 
 
 class SliceTrial:
@@ -45,7 +46,8 @@ class SliceTrial:
         """The slice holds the place and its feeders, with the `earlier` patches."""
         graph, self.place, self.feeders = knowledge.graph, how.place, how.feeders
         self._knowledge, self._how, self.pair = knowledge, how, pair
-        plain = cut(graph, (*how.place, *how.feeders), knowledge.values, boundary_outputs(graph, how.place), how.fed)
+        values = {**knowledge.values, **how.values} if how.values else knowledge.values
+        plain = cut(graph, (*how.place, *how.feeders), values, boundary_outputs(graph, how.place), how.fed)
         self.is_patched = any(patch.key in node.output for node in plain.model.graph.node for patch in earlier)
         self._plain = replace(plain, model=patched(plain.model, earlier))
         self.case = self.changed((), pins)

@@ -125,7 +125,7 @@ def _kept(result: MixedModel) -> Block:
         reason = f"{entry.cause}: {why}."
         if entry.error_if_dropped:
             close = ", too close to the limit" if entry.error_if_dropped <= result.max_error else ""
-            reason += f" Without it the error is {dropped}{close}."
+            reason += f" Without it the error on the guiding samples is {dropped}{close}."
         lines.append([f"  {node}", Phrase(f"    {reason}", "soft")])
         rows.append([node, entry.cause, why, text.number(entry.error_alone), dropped])
     brief = document.at_most(MOST_EXPLAINED, lines, lambda n: f"  The page explains {n} more.")

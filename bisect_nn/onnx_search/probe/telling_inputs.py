@@ -159,7 +159,8 @@ def branches_taken(graph: Graph, feeds: Mapping[str, LazyValue], runner: Runner,
     holders, taken = if_holders(graph), set[Branch]()
     step = partial(run_body, runner, believed)
     with suppress(Stuck, UsageError):
-        feeding = sorted({parent for i in holders for parent in graph.all_ancestors([i])})
+        parents = {parent for i in holders for parent in graph.parents(i)}.intersection(graph.operators)
+        feeding = sorted(parents.union(graph.all_ancestors(parents)))
         wanted = {name for i in holders for name in graph.reads[i]}
         values, _ = expose(graph, feeding, feeds, runner, [believed], wanted.__contains__, split_on_error=False)
         for index in holders:

@@ -501,3 +501,26 @@ def test_it_starts_from_the_findings_of_a_search_of_the_same_model_and_inputs(wa
     assert is_searched(rtol=0.01)
     feeds = {name: 2 * value for name, value in np.load(inputs).items()}
     assert is_searched(inputs=feeds)
+
+
+@pytest.mark.parametrize("gate", ["Mul(x, g)", "Relu(z)"])
+def test_a_place_that_the_sample_leaves_at_zero_is_fixed_too(fix, gate):
+    model = text_model(f"""g (float[1,2,6,6] x, float[1,2,6,6] z, bool[1] on) => (float[1,2,4,4] y)
+        <float[4] s = {{1, 1, 0.75, 0.75}}> {{
+        g = Cast<to=1>(on)
+        a = Resize<mode="linear">(x, "", s)
+        gated = {gate}
+        b = Resize<mode="linear", coordinate_transformation_mode="pytorch_half_pixel">(gated, "", s)
+        y = Add(a, b)
+    }}""")
+    feeds = {"x": normal(1, 2, 6, 6), "z": -abs(normal(1, 2, 6, 6)), "on": np.array([False])}
+    report = fix(model, feeds, keep="b")
+    assert report.fix.status == "fixed" and "--keep does not apply, as tvm is wrong" in report.fix.notes[0]
+    awake = feeds | {"z": normal(1, 2, 6, 6), "on": np.array([True])}
+    np.testing.assert_allclose(run_tvm(written(report)[0], awake), run_ort(model, awake), atol=1e-5)
+
+
+def test_places_of_one_form_share_their_trial(fix):
+    reports = [fix(*models.host(*["lppool_ceil"] * count, blocks=0)[:2]) for count in (1, 5)]
+    assert [(each.fix.status, len(each.fix.changes)) for each in reports] == [("fixed", 1), ("fixed", 5)]
+    assert reports[1].compiles["b"] < reports[0].compiles["b"] + 4
