@@ -25,7 +25,7 @@ ABORT_GIT_BISECT = 255
 
 def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # Python's last collections take a tenth of a second
-    gc.set_threshold(50_000)  # and so do those while it imports
+    gc.set_threshold(150_000)  # and so do those while it imports
     os.environ.update(NO_SPINNING | os.environ.copy())
     with guarded_streams() as stdout:
         return _run(list(sys.argv[1:] if argv is None else argv), stdout)

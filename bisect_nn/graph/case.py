@@ -2,15 +2,25 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
 from bisect_nn.core.store import LazyValue, fetch, identity, tensors_in
 from bisect_nn.graph import walk, weights
+
+
+class ModelFacts(NamedTuple):
+    """What takes a pass over the whole model to find."""
+
+    digest: str
+    weight_files: list[Path]
+    bytes: int  # with the weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +45,22 @@ class Case:
         return fed + sum(math.prod(tensor.dims) for tensor in walk.tensors(self.model))
 
     @cached_property
+    def facts(self) -> ModelFacts:
+        content, files = self.model.SerializeToString(), weights.weight_files(self.model, self.folder)
+        size = len(content) + (weights.external_bytes(self.model, self.folder) if files else 0)
+        return ModelFacts(hashlib.sha1(content + os.fsencode(self.folder)).hexdigest(), files, size)
+
+    def fed(self, feeds: Mapping[str, LazyValue]) -> "Case":
+        """The same model on other inputs."""
+        case = replace(self, feeds=feeds)
+        vars(case)["facts"] = self.facts
+        return case
+
+    @cached_property
     def compile_key(self) -> str:
         """A key that is equal for cases that one compile serves: the same model and input shapes."""
         shapes = [[tensor.shape for tensor in tensors_in(value)] for value in self.feeds.values()]
-        return hashlib.sha1(self.model.SerializeToString() + f"{shapes}{self.folder}".encode()).hexdigest()
+        return hashlib.sha1(f"{self.facts.digest}{shapes}".encode()).hexdigest()
 
     @cached_property
     def key(self) -> str:
@@ -54,7 +76,7 @@ class AtAnyShape(Case):
 
     @cached_property
     def compile_key(self) -> str:
-        return Case(self.model, {}, self.folder).compile_key
+        return self.facts.digest
 
 
 def names_in(*cases: Case) -> set[str]:

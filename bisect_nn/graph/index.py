@@ -23,6 +23,8 @@ _OMITTED = onnx.helper.make_tensor("", onnx.TensorProto.BOOL, [], [False])
 
 
 class Graph(Topology):
+    """Its model is not changed once it has been run, since results are remembered by a hash that is taken once."""
+
     def __init__(self, model: onnx.ModelProto, folder: Path, inside: tuple[str, ...] = ()) -> None:
         self.model, self.folder, self.inside = model, folder, inside
         graph = model.graph

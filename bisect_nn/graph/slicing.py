@@ -5,6 +5,7 @@ lose captures, overloads and metadata, and takes seconds on a large graph.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 
 SHAPE_OF = "/bisect_nn/shape"
+_unfed: WeakKeyDictionary[Graph, Case] = WeakKeyDictionary()
 
 
 def declare(name: str, value: LazyValue, declared: onnx.ValueInfoProto | None = None) -> onnx.ValueInfoProto:
@@ -92,11 +94,14 @@ def cut(
 
 def whole(graph: Graph, feeds: Mapping[str, LazyValue]) -> Case:
     """The user's model, changed only where no backend would take it: node order and repeated names."""
-    model = walk.copy_of(graph.model)
-    if not graph.was_sorted:
-        walk.set_nodes(model.graph, graph.nodes)
-    _make_node_names_unique(model.graph)
-    return Case(model, {name: feeds[name] for name in graph.inputs}, graph.folder)
+    if graph not in _unfed:
+        model, names = graph.model, [node.name for node in graph.nodes if node.name]
+        if not graph.was_sorted or len(set(names)) < len(names):
+            model = walk.copy_of(model)
+            walk.set_nodes(model.graph, graph.nodes)
+            _make_node_names_unique(model.graph)
+        _unfed[graph] = Case(model, {}, graph.folder)
+    return _unfed[graph].fed({name: feeds[name] for name in graph.inputs})
 
 
 def showing_shapes(case: Case, names: Iterable[str]) -> Case:

@@ -65,10 +65,10 @@ class _Prefetcher(Guesser):
         self._deferred = self.scope.child()
         self._keeper = _WatchKeeper()
         self._begun: set[Hashable] = set()
+        self._early = self.scope.child()
         if session.pair.slow:
             self.scope.start(_prepare_for_findings)
-        self._early = self.scope.child()
-        self._early.start(self._run_quick_sides)
+            self._early.start(self._run_quick_sides)
 
     def _is_new(self, guess: Hashable) -> bool:
         is_new = guess not in self._begun
@@ -82,7 +82,7 @@ class _Prefetcher(Guesser):
             for side in pair.quick_sides:
                 pair.runner.version(pair.spec(side))
                 pair.run(side, whole(graph, feeds))
-            if pair.slow and self.session.settings.strategy == "auto":
+            if self.session.settings.strategy == "auto":
                 replace(pair.believed, stand_ins=()).record(graph, feeds, pair.runner)
 
     def look_ahead(self) -> LookAhead:

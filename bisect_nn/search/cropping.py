@@ -39,10 +39,15 @@ def cropped_arrays(arrays: dict[str, np.ndarray], windows: Mapping[Axis, slice])
 
 def shrink_dims(reducer: Reducer[C, Any]) -> None:
     arrays, axes = reducer.arrays(reducer.case), long_axes(reducer, reducer.case)
-    # Most faults need one axis at most, so first flatten all that can be, and then shorten the rest.
-    leading = [axis for axis in axes if axis[1] < arrays[axis[0]].ndim - 1]
-    flatten = [lambda case: [reducer.cropped(case, dict.fromkeys(leading, slice(1)))]] if len(leading) > 1 else []
-    reducer.attempt_each([*flatten, *(partial(_shortened, reducer, axis, True) for axis in axes)])
+    # Most faults need one row of each tensor, or a corner of its last two axes. Both are tried before single axes.
+    from_end = {(name, k): arrays[name].ndim - k for name, k in axes}
+    if len(leading := [axis for axis in axes if from_end[axis] > 1]) > 1:
+        row = reducer.cropped(reducer.case, dict.fromkeys(leading, slice(1)))
+        corner = reducer.cropped(reducer.case, {axis: slice(2 if from_end[axis] <= 2 else 1) for axis in axes})
+        kept = reducer.attempt([row, corner])
+        if kept and corner and kept.key == corner.key:
+            return
+    reducer.attempt_each(partial(_shortened, reducer, axis, True) for axis in axes)
     for _ in range(3):  # a shorter axis can free another
         before = reducer.case.elements
         reducer.attempt_each(partial(_shortened, reducer, axis, False) for axis in axes)

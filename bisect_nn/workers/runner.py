@@ -24,7 +24,6 @@ from bisect_nn.core.errors import CannotRun, Stopped, UsageError
 from bisect_nn.core.results import Failure, Source
 from bisect_nn.core.scope import TICK, raise_if_stopped, result_of
 from bisect_nn.environments.active import active_python
-from bisect_nn.graph import weights
 from bisect_nn.graph.case import Case
 from bisect_nn.workers import worker as inside
 from bisect_nn.workers.child import Call, call_of, converse, name_of
@@ -172,11 +171,9 @@ class Runner:
         stays_compiled: bool = True,
     ) -> Result:
         outputs, inner = self._new_pack(), self._new_pack()
-        files = weights.weight_files(case.model, case.folder)
-        size = case.model.ByteSize() + (weights.external_bytes(case.model, case.folder) if files else 0)
         # A pool outlives a run, and weight files can be written again under the same name.
-        stamps = [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, files)]
-        key = f"{spec} {case.compile_key} {stamps}{' large' if size > _LARGE_BYTES else ''}"
+        stamps = [(s.st_ino, s.st_size, s.st_ctime_ns) for s in map(os.stat, case.facts.weight_files)]
+        key = f"{spec} {case.compile_key} {stamps}{' large' if case.facts.bytes > _LARGE_BYTES else ''}"
         watching = Watching(watch.groups, inner.path) if watch else None
 
         def on_seen(entries: Entries | None) -> None:

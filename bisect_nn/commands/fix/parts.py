@@ -98,7 +98,7 @@ def split(graph: Graph, tied: Tied, values: Feeds, known: Callable[[], Known] | 
     """Cut the model into parts, typed at the cuts by `values`. With `known`, a size that may vary is dynamic."""
     homes = _homes(graph, tied)
     if set(homes) <= {"both"}:
-        return [Piece(whole(graph, values).model, "both")]
+        return [Piece(walk.copy_of(whole(graph, values).model), "both")]
     groups = _groups(graph, homes)
     placed = [i for _, own in groups for i in own]
     pieces: list[Piece] = []

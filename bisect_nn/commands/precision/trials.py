@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -104,7 +104,7 @@ class Judge:
         if isinstance(conversion, HalfNodes) and trial.unrounded:
             rounding = conversion.with_explicit_rounding(conversion.graph, keep)
             for example in until_a_miss(trial.unrounded.__contains__):
-                result = self._recorder.run(replace(rounding, feeds=example.feeds))
+                result = self._recorder.run(rounding.fed(example.feeds))
                 if (error := self.error(example, result)) > trial.errors[example]:
                     trial.errors[example], trial.worse_when_rounded[example] = error, result
                 trial.unrounded.remove(example)
@@ -116,7 +116,7 @@ class Judge:
     def case(self, trial: KeepTrial, example: JudgedSample) -> Case:
         if self._built is None or self._built[0] is not trial or not self._built[1].folder.exists():
             self._built = trial, trial.conversion.convert(trial.conversion.graph, trial.keep)
-        return replace(self._built[1], feeds=example.feeds)
+        return self._built[1].fed(example.feeds)
 
     def _run(self, trial: KeepTrial, example: JudgedSample) -> Result:
         try:
@@ -148,7 +148,7 @@ class SwitchingJudge(Judge):
         if example.shapes not in self._lanes:
             self._lanes[example.shapes] = Runner(self._cleanup.enter_context(Pool(1)), self._runner.timeout)
         switches = {switch_name(name): np.array(name in trial.keep) for name in self._switched}
-        return self._lanes[example.shapes].run(self.spec, replace(self._case, feeds={**example.feeds, **switches}))
+        return self._lanes[example.shapes].run(self.spec, self._case.fed({**example.feeds, **switches}))
 
     @property
     def compiles(self) -> int:

@@ -9,8 +9,11 @@ from functools import partial
 from bisect_nn.core.errors import UsageError
 from bisect_nn.core.progress import ProgressLog
 from bisect_nn.core.results import Effect
+from bisect_nn.core.store import Values
+from bisect_nn.graph import walk
 from bisect_nn.graph.bodies import bodies, inside_an_if
 from bisect_nn.graph.case import names_in
+from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import declare
 from bisect_nn.onnx_search.locate.causes import effect_of
 from bisect_nn.onnx_search.locate.ledger import Doubt, Ledger, Settled
@@ -61,9 +64,7 @@ def _searched_bodies(locate: Locate, search: Search, node: int, outer: Settled |
                 return
             if (outputs := step(body)) is None:
                 continue
-            graph, feeds = body
-            for entry in graph.model.graph.output:
-                entry.CopyFrom(declare(entry.name, outputs[entry.name], entry))
+            graph, feeds = _with_typed_outputs(body[0], outputs), body[1]
             inner, own = Ledger(graph), Search(graph, feeds, search.pair, search.strategy, ProgressLog())
             symptom = own.confirm(inner)
             if not symptom.testable or (k and not (outer and _is_alike(symptom, outer))):
@@ -74,6 +75,13 @@ def _searched_bodies(locate: Locate, search: Search, node: int, outer: Settled |
             yield inner
             if outer and any(_is_alike(cause.outcome, outer) for cause in inner.causes):
                 return
+
+
+def _with_typed_outputs(graph: Graph, outputs: Values) -> Graph:
+    model = walk.copy_of(graph.model)
+    for entry in model.graph.output:
+        entry.CopyFrom(declare(entry.name, outputs[entry.name], entry))
+    return Graph(model, graph.folder, graph.inside)
 
 
 def _otherwise_in_a_branch(search: Search, node: int, cause: Settled) -> Outcome | None:

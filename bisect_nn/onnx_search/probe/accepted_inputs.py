@@ -42,7 +42,7 @@ def accepted_sample(graph: Graph, sample: Sample, runner: Runner, sides: Sequenc
     """
     if sample.recipe is None:
         return None
-    numbered, believed = whole(graph, sample.feeds).model, Believed.beside(sides).spec
+    numbered, believed = walk.copy_of(whole(graph, sample.feeds).model), Believed.beside(sides).spec
     for index, node in enumerate(numbered.graph.node):
         for step, inner in enumerate(walk.nested_nodes([node])):
             inner.name = f"{_NODE_NAME}{index}_{step}"  # so that an error says how far the run got
