@@ -14,8 +14,8 @@ from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from bisect_nn.run import reusing
 from bisect_nn.workers.pool import Pool
+from bisect_nn.workers.sharing import reusing
 from tests.pytorch.generated import case, truth
 from tests.pytorch.scoring import OUTCOMES, judged
 

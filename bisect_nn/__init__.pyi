@@ -4,7 +4,7 @@ from .backends.protocol import Job as Job
 from .backends.protocol import Option as Option
 from .backends.protocol import Script as Script
 from .backends.protocol import Switch as Switch
-from .commands.bisect import assert_agree as assert_agree
+from .commands.asserting import assert_agree as assert_agree
 from .commands.bisect import bisect as bisect
 from .commands.check import check as check
 from .commands.compare.workflow import compare as compare

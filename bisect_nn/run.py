@@ -7,8 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -21,15 +20,13 @@ from bisect_nn.report.folder import OutFolder
 from bisect_nn.report.text import plain
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
-from bisect_nn.workers.spare_pool import spare_pool
+from bisect_nn.workers.sharing import reusing, shared_pool
 
 T = TypeVar("T")
 PathArgument = str | os.PathLike[str]
 Listener = Callable[[Progress], None]
 # After Ctrl-C or the search's share of the budget, this is the time to verify and save what was found.
 LEAST_GRACE, MOST_GRACE = 5.0, 20.0
-
-_shared_pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
 
 
 @dataclass(frozen=True)
@@ -65,23 +62,6 @@ class Run:
 
 
 @contextmanager
-def reusing(pool: Pool) -> Iterator[Pool]:
-    """Runs that are opened inside use these workers."""
-    token = _shared_pool.set(pool)
-    try:
-        yield pool
-    finally:
-        _shared_pool.reset(token)
-
-
-@contextmanager
-def warm_between_calls(jobs: int | None) -> Iterator[None]:
-    outer = _shared_pool.get()
-    with nullcontext(outer) if outer else spare_pool(jobs) as pool, reusing(pool):
-        yield
-
-
-@contextmanager
 def open_run(
     settings: Settings,
     out: PathArgument | None = None,
@@ -97,7 +77,7 @@ def open_run(
     reserve = min(MOST_GRACE, 0.2 * (settings.budget or math.inf))
     deadline = None if settings.budget is None else started + settings.budget - reserve
     with ExitStack() as stack:
-        pool = _shared_pool.get()
+        pool = shared_pool.get()
         if pool is None or settings.jobs not in (None, pool.jobs):
             pool = stack.enter_context(reusing(stack.enter_context(Pool(settings.jobs))))
         runner = Runner(pool, settings.timeout)

@@ -20,9 +20,10 @@ import bisect_nn  # noqa: E402
 from bisect_nn.onnx_search.method import find_faults  # noqa: E402
 from bisect_nn.onnx_search.session import Session  # noqa: E402
 from bisect_nn.report.folder import BISECT_NAMES  # noqa: E402
-from bisect_nn.run import open_run, reusing  # noqa: E402
+from bisect_nn.run import open_run  # noqa: E402
 from bisect_nn.workers.pool import Pool  # noqa: E402
 from bisect_nn.workers.runner import Runner  # noqa: E402
+from bisect_nn.workers.sharing import reusing  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

@@ -1,43 +1,28 @@
 """The commands that call the public function of their name: their own flags, and how their results are shown."""
 
 import argparse
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import bisect_nn
 from bisect_nn.cli.arguments import add_budget, add_grad, add_model, add_out, add_search, add_sides, add_tolerance
 from bisect_nn.commands.precision.request import DEFAULT_LIMITS
-from bisect_nn.core.errors import Interrupted, UsageError
+from bisect_nn.core.errors import Interrupted
 from bisect_nn.core.settings import DEFAULT_TRIAGE_BUDGET, Settings
-from bisect_nn.pytorch.request import DEFAULT_SIDE, is_pytorch
-
-if TYPE_CHECKING:
-    from bisect_nn.workers.pool import Pool
-
-
-@contextmanager
-def warming(command: str, flags: Mapping[str, Any]) -> Iterator["Pool"]:
-    """The workers import their runtimes while this process imports the command."""
-    from bisect_nn.backends.spec import BELIEVED_SIDE, parse_spec
-    from bisect_nn.workers.pool import Pool
-
-    with Pool(flags.get("jobs")) as pool:
-        if command not in ("releases", "triage") and not is_pytorch(flags["model"]) and not flags["model"].is_dir():
-            given = {"b": flags.get("a", Settings.a)} if "model_b" in flags else {}
-            sides = Settings(**given | {name: flags[name] for name in ("a", "b", "python") if name in flags})
-            with suppress(UsageError):  # a dump, or what the command refuses in its own way
-                pool.warm([parse_spec(sides.a), parse_spec(sides.b), BELIEVED_SIDE])
-        yield pool
+from bisect_nn.pytorch.request import DEFAULT_SIDE
 
 
 def call(command: str, arguments: argparse.Namespace) -> int:
+    from bisect_nn.commands.warming import warm_for
+    from bisect_nn.workers.pool import Pool
+    from bisect_nn.workers.sharing import reusing
+
     flags = {name: value for name, value in vars(arguments).items() if value is not None and name != "json"}
-    with warming(command, flags) as pool:
+    with Pool(flags.get("jobs")) as pool:
+        if command not in ("releases", "triage"):
+            warm_for(pool, flags)
         from bisect_nn.report.terminal import ProgressLine
-        from bisect_nn.run import reusing
 
         try:
             with reusing(pool), ProgressLine(is_stage_alone=command in ("releases", "triage")) as line:

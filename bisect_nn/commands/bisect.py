@@ -1,6 +1,5 @@
-"""`bisect_nn.bisect` and `bisect_nn.assert_agree`."""
+"""`bisect_nn.bisect`."""
 
-import shutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +11,7 @@ from bisect_nn.onnx_search.method import find_faults
 from bisect_nn.onnx_search.session import ModelArgument, Session
 from bisect_nn.pytorch.request import Request
 from bisect_nn.report.folder import BISECT_NAMES
-from bisect_nn.report.summary import describe
-from bisect_nn.report.terminal import as_text
-from bisect_nn.run import Listener, PathArgument, open_run, warm_between_calls
+from bisect_nn.run import Listener, PathArgument, open_run
 
 
 def bisect(
@@ -56,18 +53,3 @@ def bisect(
 
             return run.finish(bisect_module(run, request))
         return run.finish(find_faults(Session.load(run, model, inputs, shapes)))
-
-
-def assert_agree(model: ModelArgument | Any, *arguments: Any, **flags: Any) -> Report:
-    """Raises AssertionError unless the sides agree, or differ only by rounding. It is for test suites, and takes the
-    arguments of `bisect`. A tolerance of your own is held to in either case. A call that passes leaves
-    files only in `out`.
-    """
-    __tracebackhide__ = True  # pytest then shows the caller's line
-    with warm_between_calls(flags.get("jobs")):
-        report = bisect(model, *arguments, **flags)
-    if report.exit_code:
-        raise AssertionError(as_text(describe(report)).rstrip())
-    if not flags.get("out"):
-        shutil.rmtree(report.out)
-    return report

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import onnx
 
-import bisect_nn
 from bisect_nn.backends.spec import parse_spec
 from bisect_nn.commands.compare.device_files import ALL_INPUTS, write_inputs, write_npz
 from bisect_nn.commands.compare.dumps import read_dump
@@ -36,8 +35,8 @@ from bisect_nn.graph.weights import weight_files
 from bisect_nn.run import open_run
 from bisect_nn.web.interface import PAGE
 from bisect_nn.web.store import StoredModel, Tensor, new_id
-from bisect_nn.web.uploads import files_in, inputs_beside_a_model, model_in, require_no_python
-from bisect_nn.workers.child import Call, Child, Died, call_of, tell
+from bisect_nn.web.uploads import files_in, inputs_beside_a_model, model_in
+from bisect_nn.workers.child import Call, Child, Died, call_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -209,9 +208,3 @@ def device_inputs(files: Files, path: Path) -> None:
             for name in write_inputs(folder, sample.feeds, files.layout).values():
                 archive.write(folder / name, inside + name)
             archive.write(folder / ALL_INPUTS, f"{inside}inputs.npz")
-
-
-def job(function: str, arguments: dict[str, Any]) -> None:
-    require_no_python(Path(arguments["model"]))  # a release that took no Python may have stored any name
-    with speaking_as(PAGE):
-        getattr(bisect_nn, function)(**arguments, progress=tell)

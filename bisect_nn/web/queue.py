@@ -9,12 +9,12 @@ from dataclasses import replace
 from bisect_nn.core.errors import Stopped, UsageError
 from bisect_nn.core.progress import Progress
 from bisect_nn.core.scope import Scope, overtime, raise_if_stopped
-from bisect_nn.web import child
 from bisect_nn.web.jobs import JOBS, outcome_in
+from bisect_nn.web.running import run_job
 from bisect_nn.web.store import State, Store, StoredRun
 from bisect_nn.workers.child import Child, Died, Failed
 
-_TICK = 0.1
+_TICK = 0.05
 # How long a run may take to save its results once the server is told to stop.
 SHUTDOWN_SECONDS = 30.0
 _SERVER_STOPPED = "The server stopped before this run ended."
@@ -78,7 +78,7 @@ class Queue:
                 self._store.save(replace(run, state="running", started=time.time()))
                 self._child = process = Child(log=self._store.log(run), on_event=self._on_progress, watch=watch)
             with process:
-                process.call(child.job, JOBS[run.job].function, {**run.arguments, "out": str(self._store.results(run))})
+                process.call(run_job, JOBS[run.job].function, {**run.arguments, "out": str(self._store.results(run))})
         except OSError as error:
             return "crashed", f"The run could not start: {error.strerror}."
         except (UsageError, Stopped) as error:

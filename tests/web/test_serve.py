@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from bisect_nn import UsageError, serve
-from bisect_nn.web import child
+from bisect_nn.web.running import run_job
 from tests.models import FIXTURES, chain, cnn, text_model
 from tests.web.serving import Server, errors, saved, zipped
 
@@ -100,7 +100,7 @@ def test_no_python_that_it_receives_is_run(server, tmp_path):
     assert "never runs" in errors(server.upload(code))["model"]
     (tmp_path / code[0]).write_bytes(code[1])
     with pytest.raises(UsageError, match="never runs"):
-        child.job("bisect", {"model": str(tmp_path / "net.py:build")})
+        run_job("bisect", {"model": str(tmp_path / "net.py:build")})
     fields = {"job": "precision", "b": "ort", "metric": f"{tmp_path}/net.py:f", "onnx": "net.py", "model": "net.py:f"}
     page = server.upload(("net.py:build.onnx", model), code).location
     shown = server.wait_for(server.request(page, fields | {"budget": "0.01"}).location)

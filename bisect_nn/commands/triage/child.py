@@ -28,9 +28,10 @@ from bisect_nn.onnx_search.method import find_faults
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.pytorch.request import Request
 from bisect_nn.report.folder import BISECT_NAMES
-from bisect_nn.run import Run, open_run, reusing
+from bisect_nn.run import Run, open_run
 from bisect_nn.workers.pool import Pool
 from bisect_nn.workers.runner import Runner
+from bisect_nn.workers.sharing import reusing
 
 # Maths libraries read these, as each runtime reads its own. The whole environment would differ in every CI job.
 _LIBRARY_VARIABLES = ("OMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_", "LD_")

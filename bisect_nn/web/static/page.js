@@ -1,6 +1,6 @@
 // Comforts only: every form also works as plain HTML, and the server checks everything again.
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const POLL_MILLISECONDS = 700;
+const POLL_MILLISECONDS = 300;
 
 // The server ignores a field by the same rule that hides it here.
 function showWhatApplies(form) {

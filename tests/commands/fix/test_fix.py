@@ -20,7 +20,7 @@ from bisect_nn.commands.fix.site import always, rewrite
 from bisect_nn.core.settings import Settings
 from bisect_nn.graph import walk
 from bisect_nn.report.terminal import show
-from bisect_nn.run import reusing
+from bisect_nn.workers.sharing import reusing
 from tests import models
 from tests.commands.fix.test_fix_rewrites import run as run_unoptimised
 from tests.conftest import open_session, run_script

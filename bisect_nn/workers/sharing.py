@@ -1,11 +1,12 @@
-"""Keeps workers warm from one call to the next, for a test suite, in which the runtimes do not change."""
+"""Lets several runs share one pool: those that are opened inside one another, and one call after the next."""
 
 import atexit
 import os
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from bisect_nn.workers.pool import Pool
@@ -21,10 +22,29 @@ class _Spare:
 
 
 _spares: list[_Spare] = []
+shared_pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
 
 
 @contextmanager
-def spare_pool(jobs: int | None) -> Iterator[Pool]:
+def reusing(pool: Pool) -> Iterator[Pool]:
+    """Runs that are opened inside use these workers."""
+    token = shared_pool.set(pool)
+    try:
+        yield pool
+    finally:
+        shared_pool.reset(token)
+
+
+@contextmanager
+def warm_between_calls(jobs: int | None) -> Iterator[Pool]:
+    """For a test suite, in which the runtimes do not change."""
+    outer = shared_pool.get()
+    with nullcontext(outer) if outer else _spare_pool(jobs) as pool, reusing(pool):
+        yield pool
+
+
+@contextmanager
+def _spare_pool(jobs: int | None) -> Iterator[Pool]:
     """The last call's pool, if its workers are as new ones would be. Between calls it has no folder."""
     # pytest sets that variable anew for each test.
     surroundings = jobs, os.getcwd(), {key: value for key, value in os.environ.items() if key != "PYTEST_CURRENT_TEST"}
