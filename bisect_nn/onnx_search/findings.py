@@ -167,7 +167,8 @@ def _verified(diagnosis: Diagnosis, session: Session, folder: Path, shrinks: boo
         finding = replace(finding, retained=replace(finding.retained, files=files))
         write_issue(folder, finding, repro, session.backends, environment())
         return finding
-    last_line = (printed.strip().splitlines() or ["nothing"])[-1][:200]
+    lines = printed.strip().splitlines() or ["nothing"]
+    last_line = next((line for line in lines if line.startswith("Cannot run")), lines[-1])[:200]  # runtimes print too
     raise Stuck(f"a fault was seen ({title}), but its repro.py did not reproduce it, and printed: {last_line}")
 
 
