@@ -31,8 +31,8 @@ Error = Callable[[frozenset[int], int | None], float]
 class Cause:
     """Places that lose the answer together, such as a square and the mean behind it."""
 
-    origins: tuple[int, ...]  # for each site the first place that matters, in order
-    before: frozenset[int]  # the places that erred when the first was found, with that one
+    origins: tuple[int, ...]  # for each site the first place that matters: the leading one, and then the rest in order
+    before: frozenset[int]  # the places that erred when the leading one was found, with that one
     error: float  # with only these places and the ordinary ones
 
 
@@ -72,10 +72,16 @@ class Ranking:
         left, causes = self._without(found), []
         for group in self._groups(sorted(found)):
             if (own := self._without(found.keys() - {*group})) > max(self._usual, 2 * left):
-                causes.append(Cause(tuple(group), found[group[0]], own))
+                lead = self._lead_of(group, found)
+                causes.append(Cause((lead, *(k for k in group if k != lead)), found[lead], own))
         if whole < math.inf and not (causes and self._is_steady(found, whole)):
             return Ranked(whole)
         return Ranked(whole, tuple(causes), left, self._places_of(found))
+
+    def _lead_of(self, group: Sequence[int], found: Collection[int]) -> int:
+        """The first that does much of the harm. Beside it may lie one whose rounding only adds up over the layers."""
+        harm = {k: min(self._without(set(found) - {k}), RUINED) for k in group}
+        return next(k for k in group if harm[k] >= max(harm.values()) / 2)
 
     def _places_of(self, origins: Collection[int]) -> frozenset[int]:
         sites = {self._sites[k] for k in origins}

@@ -37,6 +37,11 @@ def test_neighbours_are_one_cause():
     assert cause.origins == (45, 46)
 
 
+def test_a_neighbour_whose_rounding_adds_up_does_not_lead():
+    (cause,) = ranked({4 + 5 * SITES: 0.1} | {3 + SITES * k: 0.008 for k in range(LAYERS)}).causes
+    assert [k % SITES for k in cause.origins] == [4, 3]
+
+
 def test_a_site_that_errs_in_every_layer_is_one_cause():
     (cause,) = ranked({7 + SITES * k: 0.05 for k in range(LAYERS)}).causes
     assert [k % SITES for k in cause.origins] == [7]
