@@ -19,7 +19,7 @@ from bisect_nn.onnx_search.locate.search import Guesser, Search
 from bisect_nn.onnx_search.probe.noise import draws_of, look_closer
 from bisect_nn.onnx_search.probe.pair import Outcome
 from bisect_nn.onnx_search.probe.steadiness import require_no_chance_failure
-from bisect_nn.onnx_search.probe.telling_inputs import Branch, into_other_branches, notes_on
+from bisect_nn.onnx_search.probe.telling_inputs import Branch, into_other_branches, not_taken, notes_on
 from bisect_nn.onnx_search.rounds import Round
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.search.rounding import amplifies
@@ -147,6 +147,9 @@ def _rounds_to_search(session: Session, ledgers: Sequence[Ledger], beyond: bool)
         )
         if _agree(ledgers):
             yield from _into_unreached_arms(session, ledgers, first, missed)
+        else:
+            believed = first.pair.believed.spec
+            session.untested = notes_on(not_taken(first.graph, session.compared, session.runner, believed))
 
 
 def _into_unreached_arms(

@@ -31,7 +31,7 @@ def effect_between(a: Values, b: Values, tolerance: Tolerance, subject: str) -> 
         return Effect(True, f"{subject} {_moves(difference)}, in a part whose values are small.", difference)
     if difference := compare_all(a, b, EXACT):
         return Effect(False, f"{subject} {_moves(difference)}, within the tolerance.", replace(difference, count=0))
-    return Effect(False, "It never reaches an output.")
+    return Effect(False, "On these inputs it reaches no output.")
 
 
 def _moves(difference: Difference) -> str:

@@ -56,7 +56,14 @@ def _follows_from(cause: Culprit | Rounding, first: Gap, gap: Gap, search: GapSe
     if is_a_later_pass or cause.finding.stage == "weights":
         return is_a_later_pass
     known, lines = ({(search.b.line(k).position, search.b.line(k).op) for k in each.ops_b} for each in (first, gap))
-    return (own.position, own.op) in lines or lines == known
+    return (own.position, own.op) in lines or lines == known or _reads_a_misplaced_result(first, gap, search)
+
+
+def _reads_a_misplaced_result(first: Gap, gap: Gap, search: GapSearch) -> bool:
+    """What was put in suits only some readers, as |x| does for x. Side b reads it here, and side a its operand."""
+    operands, ours = ({name for op in each.ops_a for name in search.a.reads[op]} for each in (first, gap))
+    theirs = {name for op in gap.ops_b for name in search.b.reads[op]}
+    return first.wrong in theirs and first.right not in ours and not (operands & ours) <= search.a.constant
 
 
 def _may_repeat(cause: Culprit | Rounding, gaps: Sequence[Gap]) -> bool:

@@ -18,7 +18,7 @@ from bisect_nn.core.store import TENSOR, LazyValue, Values, fetch_tensor
 from bisect_nn.core.tolerance import Tolerance, compare, is_float, is_uniform, worst
 from bisect_nn.core.trace import Trace
 from bisect_nn.search.repeats import repeats_of
-from bisect_nn.search.twins import NEAR, LookAlikes, arranged, fitted, is_reordered, is_same_kind, resembles
+from bisect_nn.search.twins import NEAR, LookAlikes, arranged, distance, fitted, is_reordered, is_same_kind, resembles
 
 log = logging.getLogger(__name__)
 
@@ -318,12 +318,21 @@ class GapSearch:
     ) -> bool:
         if self.side.has_own_code:  # most of its inner tensors stand for none of side a
             return self._is_same_op(right, name) or (
-                is_same_kind(value, got) and (resembles(value, got) or is_reordered(value, got))
+                is_same_kind(value, got)
+                and (resembles(value, got) or is_reordered(value, got))
+                and not self._is_an_edit_of_its_operand(right, name, got)
             )
         alikes = [each for each in self._alikes.of(got, ALIKE) if each not in self.blank]
         return right in alikes or (
             set(alikes).isdisjoint(ours) and not self._is_a_layer_late(right, name, ours, settled)
         )
+
+    def _is_an_edit_of_its_operand(self, right: str, name: str, got: LazyValue) -> bool:
+        """Side b has written into the tensor that side a computes `right` from, and has not yet run that op."""
+        a, writer = self.a, self.b.producer[name]
+        is_written = any(self.b.ops[op].changes for op in (writer, *self.b.parents(writer)))
+        operands = [x for each in a.reads[a.producer[right]] if is_same_kind(x := a.values.get(each), got)]
+        return is_written and any(2 * distance(x, got) < distance(a.values[right], got) for x in operands)
 
     def _is_a_layer_late(self, right: str, name: str, ours: Collection[str], settled: set[str]) -> bool:
         """Where an op was left out, its result also fits in the next layer, before the same op that came after it."""

@@ -42,9 +42,12 @@ class Part:
 
     def only_moves(self, op: int) -> bool:
         """It gives all the values that it reads, and no others."""
-        own, read = self.trace.ops[op], self.operands(op)
-        is_a_move = (own.is_view and not own.changes) or self.kind(op) in _MOVES
+        read, is_a_move = self.operands(op), self._only_looks(op) or self.kind(op) in _MOVES
         return is_a_move and (self._is_a_weight(op) or any(is_same_kind(self.result(op), each) for each in read))
+
+    def _only_looks(self, op: int) -> bool:
+        """An op that writes in place gives a view too."""
+        return self.trace.ops[op].is_view and not self.trace.ops[op].changes
 
     def _is_a_weight(self, op: int) -> bool:
         return self.trace.views_of_weights.issuperset(self.trace.writes[op])
@@ -81,7 +84,7 @@ class Part:
     def first(self, among: Sequence[int]) -> int:
         """Tables and masks can be built in many ways, so an op that computes on the inputs comes before them."""
         varying = [op for op in among if not self.trace.constant.issuperset(self.trace.writes[op])]
-        computing = (op for op in varying if not self.trace.ops[op].is_view and not self.only_moves(op))
+        computing = (op for op in varying if not self._only_looks(op) and not self.only_moves(op))
         turning = (op for op in varying if self.kind(op) in ("permute", "transpose", "movedim"))
         return next(chain(computing, turning), (varying or among)[0])
 

@@ -8,6 +8,7 @@ import bisect_nn
 from benchmarks import sweep
 from tests.conftest import named
 from tests.models import FIXTURES, Builder, cnn, dims, fault, host, quantised, text_model
+from tests.plain_run import run_ort, run_tvm
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_every_cause_is_found_and_a_muted_fault_is_none(bisect, strategy):
     assert all(finding.effect.difference.error > 1e-4 for finding in report.findings)
     if strategy == "auto":
         assert [(h.nodes[0].op_type, h.effect.summary) for h in report.harmless] == [
-            ("ReduceL1", "It never reaches an output.")
+            ("ReduceL1", "On these inputs it reaches no output.")
         ]
 
 
@@ -254,3 +255,17 @@ def test_a_wrong_result_that_the_side_itself_takes_and_gets_right_is_no_finding(
         }"""
     )
     assert not bisect(model).findings
+
+
+def test_a_shrunk_repro_does_not_slip_into_another_bug(bisect):
+    """At a size that the scale does not divide, TVM's Resize is wrong without antialias too."""
+    model = text_model("""g (float[1,2,10,10] x) => (float[1,2,5,5] y) <float[4] s = {1, 1, 0.5, 0.5}> {
+        y = Resize<mode="linear", antialias=1>(x, "", s)
+    }""")
+    folder = bisect(model).out / "finding-1"
+    repro = onnx.load(folder / "model.onnx")
+    x = onnx.numpy_helper.to_array(onnx.load_tensor(folder / "test_data_set_0/input_0.pb"))
+    feeds = {repro.graph.input[0].name: x}
+    assert x.size <= 16
+    next(each for each in repro.graph.node[0].attribute if each.name == "antialias").i = 0
+    np.testing.assert_allclose(run_tvm(repro, feeds), run_ort(repro, feeds), atol=1e-5)

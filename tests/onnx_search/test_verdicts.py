@@ -229,3 +229,14 @@ def test_a_difference_that_the_whole_model_does_not_show_is_no_cause(bisect):
     model = b.model(b.op("Neg", b.op("Sin", x, name="sin")), b.op("Cos", x, name="cos"))
     report = bisect(model, b.feeds, b="slowplanted:faults=Sin.exposed+Cos.values", shrink=False)
     assert (named(report), [each.nodes[0].name for each in report.harmless]) == ([["cos"]], ["sin"])
+
+
+def test_a_branch_in_which_a_fault_is_found_is_not_called_untested(bisect):
+    model = text_model("""g (float[8] x, bool flag) => (float[8] y) {
+        y = If(flag) <
+            then_branch = t () => (float[8] u) { u = Neg(x) }, else_branch = e () => (float[8] v) { v = Sin(x) }
+        >
+    }""")
+    feeds = {"x": np.arange(8, dtype=np.float32), "flag": np.array(True)}
+    report = bisect(model, feeds, a="ort:opt=off", b="planted:faults=Sin.values")
+    assert report.verdict == "diverges" and not any("Not run" in note for note in report.notes)

@@ -301,6 +301,12 @@ def test_a_slip_that_shows_only_behind_its_line(against, old, new):
     assert places(against((old, new), source=SHUFFLED, grad="detach" in old)) == [("model", line_of(old, SHUFFLED))]
 
 
+def test_a_write_in_place_is_the_slip_and_not_the_line_that_reads_it(against):
+    old = "        size = x.abs()"
+    report = against((old, f"        x[-1, -2] = 0\n        x = x.abs() * x.sign()\n{old}"), source=SHUFFLED)
+    assert places(report) == [("model", line_of(old, SHUFFLED))]
+
+
 def test_a_fused_bias_is_set_against_a_bias(against):
     (finding,) = against(("    pass\n", "    net[1].shift.data[24:] = 0.5\n")).findings
     assert finding.title.endswith(": 1.shift") and "1.v.bias" in finding.workaround

@@ -35,8 +35,10 @@ class CureTask:
     number: int | None
     sides: list[SideName]  # whose result may be kept; only one, once a change is made
     pair: Pair  # on which it shows
+    is_hidden: bool = False  # no output has shown it, so it is worth a rewrite, but no split
     winner: str | None = None  # the rewrite that cured its last place
     is_tested: bool = False  # a place of it has shown the fault, or was shown to be cured
+    is_left: bool = False  # it is hidden, and a place has no rewrite
     fails_at_extremes: bool = False  # a place has a cure that is wrong at large values, and no better one
 
     @property
@@ -120,7 +122,11 @@ class CureRound:
             return
         if trial := self._failing_trial(task, place, nodes, values):
             is_random = not self._graph.random.isdisjoint(place)
-            if is_random or not (self._rewrite(task, trial, nodes) or self._convert(task, trial)):
+            if not is_random and self._rewrite(task, trial, nodes):
+                return
+            if task.is_hidden:
+                task.is_left = True
+            elif is_random or not self._convert(task, trial):
                 self._tie(task, trial)
         elif values:
             self._sound_forms.add(self._form(task, place))

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
+import numpy as np
 import onnx
 
 from bisect_nn.commands.fix import simplifying
@@ -12,12 +14,12 @@ from bisect_nn.commands.fix.parts import Feeds, Piece, Program, split_fewest
 from bisect_nn.commands.fix.patch import Plan, WrongNodes, key_of, with_plain_dim_names
 from bisect_nn.commands.fix.proof import Original, Prover, Setback
 from bisect_nn.commands.fix.results import Change, Proof
-from bisect_nn.commands.fix.searching import search_again
+from bisect_nn.commands.fix.searching import hidden_findings, search_again
 from bisect_nn.commands.fix.trial import growth
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck, listing
 from bisect_nn.core.interface import setting
-from bisect_nn.core.results import Failure, Finding, SideName, other
-from bisect_nn.core.sample import Dim
+from bisect_nn.core.results import Failure, Finding, Harmless, Report, SideName, other
+from bisect_nn.core.sample import Dim, Sample
 from bisect_nn.core.store import tensors_in
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
@@ -29,21 +31,23 @@ from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.onnx_search.probe.symptom import Symptom
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.report import text
-from bisect_nn.search.values import extreme
+from bisect_nn.search.values import extreme, is_finite, turned
 
 MOST_ROUNDS = 20
+# To bring out a hidden fault: the smallest inputs, which are the likeliest switches, and the changes to them in all.
+MOST_SWITCHES, MOST_TURNS = 4, 16
 # At fixed sizes, a few small changes may do. With open dims they seldom do, so all sizes are worked out at once.
 ROUNDS_BEFORE_SIMPLIFYING = 2
 
 
-def repaired(session: Session, findings: Sequence[Finding], keep: SideName | None) -> "Repair":
+def repaired(session: Session, found: Report, keep: SideName | None) -> "Repair":
     """Repair the model for every size of the open dims or, failing that, for the given one."""
-    repair = Repair(session, keep)
-    repair.run(findings)
+    repair, findings = Repair(session, keep), found.findings
+    repair.run(findings, found.harmless)
     if repair.proof or repair.was_stopped or repair.pinnable <= repair.plan.pins:
         return repair
     at_one_size = Repair(session, keep, repair.pinnable)
-    at_one_size.run([finding for finding in findings if finding.dims is None])
+    at_one_size.run([finding for finding in findings if finding.dims is None], found.harmless)
     at_one_size.uncured += [f"With the dims left open: {reason}" for reason in repair.uncured]
     return at_one_size if at_one_size.proof else repair
 
@@ -69,12 +73,17 @@ class Repair:
         self.pieces: list[Piece] = []  # its model or parts
         self.proof: Proof | None = None
         self.uncured: list[str] = []
+        self.hidden: list[Finding] = []  # faults that no output showed, and that no rewrite cures
 
-    def run(self, findings: Sequence[Finding]) -> None:
+    def run(self, findings: Sequence[Finding], harmless: Sequence[Harmless]) -> None:
         symbolic = self.pair.symbolic or self.pair
         tasks = [self._task(f, k, symbolic if f.dims == "symbolic" else self.pair) for k, f in enumerate(findings, 1)]
         try:
-            self._rounds([] if self._leave_out_wrong_passes(tasks) else tasks)
+            if self._leave_out_wrong_passes(tasks):
+                self._rounds([])
+            else:
+                hidden = (self._task(each, None, self.pair) for each in hidden_findings(self._session, harmless))
+                self._rounds([*tasks, *(replace(task, is_hidden=True) for task in hidden)])
         except (Stopped, Stuck, CannotRun) as reason:
             self.was_stopped = isinstance(reason, Stopped)
             self.uncured.append(f"No result was proven: {str(reason).rstrip('.')}.")
@@ -171,12 +180,14 @@ class Repair:
                 finally:
                     self.plan = work.plan
         for task in tasks:
-            if not task.sides:
+            if task.is_hidden and (task.is_left or not task.sides):
+                self._try_to_bring_out(task.finding)
+            elif not task.sides:
                 self.uncured.append(
                     f"{task.finding.title}: neither side is right. Choose a result with {setting('keep')}."
                 )
             elif not task.is_tested:
-                self.has_lost_a_fault = True
+                self.has_lost_a_fault |= not task.is_hidden
                 self._note(f"{task.finding.title}: its slice did not show it again, so no change was made for it.")
             elif task.number and all(change.finding != task.number for change in self.plan.changes):
                 self._note(f"Finding {task.number} went away with the changes for another.")
@@ -185,6 +196,14 @@ class Repair:
         if any(task.fails_at_extremes for task in tasks):  # the proof shows whether such values get that far
             large = extreme(self._samples[0], self._session.graph.inputs)
             self._guiding += [large] if self._original().outputs(large) else []
+
+    def _try_to_bring_out(self, hidden: Finding) -> None:
+        """Gives the proof inputs that may let it through. It is then searched like any further fault."""
+        sample, original = Sample(dict(self._samples[0])), self._original()
+        names = sorted(sample.feeds, key=lambda name: sum(each.size for each in tensors_in(sample.feeds[name])))
+        others = islice(turned(sample, names[:MOST_SWITCHES], np.random.default_rng(0)), MOST_TURNS)
+        self._guiding += [each.feeds for each in others if (got := original.outputs(each.feeds)) and is_finite(got)]
+        self.hidden.append(hidden)
 
     def _left_after_simplifying(self, tasks: Sequence[CureTask], feeds: Feeds) -> Sequence[CureTask]:
         """An error in arithmetic on open sizes is not cured at its own place, where that would pin them."""

@@ -3,15 +3,19 @@
 import math
 import tempfile
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from bisect_nn.commands.fix.remedies import places_of
 from bisect_nn.core.errors import Stopped, Stuck
-from bisect_nn.core.results import Finding
+from bisect_nn.core.results import Finding, Harmless
 from bisect_nn.core.sample import Sample
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.sizes import open_dims
+from bisect_nn.graph.slicing import cut
 from bisect_nn.onnx_search.findings import make_findings
 from bisect_nn.onnx_search.locate.ledger import Ledger, Settled
 from bisect_nn.onnx_search.locate.method import next_step
@@ -76,3 +80,16 @@ def search_again(session: Session, pair: Pair, case: Case) -> list[Finding]:
     if not found and (doubts := [ledger.doubt.reason for ledger in ledgers if ledger.doubt]):
         raise Stuck(doubts[0])
     return [each.finding for each in found]
+
+
+def hidden_findings(session: Session, harmless: Sequence[Harmless]) -> list[Finding]:
+    """The faults among differences that a later op hid on the sample. Other inputs may let them through."""
+    graph, pair = session.graph, session.pair
+    needed = {graph.producer[name] for name in graph.tensors_before(graph.outputs) if name in graph.producer}
+    nodes = {node for each in harmless for place in places_of(graph, each.nodes) for node in place} & needed
+    with suppress(Stuck):
+        if nodes:
+            values = pair.believed.record(graph, session.sample.feeds, session.runner).values
+            shown = [name for node in sorted(nodes) for name in graph.used_writes(node)]
+            return search_again(session, pair, cut(graph, nodes, values, shown))
+    return []

@@ -1,7 +1,7 @@
 """`fix`: search, change the model until it is right on both sides, and write it beside the search's output."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from bisect_nn.commands.fix.patch import Plan
 from bisect_nn.commands.fix.repair import Repair, repaired
 from bisect_nn.commands.fix.results import EXIT_CODES, Fix, FixReport
 from bisect_nn.commands.fix.searching import FirstSearch
-from bisect_nn.core.errors import UsageError
-from bisect_nn.core.results import SIDES, Report, SideName
+from bisect_nn.core.errors import UsageError, listing
+from bisect_nn.core.interface import setting
+from bisect_nn.core.results import SIDES, Finding, Report, SideName
 from bisect_nn.core.settings import DEFAULT_TIMEOUT, Settings
 from bisect_nn.core.shapes import ShapesArgument
 from bisect_nn.graph.inputs import InputsArgument
@@ -91,14 +92,14 @@ def search_and_fix(session: Session, keep: SideName | None = None) -> FixReport:
 def _search_and_repair(session: Session, keep: SideName | None) -> tuple[Report, Repair | None]:
     staging = session.run.staging
     if (found := earlier_search(session)) is not None:
-        repair = repaired(session, found.findings, keep)
+        repair = repaired(session, found, keep)
         if not repair.has_lost_a_fault:
             copy_its_files(found, staging)
             return found, repair
     with prefetch(session) as guesser:
         ledgers = search_samples(session, FirstSearch(session, guesser), beyond=True)
     found = write_report(session, ledgers, make_findings(session, ledgers, staging, ()), is_part_of_a_fix=True)
-    return found, repaired(session, found.findings, keep) if found.findings else None
+    return found, repaired(session, found, keep) if found.findings else None
 
 
 def _make(session: Session, found: Report, repair: Repair | None, staging: Path) -> Fix:
@@ -127,13 +128,18 @@ def _make(session: Session, found: Report, repair: Repair | None, staging: Path)
         proof=repair.proof,
         options=options,
         uncured=tuple(repair.uncured),
-        notes=(*dict.fromkeys(plan.notes), *_notes(session, found, plan)),
+        notes=(*dict.fromkeys(plan.notes), *_notes(session, repair.hidden, plan)),
     )
 
 
-def _notes(session: Session, found: Report, plan: Plan) -> Iterator[str]:
-    if found.harmless:
-        yield f"Left as it is, since the outputs do not show it: {text.count(len(found.harmless), 'other difference')}."
+def _notes(session: Session, hidden: Sequence[Finding], plan: Plan) -> Iterator[str]:
+    changed = {node for change in plan.changes for node in change.nodes}
+    for finding in hidden:
+        if left := [text.node_label(place[-1]) for place in finding.places if changed.isdisjoint(place)]:
+            yield (
+                f"{finding.title}, at {listing(left)}. No rewrite cures that, and it is left as it is, since no output "
+                f"showed it. Other inputs may: give them as {setting('inputs')}."
+            )
     given, now = (graph.model.graph.input for graph in (session.graph, plan.graph))
     if any(old != new for old, new in zip(given, now, strict=False)):
         yield "Open dims that had no name, or a sum for a name, now have plain names, which compilers need."

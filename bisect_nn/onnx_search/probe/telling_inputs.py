@@ -57,6 +57,11 @@ def into_other_branches(
     return [replace(each, recipe=None, notes=(*each.notes, note)) for each in more], missed
 
 
+def not_taken(graph: Graph, samples: Sequence[Sample], runner: Runner, believed: Spec) -> list[Branch]:
+    taken = {branch for sample in samples for branch in branches_taken(graph, sample.feeds, runner, believed)}
+    return [branch for branch in all_branches(graph) if branch not in taken]
+
+
 def notes_on(missed: Sequence[Branch]) -> list[str]:
     not_run = listing((f"{branch} of If {label}" for label, branch in missed), most=4)
     return [f"Not run, so not tested: {not_run}. Give {setting('inputs')} that lead there."] if missed else []

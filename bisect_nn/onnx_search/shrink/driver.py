@@ -1,6 +1,7 @@
 """The shrinking passes, and the measure of size that they lower."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 from bisect_nn.graph import edit
@@ -12,7 +13,9 @@ from bisect_nn.onnx_search.shrink.nodes import (
     drop_attributes,
     drop_optional_inputs,
     freeze_integer_inputs,
+    needed_attributes,
     prefer_float32,
+    without_each,
 )
 from bisect_nn.onnx_search.shrink.private import is_setting_attribute
 from bisect_nn.onnx_search.shrink.problem import Problem
@@ -74,6 +77,16 @@ def _run(shrink_pass: Pass, problem: Problem) -> None:
 
 
 def shrink(problem: Problem, keep_shapes: bool) -> None:
+    """At other sizes a case can fail by another bug. It shows in that an attribute is no longer needed."""
+    essence, is_renamed = problem.best, problem.renamed
+    controls = partial(without_each, needed_attributes(problem) if essence.differs else ())
+    _run_passes(problem, keep_shapes)
+    if problem.case.elements < essence.case.elements and problem.fails_as_one_of(controls, problem.case):
+        problem.anew_from(essence, is_renamed, controls)
+        _run_passes(problem, keep_shapes)
+
+
+def _run_passes(problem: Problem, keep_shapes: bool) -> None:
     """Runs every pass, and again while the size falls: plainer values can make more of a tensor needless."""
     passes = [each for each in PASSES if not (keep_shapes and each.changes_shapes)]
     left_at: dict[Pass, Size] = {}

@@ -1,5 +1,6 @@
 """Leaves out of a node what does not matter: attributes, optional inputs, run-time operands and an unusual dtype."""
 
+from collections.abc import Collection, Iterator
 from functools import partial
 
 import numpy as np
@@ -37,6 +38,23 @@ def _picks_the_algorithm(problem: Problem, attribute: tuple[int, str]) -> bool:
         return True
     results = zip(problem.run_quickly(problem.case), problem.run_quickly(case), strict=True)
     return any(before.failure or compare_all(before.outputs, after.outputs, EXACT) for before, after in results)
+
+
+def needed_attributes(problem: Problem) -> set[tuple[str, str]]:
+    """The op and name of each that `drop_attributes` has left, since the case runs without it and loses the fault."""
+    case = problem.case
+    return {
+        (case.model.graph.node[index].op_type, name)
+        for index, name in edit.optional_attributes(case)
+        if not _picks_the_algorithm(problem, (index, name))
+        and any(each and problem.runs(each) for each in _without((index, name), case))
+    }
+
+
+def without_each(attributes: Collection[tuple[str, str]], case: Case) -> Iterator[Case | None]:
+    for index, name in edit.optional_attributes(case):
+        if (case.model.graph.node[index].op_type, name) in attributes:
+            yield edit.without_attributes(case, [(index, name)])
 
 
 def drop_optional_inputs(problem: Problem) -> None:

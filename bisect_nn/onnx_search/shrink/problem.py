@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
 
 import numpy as np
 
 from bisect_nn.core.errors import Stopped
 from bisect_nn.core.results import Retained
 from bisect_nn.core.sample import Axis
-from bisect_nn.core.scope import Scope, raise_if_stopped
+from bisect_nn.core.scope import Scope, in_parallel, raise_if_stopped
 from bisect_nn.graph import edit
 from bisect_nn.graph.case import Case
 from bisect_nn.onnx_search.probe.pair import Outcome
@@ -100,6 +101,19 @@ class Problem(Reducer[Case, Outcome]):
             raise_if_stopped()
             self._endless.add(case.key)
         return None
+
+    def fails_as_one_of(self, variants: Edit, case: Case) -> bool:
+        return any(in_parallel(self._still_fails, (each for each in variants(case) if each and self.runs(each))))
+
+    def anew_from(self, best: Outcome, is_renamed: bool, controls: Edit) -> None:
+        """Starts again, and from now on keeps no case that still fails as one of its `controls`."""
+        earlier = copy(self)
+
+        def still_fails(case: Case) -> Outcome | None:
+            outcome = earlier._still_fails(case)
+            return None if outcome is None or earlier.fails_as_one_of(controls, case) else outcome
+
+        self.best, self.renamed, self.replaced, self._still_fails = best, is_renamed, set(), still_fails
 
     @contextmanager
     def also_running(self, variants: Edit) -> Iterator[None]:

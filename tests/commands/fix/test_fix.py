@@ -524,3 +524,31 @@ def test_places_of_one_form_share_their_trial(fix):
     reports = [fix(*models.host(*["lppool_ceil"] * count, blocks=0)[:2]) for count in (1, 5)]
     assert [(each.fix.status, len(each.fix.changes)) for each in reports] == [("fixed", 1), ("fixed", 5)]
     assert reports[1].compiles["b"] < reports[0].compiles["b"] + 4
+
+
+HIDDEN = """g (float[1,2,6,6] x, bool[1] m) => (float[1,2,4,4] y, float[1,2,4,4] z) <float[4] s = {1, 1, 0.75, 0.75}> {
+    y = Resize<mode="linear">(x, "", s)
+    other = Resize<mode="nearest">(x, "", s)
+    z = Where(m, other, y)
+}"""
+
+
+def test_a_fault_that_a_flag_hides_is_fixed_too(fix):
+    model, feeds = text_model(HIDDEN), {"x": normal(1, 2, 6, 6), "m": np.array([False])}
+    report, shown = fix(model, feeds), feeds | {"m": np.array([True])}
+    assert report.fix.status == "fixed" and len(report.findings) == 1
+    np.testing.assert_allclose(run_tvm(written(report)[0], shown), run_ort(model, shown), atol=1e-5)
+
+
+@pytest.mark.parametrize(("flag", "changed"), [("m", {"Sin", "Cos"}), ("never", {"Sin"})])
+def test_a_hidden_fault_without_a_rewrite_is_brought_out_or_named(fix, monkeypatch, flag, changed):
+    monkeypatch.setattr(remedies, "REWRITES", ())
+    model = text_model(f"""g (float[8] x, bool[1] m) => (float[8] z) <bool[1] never = {{0}}> {{
+        y = Sin(x)
+        other = Cos(x)
+        z = Where({flag}, other, y)
+    }}""")
+    feeds = {"x": normal(8), "m": np.array([False])}
+    made = fix(model, feeds, a=PLAIN, b="slowplanted:faults=Sin.values+Cos.values").fix
+    assert {node.op_type for change in made.changes for node in change.nodes} == changed
+    assert any("Cos" in note and "left as it is" in note for note in made.notes) == ("Cos" not in changed)
