@@ -12,7 +12,7 @@ from bisect_nn.core.results import Dims, Mismatch, Report
 from bisect_nn.core.scope import Scope, overtime, raise_if_stopped
 from bisect_nn.onnx_search import rounds
 from bisect_nn.onnx_search.locate import causes
-from bisect_nn.onnx_search.locate.agreement import hidden_faults
+from bisect_nn.onnx_search.locate.agreement import hidden_faults, masked_difference
 from bisect_nn.onnx_search.locate.ledger import Doubt, Ledger, verdict_of
 from bisect_nn.onnx_search.locate.method import locate_faults
 from bisect_nn.onnx_search.locate.search import Guesser, Search
@@ -166,15 +166,18 @@ def _for_hidden_faults(session: Session, ledgers: Sequence[Ledger], first: Round
     if first.sample.instead_of and not hidden_faults(ledgers[0]):
         yield replace(first, sample=first.sample.instead_of, is_extra=True)
     looked = [ledger for each, ledger in zip(session.rounds, ledgers, strict=True) if each.looks_inside]
-    if hidden := [(ledger, fault) for ledger in looked for fault in hidden_faults(ledger)]:
-        yield from _differing(session, ledgers, [[*rounds.with_other_values(first)]])
-        if _agree(ledgers):
-            ledger, fault = hidden[0]
-            reason = (
-                f"{fault.nodes[-1].op_type} gives different values on identical inputs, and a later op hides that on "
-                f"all the generated ones. Give {setting('inputs')} to see whether it matters on real ones"
-            )
-            ledger.add_doubt(Doubt(reason, (fault.nodes, fault.outcome.case)))
+    hides = f"a later op hides that on all the generated ones. Give {setting('inputs')} to see whether it matters"
+    if hidden := next(((ledger, fault) for ledger in looked for fault in hidden_faults(ledger)), None):
+        ledger, fault = hidden
+        reason = f"{fault.nodes[-1].op_type} gives different values on identical inputs, and {hides} on real ones"
+        doubt = Doubt(reason, (fault.nodes, fault.outcome.case))
+    elif _agree(ledgers) and (name := masked_difference(first.graph, first.sample.feeds, first.pair)):
+        ledger, doubt = ledgers[0], Doubt(f"{name!r} differs on these inputs, and {hides} on real ones")
+    else:
+        return
+    yield from _differing(session, ledgers, [[*rounds.with_other_values(first)]])
+    if _agree(ledgers):
+        ledger.add_doubt(doubt)
 
 
 def _differing(session: Session, ledgers: Sequence[Ledger], groups: Sequence[Sequence[Round]]) -> Iterator[Round]:

@@ -16,7 +16,9 @@ Explained = dict[object, tuple[Culprit | Rounding, list[Gap]]]
 def file_gap(gap: Gap, search: GapSearch, explainer: Explainer, explained: Explained) -> None:
     """Raises Stuck where the search has to end."""
     follows = (key for key, (other, own) in explained.items() if _follows_from(other, own[0], gap, search))
-    key: object = next(follows, search.lines_of(gap))
+    # Where side b has code of its own, one line of side a may meet another slip in each layer.
+    theirs = _lines_of_b(gap, search) if search.side.has_own_code else None
+    key: object = next(follows, (search.lines_of(gap), theirs))
     known = explained[key][0] if key in explained else None
     cause = known if isinstance(known, Culprit) else explainer.explain(gap)
     if isinstance(cause, Rounding):
@@ -55,8 +57,12 @@ def _follows_from(cause: Culprit | Rounding, first: Gap, gap: Gap, search: GapSe
     is_a_later_pass = search.b.line_of(gap.wrong) == search.b.line_of(first.wrong) and len(first.ops_b) > 1
     if is_a_later_pass or cause.finding.stage == "weights":
         return is_a_later_pass
-    known, lines = ({(search.b.line(k).position, search.b.line(k).op) for k in each.ops_b} for each in (first, gap))
+    known, lines = _lines_of_b(first, search), _lines_of_b(gap, search)
     return (own.position, own.op) in lines or lines == known or _reads_a_misplaced_result(first, gap, search)
+
+
+def _lines_of_b(gap: Gap, search: GapSearch) -> frozenset[object]:
+    return frozenset((search.b.line(k).position, search.b.line(k).op) for k in gap.ops_b)
 
 
 def _reads_a_misplaced_result(first: Gap, gap: Gap, search: GapSearch) -> bool:

@@ -240,3 +240,16 @@ def test_a_branch_in_which_a_fault_is_found_is_not_called_untested(bisect):
     feeds = {"x": np.arange(8, dtype=np.float32), "flag": np.array(True)}
     report = bisect(model, feeds, a="ort:opt=off", b="planted:faults=Sin.values")
     assert report.verdict == "diverges" and not any("Not run" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("limit", "verdict"), [(40, "diverges"), (1e9, "unresolved")])
+def test_a_fusion_fault_that_a_where_hides_on_generated_inputs_is_no_agreement(bisect, limit, verdict):
+    model = text_model(f"""g (float[1,4,8,8] x, float[1,4,8] z) => (float[1,4,8] y)
+        <float[8] v = {{1, 2, 3, 4, 5, 6, 7, 8}}, float limit = {{{limit}}}> {{
+        t = Transpose<perm=[0,1,3,2]>(x)
+        fused = MatMul(t, v)
+        peak = ReduceMax(z)
+        is_large = Greater(peak, limit)
+        y = Where(is_large, fused, z)
+    }}""")
+    assert bisect(model, a="ort:opt=off", b="ort").verdict == verdict

@@ -310,3 +310,26 @@ def test_a_write_in_place_is_the_slip_and_not_the_line_that_reads_it(against):
 def test_a_fused_bias_is_set_against_a_bias(against):
     (finding,) = against(("    pass\n", "    net[1].shift.data[24:] = 0.5\n")).findings
     assert finding.title.endswith(": 1.shift") and "1.v.bias" in finding.workaround
+
+
+ACTIVATIONS = """
+import torch
+from torch import nn
+
+
+def net(*activations):
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), each) for each in activations)).eval()
+
+
+def build():
+    return net(*(nn.GELU() for _ in range(4))), (torch.randn(2, 16),)
+
+
+def port():
+    return net(nn.GELU(), nn.ReLU(), nn.GELU(), nn.SiLU())
+"""
+
+
+def test_other_slips_at_one_line_of_side_a_are_each_found(against):
+    assert [each.pytorch_b.short_op for each in against(source=ACTIVATIONS).findings] == ["relu", "silu"]

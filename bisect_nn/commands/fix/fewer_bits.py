@@ -49,9 +49,9 @@ def fix_fewer_bits(route: FewerBits, first: RouteSearch, request: Request, secon
             ):
                 changes = [_change(plan, first)]
                 made = fixed_by_script(fixed, proof, _source(route, plan), changes, seconds_before)
-                return replace(
-                    made, notes=(_size(route, plan), _edit(route, plan, places), *judge.rounded_inputs, *made.notes)
-                )
+                notes = ["This one change serves all the findings."] if first.found.culprits[1:] else []
+                notes += [_size(route, plan), _edit(route, plan, places), *judge.rounded_inputs]
+                return replace(made, notes=(*notes, *made.notes))
             further = further or fixed.guilty
         if further is None:  # other sizes and values may show places that the first search did not come to
             break

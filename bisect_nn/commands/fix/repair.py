@@ -14,7 +14,7 @@ from bisect_nn.commands.fix.parts import Feeds, Piece, Program, split_fewest
 from bisect_nn.commands.fix.patch import Plan, WrongNodes, key_of, with_plain_dim_names
 from bisect_nn.commands.fix.proof import Original, Prover, Setback
 from bisect_nn.commands.fix.results import Change, Proof
-from bisect_nn.commands.fix.searching import hidden_findings, search_again
+from bisect_nn.commands.fix.searching import hidden_findings, masked_findings, search_again
 from bisect_nn.commands.fix.trial import growth
 from bisect_nn.core.errors import CannotRun, Stopped, Stuck, listing
 from bisect_nn.core.interface import setting
@@ -26,6 +26,7 @@ from bisect_nn.graph.index import Graph
 from bisect_nn.graph.load import load_graph
 from bisect_nn.graph.sizes import dynamic_dims, open_dims
 from bisect_nn.graph.slicing import whole
+from bisect_nn.onnx_search.probe.masked import masked_tensors
 from bisect_nn.onnx_search.probe.noise import look_closer
 from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.onnx_search.probe.symptom import Symptom
@@ -82,10 +83,10 @@ class Repair:
             if self._leave_out_wrong_passes(tasks):
                 self._rounds([])
             else:
-                hidden = (self._task(each, None, self.pair) for each in hidden_findings(self._session, harmless))
-                self._rounds([*tasks, *(replace(task, is_hidden=True) for task in hidden)])
+                self._rounds([*tasks, *self._hidden_tasks(hidden_findings(self._session, harmless))])
+            self._cure_what_is_masked()
         except (Stopped, Stuck, CannotRun) as reason:
-            self.was_stopped = isinstance(reason, Stopped)
+            self.was_stopped, self.proof = isinstance(reason, Stopped), None
             self.uncured.append(f"No result was proven: {str(reason).rstrip('.')}.")
 
     @property
@@ -99,6 +100,20 @@ class Repair:
 
     def _task(self, finding: Finding, number: int | None, pair: Pair) -> CureTask:
         return CureTask(finding, number, sides_to_keep(finding, self.pair, self._keep), pair)
+
+    def _hidden_tasks(self, findings: Sequence[Finding]) -> list[CureTask]:
+        return [replace(self._task(each, None, self.pair), is_hidden=True) for each in findings]
+
+    def _cure_what_is_masked(self) -> None:
+        """Once the result is right. Before that, the known faults would reach those tensors too."""
+        if self.proof is None or self.plan.tied or self.plan.graph.random:
+            return
+        original, feeds = self._session.graph, self._samples[0]
+        masked = masked_tensors(original, self._knowledge_of(original, feeds).values)
+        if findings := masked_findings(self._session, self.pair, self.plan.result, feeds, masked):
+            self.proof = None
+            self._cure(self._hidden_tasks(findings), feeds)
+            self._rounds([])
 
     def _leave_out_wrong_passes(self, tasks: Sequence[CureTask]) -> bool:
         """Of a tool that rewrites the model for one side. Its result is then the model, and that side runs no tool."""

@@ -12,16 +12,18 @@ from bisect_nn.commands.fix.remedies import places_of
 from bisect_nn.core.errors import Stopped, Stuck
 from bisect_nn.core.results import Finding, Harmless
 from bisect_nn.core.sample import Sample
+from bisect_nn.core.store import Values
 from bisect_nn.graph.case import Case
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.sizes import open_dims
-from bisect_nn.graph.slicing import cut
+from bisect_nn.graph.slicing import cut, whole
 from bisect_nn.onnx_search.findings import make_findings
 from bisect_nn.onnx_search.locate.ledger import Ledger, Settled
 from bisect_nn.onnx_search.locate.method import next_step
 from bisect_nn.onnx_search.locate.scanner import Scanner
 from bisect_nn.onnx_search.locate.search import Guesser, Search
 from bisect_nn.onnx_search.method import search_samples
+from bisect_nn.onnx_search.probe.masked import showing
 from bisect_nn.onnx_search.probe.pair import Outcome, Pair
 from bisect_nn.onnx_search.probe.prober import LookAhead
 from bisect_nn.onnx_search.session import GivenModel, Session
@@ -92,4 +94,13 @@ def hidden_findings(session: Session, harmless: Sequence[Harmless]) -> list[Find
             values = pair.believed.record(graph, session.sample.feeds, session.runner).values
             shown = [name for node in sorted(nodes) for name in graph.used_writes(node)]
             return search_again(session, pair, cut(graph, nodes, values, shown))
+    return []
+
+
+def masked_findings(session: Session, pair: Pair, graph: Graph, feeds: Values, masked: Sequence[str]) -> list[Finding]:
+    """The faults in a result that show once these tensors, which a later op ignores, are outputs."""
+    names = [name for name in masked if name in graph.producer]
+    with suppress(Stuck):
+        if names and pair.judge(case := whole(showing(graph, names), feeds)).differs:
+            return search_again(session, pair, case)
     return []

@@ -1,15 +1,21 @@
 """Accepts outputs that match as evidence, but only for the nodes whose faults they could have shown."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from math import inf
 
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.interface import setting
-from bisect_nn.core.tolerance import blank_among, has_numbers, is_blank, is_uniform
+from bisect_nn.core.store import Values
+from bisect_nn.core.tolerance import blank_among, error_of, has_numbers, is_blank, is_uniform
 from bisect_nn.graph.index import Graph
+from bisect_nn.graph.slicing import whole
 from bisect_nn.onnx_search.locate.by_scan import look_inside
 from bisect_nn.onnx_search.locate.ledger import Ledger, Settled, State
 from bisect_nn.onnx_search.locate.search import Search
+from bisect_nn.onnx_search.probe.masked import masked_tensors, may_mask, showing
 from bisect_nn.onnx_search.probe.noise import look_closer
+from bisect_nn.onnx_search.probe.pair import Pair
 
 LEAST_HIDDEN_ERROR = 0.01
 _PICK_AMONG_EQUALS = {"TopK", "ArgMax", "ArgMin", "NonMaxSuppression"}
@@ -42,6 +48,18 @@ def hidden_faults(ledger: Ledger) -> list[Settled]:
         if is_large and not any(node.op_type in _PICK_AMONG_EQUALS for node in each.nodes):
             found.append(each)
     return found
+
+
+def masked_difference(graph: Graph, feeds: Values, pair: Pair) -> str | None:
+    """A tensor that a later op ignores, and that differs by much. A scan cannot see a fusion's fault there."""
+    if graph.random or not may_mask(graph):
+        return None
+    with suppress(Stuck):
+        if names := masked_tensors(graph, pair.believed.record(graph, feeds, pair.runner).values):
+            a, b = pair.judge(whole(showing(graph, names), feeds)).differing or ({}, {})
+            errors = {name: error_of(a[name], b[name]) for name in names if name in a}
+            return next((name for name, error in errors.items() if LEAST_HIDDEN_ERROR <= error < inf), None)
+    return None
 
 
 def _leading_to(graph: Graph, names: Iterable[str]) -> set[int]:

@@ -552,3 +552,20 @@ def test_a_hidden_fault_without_a_rewrite_is_brought_out_or_named(fix, monkeypat
     made = fix(model, feeds, a=PLAIN, b="slowplanted:faults=Sin.values+Cos.values").fix
     assert {node.op_type for change in made.changes for node in change.nodes} == changed
     assert any("Cos" in note and "left as it is" in note for note in made.notes) == ("Cos" not in changed)
+
+
+def test_a_fusion_fault_behind_a_where_is_fixed_too(fix):
+    model = text_model("""g (float[1,4,8,8] x, bool flag) => (float[1,4,8] y, float[1,4,8] z)
+        <float[8] v = {1, 2, 3, 4, 5, 6, 7, 8}, float h = {0.5}> {
+        s = Sin(x)
+        u = Transpose<perm=[0,1,3,2]>(x)
+        n = Mul(u, h)
+        fused = MatMul(n, v)
+        t0 = Transpose<perm=[0,1,3,2]>(s)
+        y = MatMul(t0, v)
+        z = Where(flag, fused, y)
+    }""")
+    feeds = {"x": normal(1, 4, 8, 8), "flag": np.array(False)}
+    report, shown = fix(model, feeds, a=PLAIN, b="ort"), feeds | {"flag": np.array(True)}
+    assert report.fix.status == "fixed" and [change.finding for change in report.fix.changes] == [1, None]
+    np.testing.assert_allclose(run_ort(written(report)[0], shown)[1], run_unoptimised(model, shown)["z"], atol=1e-5)
