@@ -16,12 +16,14 @@ from bisect_nn.onnx_search.locate.agreement import hidden_faults, masked_differe
 from bisect_nn.onnx_search.locate.ledger import Doubt, Ledger, verdict_of
 from bisect_nn.onnx_search.locate.method import locate_faults
 from bisect_nn.onnx_search.locate.search import Guesser, Search
+from bisect_nn.onnx_search.probe.masked import masked_on
 from bisect_nn.onnx_search.probe.noise import draws_of, look_closer
 from bisect_nn.onnx_search.probe.pair import Outcome
 from bisect_nn.onnx_search.probe.steadiness import require_no_chance_failure
 from bisect_nn.onnx_search.probe.telling_inputs import Branch, into_other_branches, not_taken, notes_on
 from bisect_nn.onnx_search.rounds import Round
 from bisect_nn.onnx_search.session import Session
+from bisect_nn.report.text import dims_label
 from bisect_nn.search.rounding import amplifies
 from bisect_nn.search.verdict import Judgement
 
@@ -138,6 +140,8 @@ def _rounds_to_search(session: Session, ledgers: Sequence[Ledger], beyond: bool)
             yield from _differing(session, ledgers, rounds.at_other_sizes(first, verdict_of(ledgers) == "noise"))
         except Stopped as reason:
             raise Stopped(f"the given inputs agree, but {reason} before other sizes were tried") from None
+    if _agree(ledgers) and first.looks_inside:
+        yield from _for_masked_tensors(session, ledgers, first)
     if _agree(ledgers) and session.untested:
         session.progress.update("try other branches")
         sides = [first.pair.a, first.pair.b]
@@ -166,18 +170,34 @@ def _for_hidden_faults(session: Session, ledgers: Sequence[Ledger], first: Round
     if first.sample.instead_of and not hidden_faults(ledgers[0]):
         yield replace(first, sample=first.sample.instead_of, is_extra=True)
     looked = [ledger for each, ledger in zip(session.rounds, ledgers, strict=True) if each.looks_inside]
-    hides = f"a later op hides that on all the generated ones. Give {setting('inputs')} to see whether it matters"
     if hidden := next(((ledger, fault) for ledger in looked for fault in hidden_faults(ledger)), None):
         ledger, fault = hidden
-        reason = f"{fault.nodes[-1].op_type} gives different values on identical inputs, and {hides} on real ones"
-        doubt = Doubt(reason, (fault.nodes, fault.outcome.case))
-    elif _agree(ledgers) and (name := masked_difference(first.graph, first.sample.feeds, first.pair)):
-        ledger, doubt = ledgers[0], Doubt(f"{name!r} differs on these inputs, and {hides} on real ones")
-    else:
-        return
-    yield from _differing(session, ledgers, [[*rounds.with_other_values(first)]])
+        reason = f"{fault.nodes[-1].op_type} gives different values on identical inputs"
+        yield from _to_bring_out(session, ledgers, first, ledger, Doubt(reason, (fault.nodes, fault.outcome.case)))
+
+
+def _for_masked_tensors(session: Session, ledgers: Sequence[Ledger], first: Round) -> Iterator[Round]:
+    """At each size that was tried, since a gate that is shut on the first is shut on those too."""
+    names = masked_on(first.graph, first.sample.feeds, first.pair)
+    resized = {repr(each.dims): each for each in session.compared if each.dims}
+    for sample in [first.sample, *resized.values()] if names else ():
+        if name := masked_difference(first.graph, names, sample.feeds, first.pair):
+            where = replace(first, sample=sample, dims=sample.dims or None)
+            at = f" at {dims_label(sample.dims)}" if sample.dims else ""
+            yield from _to_bring_out(session, ledgers, where, ledgers[0], Doubt(f"{name!r} differs{at}"))
+            return
+
+
+def _to_bring_out(
+    session: Session, ledgers: Sequence[Ledger], where: Round, ledger: Ledger, hidden: Doubt
+) -> Iterator[Round]:
+    yield from _differing(session, ledgers, [[*rounds.with_other_values(where)]])
     if _agree(ledgers):
-        ledger.add_doubt(doubt)
+        reason = (
+            f"{hidden.reason}, and a later op hides that on all the generated inputs. "
+            f"Give {setting('inputs')} to see whether it matters on real ones"
+        )
+        ledger.add_doubt(replace(hidden, reason=reason))
 
 
 def _differing(session: Session, ledgers: Sequence[Ledger], groups: Sequence[Sequence[Round]]) -> Iterator[Round]:

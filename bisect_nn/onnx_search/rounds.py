@@ -5,6 +5,7 @@ not show: a second run, other values, other sizes, and a compile with the open d
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from bisect_nn.core.results import SIDES, Dims
 from bisect_nn.core.sample import Sample
@@ -16,7 +17,7 @@ from bisect_nn.graph.sizes import as_shipped, open_dims
 from bisect_nn.graph.slicing import whole
 from bisect_nn.onnx_search.probe.other_sizes import other_sizes
 from bisect_nn.onnx_search.probe.pair import REPEATS_WHEN_UNSTEADY, Outcome, Pair
-from bisect_nn.search.values import in_other_ranges
+from bisect_nn.search.values import in_other_ranges, with_switches_turned
 
 # A model within both limits is compiled at every size. A larger one gets two more compiles, for two idle cores.
 MOST_SMALL_NODES, MOST_SMALL_ELEMENTS = 40, 200_000
@@ -62,7 +63,7 @@ def more_draws(first: Round, outcome: Outcome) -> Iterator[Round]:
 
 
 def with_other_values(first: Round) -> Iterator[Round]:
-    for sample in in_other_ranges(first.sample):
+    for sample in chain(in_other_ranges(first.sample), with_switches_turned(first.sample)):
         if not first.pair.runner.run(first.pair.believed.spec, whole(first.graph, sample.feeds)).failure:
             yield _extra(first, sample=sample)
 

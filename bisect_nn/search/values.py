@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 import numpy as np
 
@@ -38,6 +38,8 @@ _INTEGER_CHANGES: dict[str, Change] = {"set to 0": np.zeros_like, "set to 1": np
 # At this size a square overflows in float16, and Exp does in float32.
 EXTREME_FLOAT = 400
 WIDER = 3
+# Of the smallest inputs, which are the likeliest switches, and of the changes to them in all.
+MOST_SWITCHES, MOST_TURNS = 4, 16
 
 
 def time_limit(seconds_on_the_sample: float) -> float:
@@ -91,6 +93,12 @@ def turned(
             if change and (content := content_of((other := changed(sample, group, *change)).feeds)) not in seen:
                 seen.add(content)
                 yield other
+
+
+def with_switches_turned(sample: Sample) -> Iterator[Sample]:
+    """Proposes inputs that may open a gate which is shut on the sample."""
+    names = sorted(sample.feeds, key=lambda name: sum(each.size for each in tensors_in(sample.feeds[name])))
+    return islice(turned(sample, names[:MOST_SWITCHES], np.random.default_rng(0)), MOST_TURNS)
 
 
 def _turns(

@@ -269,3 +269,15 @@ def test_a_shrunk_repro_does_not_slip_into_another_bug(bisect):
     assert x.size <= 16
     next(each for each in repro.graph.node[0].attribute if each.name == "antialias").i = 0
     np.testing.assert_allclose(run_tvm(repro, feeds), run_ort(repro, feeds), atol=1e-5)
+
+
+def test_a_fault_that_needs_an_open_gate_and_another_size_is_found(bisect):
+    model = text_model("""g (float[1,1,H,W] image, float[1] mask) => (float[1,1,H,W] y)
+        <float[4] half = {1, 1, 0.5, 0.5}, float one = {1}> {
+        small = Resize<mode="linear">(image, "", half)
+        gate = Sub(one, mask)
+        gated = Mul(small, gate)
+        peak = ReduceMax(gated)
+        y = Add(image, peak)
+    }""")
+    assert [each.nodes[-1].op_type for each in bisect(model).findings] == ["Resize"]

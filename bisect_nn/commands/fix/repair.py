@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 
-import numpy as np
 import onnx
 
 from bisect_nn.commands.fix import simplifying
@@ -12,7 +10,7 @@ from bisect_nn.commands.fix.curing import CureRound, CureTask, note_on_choice, s
 from bisect_nn.commands.fix.known import Knowledge, Pins
 from bisect_nn.commands.fix.parts import Feeds, Piece, Program, split_fewest
 from bisect_nn.commands.fix.patch import Plan, WrongNodes, key_of, with_plain_dim_names
-from bisect_nn.commands.fix.proof import Original, Prover, Setback
+from bisect_nn.commands.fix.proof import MOST_NODES_FOR_EVERY_SIZE, Original, Prover, Setback
 from bisect_nn.commands.fix.results import Change, Proof
 from bisect_nn.commands.fix.searching import hidden_findings, masked_findings, search_again
 from bisect_nn.commands.fix.trial import growth
@@ -28,15 +26,14 @@ from bisect_nn.graph.sizes import dynamic_dims, open_dims
 from bisect_nn.graph.slicing import whole
 from bisect_nn.onnx_search.probe.masked import masked_tensors
 from bisect_nn.onnx_search.probe.noise import look_closer
+from bisect_nn.onnx_search.probe.other_sizes import other_sizes
 from bisect_nn.onnx_search.probe.pair import Pair
 from bisect_nn.onnx_search.probe.symptom import Symptom
 from bisect_nn.onnx_search.session import Session
 from bisect_nn.report import text
-from bisect_nn.search.values import extreme, is_finite, turned
+from bisect_nn.search.values import extreme, is_finite, with_switches_turned
 
 MOST_ROUNDS = 20
-# To bring out a hidden fault: the smallest inputs, which are the likeliest switches, and the changes to them in all.
-MOST_SWITCHES, MOST_TURNS = 4, 16
 # At fixed sizes, a few small changes may do. With open dims they seldom do, so all sizes are worked out at once.
 ROUNDS_BEFORE_SIMPLIFYING = 2
 
@@ -106,13 +103,20 @@ class Repair:
 
     def _cure_what_is_masked(self) -> None:
         """Once the result is right. Before that, the known faults would reach those tensors too."""
-        if self.proof is None or self.plan.tied or self.plan.graph.random:
+        if self.proof is None or self.plan.graph.random:
             return
-        original, feeds = self._session.graph, self._samples[0]
-        masked = masked_tensors(original, self._knowledge_of(original, feeds).values)
-        if findings := masked_findings(self._session, self.pair, self.plan.result, feeds, masked):
+        original, result, first = self._session.graph, self.plan.result, self._samples[0]
+        if not (masked := masked_tensors(original, self._knowledge_of(original, first).values)):
+            return
+        resized = other_sizes(result, Sample(dict(first)), self.pair.runner, self.pair.believed.spec)
+        resized = resized[:1] if len(result.operators) > MOST_NODES_FOR_EVERY_SIZE else resized
+        before = len(self.plan.changes), len(self.hidden)
+        for feeds in [first, *(each.feeds for each in resized)]:
+            if findings := masked_findings(self._session, self.pair, self.plan.result, feeds, masked):
+                self._guiding += [] if feeds is first else [feeds]
+                self._cure(self._hidden_tasks(findings), feeds)
+        if before != (len(self.plan.changes), len(self.hidden)):
             self.proof = None
-            self._cure(self._hidden_tasks(findings), feeds)
             self._rounds([])
 
     def _leave_out_wrong_passes(self, tasks: Sequence[CureTask]) -> bool:
@@ -196,7 +200,7 @@ class Repair:
                     self.plan = work.plan
         for task in tasks:
             if task.is_hidden and (task.is_left or not task.sides):
-                self._try_to_bring_out(task.finding)
+                self._try_to_bring_out(task.finding, feeds)
             elif not task.sides:
                 self.uncured.append(
                     f"{task.finding.title}: neither side is right. Choose a result with {setting('keep')}."
@@ -212,11 +216,9 @@ class Repair:
             large = extreme(self._samples[0], self._session.graph.inputs)
             self._guiding += [large] if self._original().outputs(large) else []
 
-    def _try_to_bring_out(self, hidden: Finding) -> None:
+    def _try_to_bring_out(self, hidden: Finding, feeds: Feeds) -> None:
         """Gives the proof inputs that may let it through. It is then searched like any further fault."""
-        sample, original = Sample(dict(self._samples[0])), self._original()
-        names = sorted(sample.feeds, key=lambda name: sum(each.size for each in tensors_in(sample.feeds[name])))
-        others = islice(turned(sample, names[:MOST_SWITCHES], np.random.default_rng(0)), MOST_TURNS)
+        others, original = with_switches_turned(Sample(dict(feeds))), self._original()
         self._guiding += [each.feeds for each in others if (got := original.outputs(each.feeds)) and is_finite(got)]
         self.hidden.append(hidden)
 

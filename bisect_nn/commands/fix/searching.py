@@ -101,6 +101,6 @@ def masked_findings(session: Session, pair: Pair, graph: Graph, feeds: Values, m
     """The faults in a result that show once these tensors, which a later op ignores, are outputs."""
     names = [name for name in masked if name in graph.producer]
     with suppress(Stuck):
-        if names and pair.judge(case := whole(showing(graph, names), feeds)).differs:
+        if names and not pair.judge(case := whole(showing(graph, names), feeds)).agrees:
             return search_again(session, pair, case)
     return []

@@ -134,7 +134,7 @@ def _make(session: Session, found: Report, repair: Repair | None, staging: Path)
 
 def _notes(session: Session, hidden: Sequence[Finding], plan: Plan) -> Iterator[str]:
     changed = {node for change in plan.changes for node in change.nodes}
-    for finding in hidden:
+    for finding in {each.fingerprint: each for each in hidden}.values():
         if left := [text.node_label(place[-1]) for place in finding.places if changed.isdisjoint(place)]:
             yield (
                 f"{finding.title}, at {listing(left)}. No rewrite cures that, and it is left as it is, since no output "

@@ -1,11 +1,11 @@
 """Accepts outputs that match as evidence, but only for the nodes whose faults they could have shown."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from math import inf
 
 from bisect_nn.core.errors import Stuck
 from bisect_nn.core.interface import setting
+from bisect_nn.core.side import among
 from bisect_nn.core.store import Values
 from bisect_nn.core.tolerance import blank_among, error_of, has_numbers, is_blank, is_uniform
 from bisect_nn.graph.index import Graph
@@ -13,8 +13,8 @@ from bisect_nn.graph.slicing import whole
 from bisect_nn.onnx_search.locate.by_scan import look_inside
 from bisect_nn.onnx_search.locate.ledger import Ledger, Settled, State
 from bisect_nn.onnx_search.locate.search import Search
-from bisect_nn.onnx_search.probe.masked import masked_tensors, may_mask, showing
-from bisect_nn.onnx_search.probe.noise import look_closer
+from bisect_nn.onnx_search.probe.masked import showing
+from bisect_nn.onnx_search.probe.noise import explains, look_closer
 from bisect_nn.onnx_search.probe.pair import Pair
 
 LEAST_HIDDEN_ERROR = 0.01
@@ -50,16 +50,13 @@ def hidden_faults(ledger: Ledger) -> list[Settled]:
     return found
 
 
-def masked_difference(graph: Graph, feeds: Values, pair: Pair) -> str | None:
-    """A tensor that a later op ignores, and that differs by much. A scan cannot see a fusion's fault there."""
-    if graph.random or not may_mask(graph):
-        return None
-    with suppress(Stuck):
-        if names := masked_tensors(graph, pair.believed.record(graph, feeds, pair.runner).values):
-            a, b = pair.judge(whole(showing(graph, names), feeds)).differing or ({}, {})
-            errors = {name: error_of(a[name], b[name]) for name in names if name in a}
-            return next((name for name, error in errors.items() if LEAST_HIDDEN_ERROR <= error < inf), None)
-    return None
+def masked_difference(graph: Graph, names: Sequence[str], feeds: Values, pair: Pair) -> str | None:
+    """The first of these tensors that differs by much, and by more than rounding, once they are outputs."""
+    outcome = pair.judge(whole(showing(graph, names), feeds))
+    a, b = outcome.differing or ({}, {})
+    large = (name for name in names if name in a and LEAST_HIDDEN_ERROR <= error_of(a[name], b[name]) < inf)
+    recording = pair.believed.unrecorded
+    return next((name for name in large if not explains(outcome.case, among(a, [name]), b, recording, pair)), None)
 
 
 def _leading_to(graph: Graph, names: Iterable[str]) -> set[int]:

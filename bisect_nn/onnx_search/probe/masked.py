@@ -1,20 +1,26 @@
 """Shows the tensors that a later op ignores on a sample, and no others, so that what makes them is still fused."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
+from bisect_nn.core.errors import Stuck
 from bisect_nn.core.store import TENSOR, Values, fetch_tensor
 from bisect_nn.core.tolerance import is_float, is_uniform
 from bisect_nn.graph import walk
 from bisect_nn.graph.index import Graph
 from bisect_nn.graph.slicing import untyped
+from bisect_nn.onnx_search.probe.pair import Pair
 
 _MAY_IGNORE = {"Where", "Mul", "Max", "Min", "Clip", "Relu"}
 
 
-def may_mask(graph: Graph) -> bool:
-    return any(node.op_type in _MAY_IGNORE for node in graph.nodes)
+def masked_on(graph: Graph, feeds: Values, pair: Pair) -> list[str]:
+    with suppress(Stuck):
+        if not graph.random and any(node.op_type in _MAY_IGNORE for node in graph.nodes):
+            return masked_tensors(graph, pair.believed.record(graph, feeds, pair.runner).values)
+    return []
 
 
 def masked_tensors(graph: Graph, values: Values) -> list[str]:
@@ -37,7 +43,7 @@ def _ignored_by(graph: Graph, node: int, values: Values) -> Iterator[str]:
             yield name
 
 
-def showing(graph: Graph, names: list[str]) -> Graph:
+def showing(graph: Graph, names: Sequence[str]) -> Graph:
     model = walk.copy_of(graph.model)
     model.graph.output.extend(map(untyped, names))
     return Graph(model, graph.folder)

@@ -569,3 +569,22 @@ def test_a_fusion_fault_behind_a_where_is_fixed_too(fix):
     report, shown = fix(model, feeds, a=PLAIN, b="ort"), feeds | {"flag": np.array(True)}
     assert report.fix.status == "fixed" and [change.finding for change in report.fix.changes] == [1, None]
     np.testing.assert_allclose(run_ort(written(report)[0], shown)[1], run_unoptimised(model, shown)["z"], atol=1e-5)
+
+
+GATED_AT_ODD_SIZES = """g (float[1,1,H,W] x, bool skip) => (float[1,1,1,1] z, float[1,1,A,B] y)
+    <float[4] half = {1, 1, 0.5, 0.5}, float[4] s = {1, 1, 0.7, 0.7}> {
+    y = Resize<mode="linear">(x, "", s)
+    small = Resize<mode="linear">(x, "", half)
+    kept = Mul(small, small)
+    peak = ReduceMax(x)
+    gated = Where(skip, peak, kept)
+    z = ReduceMean(gated)
+}"""
+
+
+def test_a_gated_fault_that_needs_another_size_is_fixed_too(fix):
+    model = text_model(GATED_AT_ODD_SIZES)
+    report = fix(model, {"x": normal(1, 1, 16, 16), "skip": np.array(True)})
+    shown = {"x": normal(1, 1, 13, 21), "skip": np.array(False)}
+    assert report.fix.status == "fixed"
+    np.testing.assert_allclose(run_tvm(written(report)[0], shown)[0], run_ort(model, shown)[0], atol=1e-5)
