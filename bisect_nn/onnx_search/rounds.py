@@ -53,7 +53,8 @@ def second_runs(first: Round, outcome: Outcome) -> Iterator[Round]:
 def more_draws(first: Round, outcome: Outcome) -> Iterator[Round]:
     """A handful of generated values can miss the range in which an op goes wrong. These need no new compile."""
     graph, sample, recipe = first.graph, first.sample, first.sample.recipe
-    count = sum(math.prod(recipe.shapes[name]) for name in recipe.names if name not in recipe.fills) if recipe else 0
+    drawn = [math.prod(recipe.shapes[name]) for name in recipe.names if name not in recipe.fills] if recipe else []
+    count = min(filter(None, drawn), default=0)  # a flag has one value, however large the inputs beside it
     seconds = max(*(each for result in outcome.results.values() for each in result.seconds), 1e-6)
     for k in range(1, min(MOST_DRAWS, ENOUGH_VALUES // count, int(SECONDS_FOR_DRAWS / seconds))) if count else ():
         assert recipe is not None

@@ -253,3 +253,14 @@ def test_a_fusion_fault_that_a_where_hides_on_generated_inputs_is_no_agreement(b
         y = Where(is_large, fused, z)
     }}""")
     assert bisect(model, a="ort:opt=off", b="ort").verdict == verdict
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_generated_flag_is_drawn_again_beside_large_inputs(bisect, seed):
+    model = text_model("""g (float[16,16] j, float[16] v, bool flag) => (float[16] y) {
+        eye = EyeLike(j)
+        pose = Where(flag, j, eye)
+        t = Transpose<perm=[1,0]>(pose)
+        y = MatMul(t, v)
+    }""")
+    assert bisect(model, a="ort:opt=off", b="ort", seed=seed, shrink=False).verdict == "diverges"

@@ -114,7 +114,7 @@ class CureRound:
             self._on_step(len(place))
             if not self._unchanged(place):
                 task.is_tested |= not values
-            elif not self._cure_like_an_earlier(task, place):
+            elif not self._cure_like_an_earlier(task, place, bool(values)):
                 self._cure_by_trial(task, place, nodes, values)
 
     def _cure_by_trial(self, task: CureTask, place: Nodes, nodes: Sequence[Node], values: Values) -> None:
@@ -143,9 +143,9 @@ class CureRound:
     def _form(self, task: CureTask, place: Nodes) -> Hashable:
         return task, form_of(self._knowledge, place[0]) if len(place) == 1 else place
 
-    def _cure_like_an_earlier(self, task: CureTask, place: Nodes) -> bool:
+    def _cure_like_an_earlier(self, task: CureTask, place: Nodes, is_dormant: bool) -> bool:
         """Its slice would be the same again, and costs two compiles. The proof still runs it."""
-        if (earlier := self._cured_forms.get(self._form(task, place))) is None:
+        if (earlier := self._cured_forms.get((self._form(task, place), is_dormant))) is None:
             return False
         remedy = self._remedies(task, task.pair).build(earlier[0].rewrite, place)
         if remedy is None or remedy.pins != self._plan.pins:
@@ -208,7 +208,7 @@ class CureRound:
             seconds = trial.seconds_added(trial.changed(remedy.patches, remedy.pins))
             self._apply(task, trial.place, remedy, seconds)
             if remedy.nodes == self._graph.describe(trial.place) and not trial.is_patched:
-                self._cured_forms[self._form(task, trial.place)] = remedy, seconds
+                self._cured_forms[self._form(task, trial.place), trial.has_other_values] = remedy, seconds
             return True
         # The faulty node then stands at the top level, where the next round finds it.
         for rewrite in OPENING if nodes[0].inside else ():

@@ -1,4 +1,4 @@
-"""Finds the places that are built like a faulty one, and whose values in the recorded run could hide the fault."""
+"""Finds the places that are built like a faulty one, and whose values in the recorded run may have hidden the fault."""
 
 from collections.abc import Hashable, Iterator
 
@@ -13,15 +13,16 @@ from bisect_nn.onnx_search.locate.same_pattern import same_pattern, signature
 
 
 def dormant_places(knowledge: Knowledge, faulty: Nodes) -> Iterator[tuple[Nodes, dict[str, LazyValue]]]:
-    """Each comes with values for its flat inputs, from the range of those that showed the fault."""
+    """Each comes with other values: the numbers that showed the fault where they fit, or else some from their range."""
     graph, rng = knowledge.graph, np.random.default_rng(0)
-    shown = [widened(value).ravel() for value in _float_inputs(knowledge, faulty).values()]
-    numbers = np.concatenate([[], *shown])
-    numbers = numbers[np.isfinite(numbers)]
-    low, high = numbers.min(initial=0), numbers.max(initial=0)
+    shown = [np.where(np.isfinite(widened(x)), x, np.zeros_like(x)) for x in _float_inputs(knowledge, faulty).values()]
+    numbers = np.concatenate([[0], *(widened(each).ravel() for each in shown)])
     for place in same_pattern(graph, faulty, graph.operators, lambda node: graph.nodes[node].op_type):
-        flat = {name: value for name, value in _float_inputs(knowledge, place).items() if _is_flat(value)}
-        if flat:
+        own = _float_inputs(knowledge, place)
+        if own and [(x.shape, x.dtype) for x in own.values()] == [(x.shape, x.dtype) for x in shown]:
+            yield place, dict(zip(own, shown, strict=True))
+        elif flat := {name: value for name, value in own.items() if _is_flat(value)}:
+            low, high = numbers.min(), numbers.max()
             yield place, {name: rng.uniform(low, high, value.shape).astype(value.dtype) for name, value in flat.items()}
 
 

@@ -45,7 +45,7 @@ class SliceTrial:
     def __init__(self, knowledge: Knowledge, pins: Pins, how: Cut, pair: Pair, earlier: Sequence[Patch]) -> None:
         """The slice holds the place and its feeders, with the `earlier` patches."""
         graph, self.place, self.feeders = knowledge.graph, how.place, how.feeders
-        self._knowledge, self._how, self.pair = knowledge, how, pair
+        self._knowledge, self._how, self.pair, self.has_other_values = knowledge, how, pair, bool(how.values)
         values = {**knowledge.values, **how.values} if how.values else knowledge.values
         plain = cut(graph, (*how.place, *how.feeders), values, boundary_outputs(graph, how.place), how.fed)
         self.is_patched = any(patch.key in node.output for node in plain.model.graph.node for patch in earlier)

@@ -588,3 +588,20 @@ def test_a_gated_fault_that_needs_another_size_is_fixed_too(fix):
     shown = {"x": normal(1, 1, 13, 21), "skip": np.array(False)}
     assert report.fix.status == "fixed"
     np.testing.assert_allclose(run_tvm(written(report)[0], shown)[0], run_ort(model, shown)[0], atol=1e-5)
+
+
+def test_a_place_that_the_sample_gives_a_symmetric_matrix_is_fixed_too(fix):
+    model = text_model("""g (float[8,8] k, float[8,8] j, int64 mode) => (float[8] y)
+        <float[8] v = {1, 2, 3, 4, 5, 6, 7, 8}> {
+        t = Transpose<perm=[1,0]>(k)
+        z = MatMul(t, v)
+        flag = Cast<to=9>(mode)
+        eye = EyeLike(j)
+        pose = Where(flag, j, eye)
+        u = Transpose<perm=[1,0]>(pose)
+        w = MatMul(u, v)
+        y = Add(z, w)
+    }""")
+    feeds = {"k": normal(8, 8), "j": normal(8, 8), "mode": np.array(0)}
+    report, shown = fix(model, feeds, a=PLAIN, b="ort"), feeds | {"mode": np.array(1)}
+    np.testing.assert_allclose(run_ort(written(report)[0], shown)[0], run_unoptimised(model, shown)["y"], atol=1e-4)
