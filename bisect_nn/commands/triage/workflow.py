@@ -208,6 +208,9 @@ class _Night:
                 if not folder.is_symlink():
                     stale.set_last_run_aside(self.folder.aside / folder.relative_to(out))
                     stale.clear()
+        for folder in out.glob(f"models/*-{'[0-9a-f]' * 8}"):  # a row that was killed before its first file
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def _summary(bugs: Sequence[Bug], rows: Sequence[ModelRow], stopped: str | None) -> str:

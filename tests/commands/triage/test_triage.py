@@ -170,6 +170,7 @@ def test_a_stopped_run_shows_no_old_summary_keeps_its_baseline_and_resumes(triag
     save(*chain(3, {}), models / "group0", "m0")
     (models / "group1/m5.onnx").unlink()
     (out / "models/killed-at-once").mkdir()
+    (out / "models/killed_sooner_onnx-3245023e").mkdir()
     for name in ".bisect-nn.lock", "..bisect-nn.json.1.partial":
         (out / "models/killed-at-once" / name).touch()
     resumed = triage(*arguments, out=out)
