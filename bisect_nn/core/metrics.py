@@ -41,11 +41,11 @@ def measure(a: np.ndarray, b: np.ndarray) -> Metrics:
     if max(a.itemsize, b.itemsize) > 4:  # so that squares cannot overflow
         largest = max(abs(float(end)) for each in (a, b) for end in (each.min(), each.max()))
         unit = float(2.0 ** (np.frexp(largest)[1] - 1))
-        a, b = (np.divide(each, unit, dtype=np.float64) for each in (a, b))
 
     def pieces() -> Iterator[list[np.ndarray]]:
         for start in range(0, a.size, PIECE):
-            yield [each[start : start + PIECE].astype(np.float64) for each in (a, b)]
+            both = (each[start : start + PIECE].astype(np.float64) for each in (a, b))
+            yield [each if unit == 1 else each / unit for each in both]
 
     with np.errstate(all="ignore"):
         means = np.sum([(np.abs(x).sum(), np.abs(y).sum(), (y - x).sum()) for x, y in pieces()], 0) / a.size

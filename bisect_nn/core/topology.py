@@ -53,6 +53,11 @@ class Topology:
     def all_ancestors(self, ops: Iterable[int], without: Iterable[int] = ()) -> list[int]:
         return _reach(list(ops), self.parents, set(self.operators).difference(without))
 
+    def ops_leading_to(self, names: Iterable[str]) -> set[int]:
+        """The ops that these tensors depend on, with those that write them."""
+        ends = [self.producer[name] for name in names if name in self.producer]
+        return {*ends, *self.all_ancestors(ends)}
+
     def descendants(self, ops: Iterable[int], among: Iterable[int]) -> list[int]:
         return _reach(list(ops), self.children, set(among))
 

@@ -87,7 +87,7 @@ def search_again(session: Session, pair: Pair, case: Case) -> list[Finding]:
 def hidden_findings(session: Session, harmless: Sequence[Harmless]) -> list[Finding]:
     """The faults among differences that a later op hid on the sample. Other inputs may let them through."""
     graph, pair = session.graph, session.pair
-    needed = {graph.producer[name] for name in graph.tensors_before(graph.outputs) if name in graph.producer}
+    needed = graph.ops_leading_to(graph.outputs)
     nodes = {node for each in harmless for place in places_of(graph, each.nodes) for node in place} & needed
     with suppress(Stuck):
         if nodes:

@@ -1,6 +1,6 @@
 """Accepts outputs that match as evidence, but only for the nodes whose faults they could have shown."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import inf
 
 from bisect_nn.core.errors import Stuck
@@ -41,7 +41,7 @@ def accept(search: Search, ledger: Ledger) -> None:
 def hidden_faults(ledger: Ledger) -> list[Settled]:
     """The harmless differences that are large and lead to an output, so that other values may show them."""
     graph, found = ledger.graph, []
-    leading = {name for i in _leading_to(graph, graph.outputs) for name in graph.reads[i]}
+    leading = {name for i in graph.ops_leading_to(graph.outputs) for name in graph.reads[i]}
     for each in (each for each in ledger.harmless if each.finished and each.graph is graph):
         difference = each.outcome.mismatch and each.outcome.mismatch.difference
         is_large = difference and difference.tensor in leading and (difference.error or 0) >= LEAST_HIDDEN_ERROR
@@ -59,17 +59,12 @@ def masked_difference(graph: Graph, names: Sequence[str], feeds: Values, pair: P
     return next((name for name in large if not explains(outcome.case, among(a, [name]), b, recording, pair)), None)
 
 
-def _leading_to(graph: Graph, names: Iterable[str]) -> set[int]:
-    ends = [graph.producer[name] for name in names if name in graph.producer]
-    return {*ends, *graph.all_ancestors(ends)}
-
-
 def _judged_inside(search: Search, ledger: Ledger) -> set[int]:
     """The nodes that lead to blank outputs alone, and have something to show themselves. They stay open."""
     graph, values = search.graph, search.recording.values
     blank = set(ledger.blank_outputs)
-    shown = _leading_to(graph, graph.output_names - blank - graph.static) & ledger.known.keys()
-    behind = (_leading_to(graph, blank) & ledger.known.keys()) - shown
+    shown = graph.ops_leading_to(graph.output_names - blank - graph.static) & ledger.known.keys()
+    behind = (graph.ops_leading_to(blank) & ledger.known.keys()) - shown
     telling = {i for i in behind if any(not is_blank(values[name]) for name in graph.used_writes(i))}
 
     def was_put_to_work(node: int) -> bool:

@@ -25,8 +25,7 @@ def masked_on(graph: Graph, feeds: Values, pair: Pair) -> list[str]:
 
 def masked_tensors(graph: Graph, values: Values) -> list[str]:
     """Those whose reader gives one value throughout, or another of its operands. `values` has every tensor of a run."""
-    needed = set(graph.tensors_before(graph.outputs))
-    readers = (i for i in graph.operators if graph.nodes[i].op_type in _MAY_IGNORE and needed & {*graph.writes[i]})
+    readers = (i for i in sorted(graph.ops_leading_to(graph.outputs)) if graph.nodes[i].op_type in _MAY_IGNORE)
     return list(dict.fromkeys(name for i in readers for name in _ignored_by(graph, i, values)))
 
 
